@@ -1,0 +1,31 @@
+"""Pretrain BERT- and GPT-style Transformers in JAX, from one block and one sharded train step."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Resolved on first use, so that `import bertgpt` and `bertgpt --help` do not wait for JAX.
+_HOMES = {
+    "Arch": "model.arch",
+    "Batch": "batch",
+    "Model": "pretrained",
+    "Target": "batch",
+    "Task": "tasks.task",
+    "Tokens": "batch",
+    "UserError": "errors",
+    "get_config": "config",
+    "load": "pretrained",
+    "train": "training.loop",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bertgpt' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"bertgpt.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

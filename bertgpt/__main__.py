@@ -1,0 +1,5 @@
+import sys
+
+from bertgpt.cli import main
+
+sys.exit(main())

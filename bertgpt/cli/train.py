@@ -1,0 +1,35 @@
+"""Pretrain a model. The same line again resumes it.
+
+example:
+  bertgpt train --config modern_gpt --config.data.train=corpus/ --config.steps=2000 --workdir runs/gpt
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from bertgpt import storage
+from bertgpt.cli import common
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    common.add_config(parser)
+    parser.add_argument("--workdir", required=True, metavar="DIR", help="the run directory")
+    parser.add_argument(
+        "--allow-code-change", action="store_true", help="resume although your .py files changed"
+    )
+
+
+def run(args: Namespace) -> None:
+    from bertgpt import config, metrics, runs
+    from bertgpt.training import loop, record
+
+    workdir = runs.Run(storage.to_path(args.workdir))
+    recipe = record.recipe(args.config, workdir)
+    resolved = config.resolve(config.override(recipe.values, args.overrides))
+    model = loop.run_job(resolved, workdir, recipe, args.allow_code_change)
+    last = ([{"step": model.step}, *metrics.read(workdir.path)])[-1]
+    shown = [
+        f"{key} {last[key]:.3f}"
+        for key in ("train/loss", "valid/loss", "valid/bits_per_byte")
+        if last.get(key)
+    ]
+    common.emit(args, last, [f"{args.workdir}: " + "  ".join([f"step {last['step']}", *shown])])

@@ -1,0 +1,135 @@
+"""Configs: loading a recipe, overriding its keys, and checking the result."""
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from ml_collections import ConfigDict
+
+from bertgpt import runs, schema, storage, tasks, usercode
+from bertgpt.errors import UserError, nearest, require
+from bertgpt.schema import Flat
+from bertgpt.settings import Settings
+
+T = TypeVar("T")
+
+
+class Resolved(NamedTuple):
+    """A config that has been checked."""
+
+    settings: Settings
+    task: tasks.Task
+    flat: Flat
+    """Every key, with its value."""
+
+
+def defaults(task: str) -> ConfigDict:
+    """Every key at its default, for a recipe to start from."""
+    return _to_config(_defaults(task))
+
+
+def pick(sizes: Mapping[str, T], size: str) -> T:
+    """For recipes: the entry for `size`, or a message that lists the sizes."""
+    require(size in sizes, f"this recipe has no size {size!r}: choose from {', '.join(sizes)}")
+    return sizes[size]
+
+
+def get_config(name: str | os.PathLike[str]) -> ConfigDict:
+    """The config for a built-in name (`bert`, `gpt:small`), a Python file (`my.py:large`) or a run directory."""
+    name = os.fspath(name)
+    path, size = locate(name)
+    if path.is_dir():
+        return _to_config(_with_defaults(runs.find(name)[0].config()))
+    function = usercode.load_object(path, "get_config")
+    parameters = list(inspect.signature(function).parameters.values())
+    require(parameters or not size, f"{path}: get_config takes no size, and {size!r} was given")
+    needs_size = parameters and parameters[0].default is inspect.Parameter.empty
+    try:
+        config = function(size or "tiny") if size or needs_size else function()
+    except (AttributeError, KeyError) as error:
+        if "config is locked" not in str(error):
+            raise
+        raise UserError(f"{path}: {' '.join(str(error).split())}") from None
+    require(isinstance(config, ConfigDict), f"{path}: get_config must return a ConfigDict")
+    return _to_config(_with_defaults(to_flat(config)))
+
+
+def locate(name: str) -> tuple[Path, str]:
+    """The Python file or run directory that a CONFIG names, and its size or ""."""
+    stem, _, size = name.rpartition(":") if ":" in name and not os.path.exists(name) else (name, "", "")
+    recipes = {path.stem: path for path in sorted(usercode.built_in("configs").glob("[a-z]*.py"))}
+    if stem in recipes:
+        return recipes[stem], size
+    path = storage.to_path(name if "://" in name else stem)
+    known = f"{name} is not a config: name one of {', '.join(recipes)}, a .py file or a run directory"
+    require(path.suffix == ".py" or path.is_dir(), known)
+    return path, size
+
+
+def user_file(name: str) -> Path | None:
+    """The user's own Python file that a CONFIG names, if it names one."""
+    path, _ = locate(name)
+    return None if path.is_dir() or path.parent == usercode.built_in("configs") else path
+
+
+def to_flat(config: ConfigDict) -> Flat:
+    return schema.flatten(config.to_dict())
+
+
+def override(flat: Flat, overrides: Mapping[str, Any]) -> Flat:
+    """Sets keys. Another `task.name` brings its own keys, `steps` replaces `tokens`, and `init` and `branch` each other."""
+    require(not {"steps", "tokens"} <= overrides.keys(), "steps and tokens are both given: give one")
+    if (name := overrides.get("task.name", flat["task.name"])) != flat["task.name"]:
+        known = _defaults(name)
+        flat = {key: value for key, value in flat.items() if key in known}
+    replaced = {"steps": "tokens", "branch": "init", "init": "branch"}
+    return {**flat, **{replaced[key]: None for key in overrides.keys() & replaced.keys()}, **overrides}
+
+
+def resolve(flat: Flat) -> Resolved:
+    flat = _with_defaults(flat)
+    for key in ("data.train", "data.valid"):  # Absolute, so that the stored config works from any folder.
+        names = schema.convert(key, flat[key], tuple[str, ...])
+        flat[key] = [name if name == "builtin" else str(storage.to_path(name)) for name in names]
+    settings, task = schema.build(Settings, flat), schema.build(tasks.find(flat["task.name"]), flat, "task.")
+    return Resolved(settings, task, _values(settings, task, flat["task.name"]))
+
+
+def _values(settings: Settings, task: tasks.Task, task_name: str) -> Flat:
+    flat = schema.flatten(
+        {**dataclasses.asdict(settings), "task": {"name": task_name, **dataclasses.asdict(task)}}
+    )
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in flat.items()}
+
+
+def _defaults(task_name: str) -> Flat:
+    return _values(Settings(), tasks.find(task_name)(), task_name)
+
+
+def _with_defaults(flat: Flat) -> Flat:
+    """Adds the keys that are missing, and refuses unknown ones."""
+    name = flat.get("task.name", "causal")
+    known = _defaults(name)
+    # Setting `config.task.name` in Python leaves the old task's keys behind. Untouched, they do no harm.
+    leftovers = [item for other in tasks.BUILT_IN for item in _defaults(other).items()]
+    for key, value in flat.items():
+        if key not in known and (key, value) not in leftovers:
+            whose = f" for task {name}" if key.startswith("task.") else ""
+            raise UserError(f"unknown config key {key}{whose}: the nearest is {nearest(key, known)}")
+    return {key: flat.get(key, default) for key, default in known.items()}
+
+
+def _to_config(flat: Flat) -> ConfigDict:
+    # Types are checked by `resolve`, which also takes 2e9 for an integer and one path for a list.
+    def section(values: dict[str, Any]) -> ConfigDict:
+        children = {
+            key: section(value) if isinstance(value, dict) else value for key, value in values.items()
+        }
+        return ConfigDict(children, type_safe=False)
+
+    config = section(schema.nest(flat)).lock()
+    config.task.unlock()  # Its keys depend on `task.name`.
+    return config

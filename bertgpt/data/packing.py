@@ -1,0 +1,43 @@
+"""Lays out rows: packed for training, and padded in a few fixed shapes for reading a model."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from bertgpt.batch import Tokens
+
+
+def pack(ids_BL: np.ndarray, starts_BL: np.ndarray, real_BL: np.ndarray, pad: int, isolate: bool) -> Tokens:
+    """Rows in which a segment begins wherever `starts_BL` is set. Without `isolate`, each row is one segment."""
+    places = np.arange(ids_BL.shape[1])
+    starts_BL = (starts_BL & isolate) | (places == 0)
+    positions = places - np.maximum.accumulate(np.where(starts_BL, places, 0), axis=1)
+    fields = np.where(real_BL, ids_BL, pad), positions * real_BL, np.cumsum(starts_BL, axis=1) * real_BL
+    return Tokens(*(field.astype(np.int32) for field in fields))
+
+
+def bucket(size: int) -> int:
+    """The next of 16, 32, 64, 96, 128, 192, 256, ..., so that a new size seldom means a new compilation."""
+    power = max(16, 1 << (int(size) - 1).bit_length())
+    return power * 3 // 4 if power > 64 and size <= power * 3 // 4 else power
+
+
+def pad_rows(rows: Sequence[Sequence[int]], pad: int, left: bool = False) -> Tokens:
+    """One text to a row."""
+    lengths = np.array([[len(row)] for row in rows])
+    places = np.arange(bucket(lengths.max()))
+    positions = places - (len(places) - lengths) * left
+    real = (positions >= 0) & (positions < lengths)
+    ids = np.full(real.shape, pad)
+    ids[real] = np.concatenate(rows)
+    return Tokens(*(field.astype(np.int32) for field in (ids, positions * real, real)))
+
+
+def in_batches(lengths: Sequence[int], tokens: int = 8192, rows: int = 64) -> Iterator[list[int]]:
+    """Indices of texts of like length, a power of two at a time. The last batch is filled out with repeats."""
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    while order:
+        fitting = 1 << max(0, (tokens // bucket(lengths[order[0]])).bit_length() - 1)
+        size = min(rows, fitting, 1 << (len(order) - 1).bit_length())
+        yield (order[:size] + order[-1:] * size)[:size]
+        order = order[size:]

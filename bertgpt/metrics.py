@@ -1,0 +1,100 @@
+"""A run's `metrics.jsonl`, and the two views made from it: TensorBoard's and `loss.png`."""
+
+import io
+import json
+import math
+import os
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bertgpt import storage
+
+Line = dict[str, Any]
+_REDRAW_SECONDS = 300
+
+
+def to_json(value: Any) -> str:
+    """Strict JSON: a number that is not finite becomes null."""
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: clean(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [clean(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(clean(value))
+
+
+def read(run: Path) -> list[Line]:
+    """The whole lines. A kill may have torn the last."""
+    path, lines = run / "metrics.jsonl", []
+    for text in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            lines.append(json.loads(text))
+        except ValueError:
+            continue
+    return lines
+
+
+class Writer:
+    def __init__(self, run: Path, start: int) -> None:
+        """Forgets the steps after `start`, which are about to be run again."""
+        from tensorboardX import SummaryWriter
+
+        self._run, self._drawn = run, time.monotonic()
+        self._lines = [line for line in read(run) if line["step"] <= start]
+        storage.write_whole(
+            run / "metrics.jsonl", "".join(to_json(line) + "\n" for line in self._lines).encode()
+        )
+        shutil.rmtree(run / "tensorboard", ignore_errors=True)
+        self._board = SummaryWriter(str(run / "tensorboard"), flush_secs=30, max_queue=10_000)
+        for line in self._lines:
+            self._show(line)
+
+    def write(self, line: Line) -> None:
+        self._lines.append(line)
+        with (self._run / "metrics.jsonl").open("a") as file:
+            file.write(to_json(line) + "\n")
+            file.flush()
+            os.fsync(file.fileno())  # A checkpoint that follows must never be ahead of the metrics.
+        self._show(line)
+        if time.monotonic() - self._drawn > _REDRAW_SECONDS:
+            self._draw()
+
+    def close(self) -> None:
+        self._board.close()
+        self._draw()
+
+    def _show(self, line: Line) -> None:
+        for name, value in line.items():
+            if name != "step" and value is not None:
+                self._board.add_scalar(name, value, line["step"])
+
+    def _draw(self) -> None:
+        if self._lines:
+            plot({self._run.name: self._lines}, self._run / "loss.png")
+        self._drawn = time.monotonic()
+
+
+def plot(runs: Mapping[str, list[Line]], path: Path) -> None:
+    """Training and validation loss, in one panel for each run."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(5.5 * len(runs), 3.6), layout="constrained")
+    for panel, (name, lines) in zip(
+        figure.subplots(1, len(runs), squeeze=False)[0], runs.items(), strict=True
+    ):
+        for key, style in (("train/loss", "-"), ("valid/loss", "o-")):
+            if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
+                panel.plot(*zip(*points, strict=True), style, label=key, markersize=4)
+        panel.set_title(name, parse_math=False)
+        panel.set(xlabel="step", ylabel="nats per target")
+        panel.grid(alpha=0.3)
+        panel.legend(frameon=False)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=110)
+    storage.write_whole(path, image.getvalue())

@@ -1,0 +1,131 @@
+"""What a model is (`Arch`, `Head`) and how it is computed (`Compute`)."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from bertgpt.errors import require
+
+
+@dataclass(frozen=True)
+class Arch:
+    """Block options. They are the `model.*` config keys, and the defaults are GPT-2's block.
+
+    A field left as None follows the others; `filled` works those out.
+    """
+
+    width: int = 128
+    encoder_layers: int = 0
+    decoder_layers: int = 0
+    causal: bool | None = None  # Whether tokens see only the past. Follows the stack: decoders do.
+    vocab_size: int | None = None  # Embedding rows. Follows the tokenizer, and may exceed it.
+    context: int | None = None  # The longest input. Follows `seq_len`.
+
+    heads: int = 4
+    kv_heads: int | None = None  # Fewer than `heads` is grouped-query attention.
+    head_size: int | None = None  # Follows width / heads.
+    attention_scale: float | None = None  # Follows head_size ** -0.5.
+    qk_norm: bool = False  # Normalise each head's queries and keys.
+    windows: tuple[int, ...] = (0,)  # Repeats over layers. A token sees those fewer than this away; 0 is all.
+
+    mlp_width: int | None = None  # Follows 4 x width, or about 8/3 x width if gated: as many parameters.
+    gated: bool = False
+    activation: Literal["gelu", "gelu_tanh", "relu", "relu2", "silu"] = "gelu_tanh"
+
+    norm: Literal["layer", "rms"] = "layer"
+    norm_position: Literal["pre", "post"] = "pre"  # "pre" also ends the stack with a norm.
+    norm_eps: float = 1e-5
+    embedding_norm: bool = False  # With pre-norm, this stands in for the first attention's norm.
+
+    positions: Literal["learned", "rotary", "none"] = "learned"
+    position_offset: int = 0  # Unused leading rows of the learned table.
+    rotary_bases: tuple[float, ...] = (10_000.0,)  # Repeats over layers.
+    token_types: int = 0  # Rows of BERT's segment embedding.
+
+    bias: bool = True  # In projections and LayerNorm.
+    tied: bool = True  # Whether the embedding is also the output matrix.
+    output_transform: bool = False  # A projection, activation and norm before the output matrix.
+    output_bias: bool = False
+    pooler: bool = False  # A tanh layer before heads that judge a whole row.
+
+    dropout: float = 0.0  # On embeddings and on each sublayer's output.
+    attention_dropout: float = 0.0  # Fused kernels lack it.
+    init_std: float | None = 0.02  # Of matrices. None is fan_in ** -0.5.
+    embedding_std: float = 0.02
+    residual_init: Literal["same", "scaled", "zero"] = "scaled"  # "scaled" divides by sqrt(2 x layers).
+
+    def __post_init__(self) -> None:
+        sizes = "width heads kv_heads head_size mlp_width vocab_size context norm_eps"
+        for name in sizes.split():
+            value = getattr(self, name)
+            require(value is None or value > 0, f"model.{name} must be positive, not {value}")
+        for name in ("encoder_layers", "decoder_layers", "position_offset", "token_types"):
+            require(getattr(self, name) >= 0, f"model.{name} must not be negative")
+        for name in ("dropout", "attention_dropout"):
+            require(0 <= getattr(self, name) < 1, f"model.{name} must be at least 0 and below 1")
+        require(min(self.windows, default=-1) >= 0, "model.windows must list sizes of 0 or more")
+        require(min(self.rotary_bases, default=0) > 0, "model.rotary_bases must list positive numbers")
+        require(
+            self.head_size or self.width % self.heads == 0,
+            f"model.heads={self.heads} does not divide model.width={self.width}: change one of them",
+        )
+        require(
+            self.heads % (self.kv_heads or 1) == 0,
+            f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}",
+        )
+        head_size = self.head_size or self.width // self.heads
+        require(
+            self.positions != "rotary" or head_size % 2 == 0,
+            f"rotary positions need an even head size, not {head_size}: change model.width or model.heads",
+        )
+
+    def filled(self, vocab_size: int | None = None, context: int | None = None) -> "Filled":
+        head_size = self.head_size or self.width // self.heads
+        followers = {
+            "causal": self.decoder_layers > 0,
+            "vocab_size": vocab_size,
+            "context": context,
+            "kv_heads": self.heads,
+            "head_size": head_size,
+            "attention_scale": head_size**-0.5,
+            "mlp_width": -(-8 * self.width // (3 * 64)) * 64 if self.gated else 4 * self.width,
+        }
+        fields: dict[str, Any] = dataclasses.asdict(self)
+        return Filled(**fields | {name: value for name, value in followers.items() if fields[name] is None})
+
+    @property
+    def layers(self) -> int:
+        return self.encoder_layers + self.decoder_layers
+
+
+@dataclass(frozen=True)
+class Filled(Arch):
+    """An `Arch` with every size known."""
+
+    causal: bool
+    vocab_size: int
+    context: int
+    kv_heads: int
+    head_size: int
+    attention_scale: float
+    mlp_width: int
+
+
+@dataclass(frozen=True)
+class Head:
+    """A linear classifier for the target called `name`, beside the language-model head."""
+
+    name: str
+    classes: int
+    pooled: bool = True  # Whether it goes through the pooler, if the architecture has one.
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Choices that trade speed against memory. Apart from `dtype`, none changes more than rounding."""
+
+    dtype: str = "float32"
+    remat: str = "none"
+    kernel: str = "xla"
+    unroll: bool = False
+    loss_chunk: int = 512  # Predictions, over all devices, whose logits exist at one time.

@@ -1,0 +1,53 @@
+"""The one block that every family is built from."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from bertgpt.model.arch import Compute, Filled
+from bertgpt.model.attention import Attention
+from bertgpt.model.layers import ACTIVATIONS, Dense, Norm, dropout, fold_in
+from bertgpt.model.view import View
+
+
+class Mlp(nn.Module):
+    arch: Filled
+
+    @nn.compact
+    def __call__(self, x_BLD: Array, view: View) -> Array:
+        arch = self.arch
+        # One row per token throughout, so that XLA keeps the products and the activation two-dimensional.
+        x = x_BLD.reshape(-1, arch.width)
+        hidden = Dense(arch, arch.mlp_width, ("embed", "mlp"), name="up")(x)
+        if arch.gated:
+            hidden *= ACTIVATIONS[arch.activation](
+                Dense(arch, arch.mlp_width, ("embed", "mlp"), name="gate")(x)
+            )
+        else:
+            hidden = ACTIVATIONS[arch.activation](hidden)
+        hidden = nn.with_logical_constraint(hidden, ("batch", "mlp"))
+        return Dense(arch, arch.width, ("mlp", "embed"), residual=True, name="down")(hidden).reshape(
+            x_BLD.shape
+        )
+
+
+class Block(nn.Module):
+    """Self-attention, then an MLP."""
+
+    arch: Filled
+    compute: Compute
+
+    @nn.compact
+    def __call__(self, x_BLD: Array, view: View) -> Array:
+        x_BLD = self.residual(Attention(self.arch, self.compute, name="self"), x_BLD, view, site=1)
+        return self.residual(Mlp(self.arch, name="mlp"), x_BLD, view, site=2)
+
+    def residual(self, sublayer: nn.Module, x_BLD: Array, view: View, site: int) -> Array:
+        """Adds a sublayer's output to the stream, with a norm before the sublayer or after the sum."""
+        arch, norm = self.arch, Norm(self.arch, name=f"{sublayer.name}_norm")
+        y_BLD = norm(x_BLD) if arch.norm_position == "pre" else x_BLD
+        if arch.norm_position == "pre" and arch.embedding_norm and sublayer.name == "self":
+            y_BLD = jnp.where(view.layer == 0, x_BLD, y_BLD)
+        x_BLD += dropout(sublayer(y_BLD, view), arch.dropout, fold_in(view.keys_B, site))
+        x_BLD = norm(x_BLD) if arch.norm_position == "post" else x_BLD
+        return nn.with_logical_constraint(x_BLD, ("batch", None, None))

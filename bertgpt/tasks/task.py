@@ -1,0 +1,57 @@
+"""The seam between data and model: a task makes rows from windows, and a loss from the model's output."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from jax import Array
+
+from bertgpt.batch import Batch
+from bertgpt.data.windows import Windows
+from bertgpt.model.arch import Head
+from bertgpt.model.transformer import Transformer
+from bertgpt.tokenizers import Tokenizer
+
+
+class Layout(NamedTuple):
+    """What a task needs to know of the run to lay out rows."""
+
+    tokenizer: Tokenizer
+    seq_len: int
+    isolate: bool = True
+
+
+@dataclass(frozen=True)
+class Task:
+    """Subclass this as a frozen dataclass. Its fields become the `task.*` config keys."""
+
+    stack: ClassVar[str] = "decoder"
+    """The stack that reads its rows: "encoder" or "decoder"."""
+    scores_all_text: ClassVar[bool] = False
+    """Whether each token is predicted once, which gives bits per byte a meaning."""
+
+    def window(self, seq_len: int, document_length: float) -> int:
+        """How many corpus tokens make a row, for a source whose documents have this mean length."""
+        return seq_len
+
+    def batch(self, windows: Windows, layout: Layout) -> Batch:
+        """One row for each window, in NumPy arrays whose shapes are the same at every step.
+
+        A row must depend on its own window and keys alone.
+        """
+        raise NotImplementedError
+
+    def heads(self) -> tuple[Head, ...]:
+        """A head for each target other than `tokens`."""
+        return ()
+
+    def predicted(self, seq_len: int) -> float:
+        """The share of positions whose token logits are computed, for counting FLOPs."""
+        return 1.0
+
+    def loss(self, model: Transformer, x_BLD: Array, batch: Batch) -> dict[str, Array]:
+        """A weighted sum for each target. The train step divides each by its total weight, and adds them."""
+        return {name: model.cross_entropy(x_BLD, target, name) for name, target in batch.targets.items()}
+
+    def for_validation(self) -> "Task":
+        """The task that `valid/loss` is measured with."""
+        return self

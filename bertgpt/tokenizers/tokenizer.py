@@ -1,0 +1,105 @@
+"""What the rest of the code asks of a tokenizer."""
+
+import abc
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from bertgpt import storage
+
+FORMAT = 1
+RECORD = "bertgpt-tokenizer.json"
+
+_WORD = r"[^\W_\u3040-\u30ff\u3400-\u9fff]"  # Kana and Han have no spaces, so each piece counts as a word.
+_SENTENCE_END = re.compile("[.!?\u3002\uff01\uff1f][\"')\\]\u2019\u201d]*\\s*$|\n\n$")
+
+
+class Special(NamedTuple):
+    """Ids by role. No text encodes to one of them."""
+
+    pad: int
+    start: int
+    end: int
+    separator: int
+    mask: int
+    sentinels: tuple[int, ...]
+
+
+class Tokenizer(abc.ABC):
+    kind: str
+    special: Special
+    pieces: list[bytes]
+    """The UTF-8 text of each id. It is empty for special tokens."""
+
+    @abc.abstractmethod
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """The ids of each text, with no special token added."""
+
+    @abc.abstractmethod
+    def spelling(self, token: int) -> str:
+        """The token as the vocabulary lists it, such as `<mask>`."""
+
+    @abc.abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """All that defines the tokenizer, by file name."""
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_all([text])[0].tolist()
+
+    def decode(self, ids: Iterable[int], specials: bool = False) -> str:
+        """The text, with special tokens spelt out or left out. Part of a character becomes U+FFFD."""
+        text = b"".join(
+            self.pieces[token] or (self.spelling(token).encode() if specials else b"") for token in ids
+        )
+        try:
+            return text.decode(errors="surrogatepass")
+        except UnicodeDecodeError:
+            return text.decode(errors="replace")
+
+    def show(self, token: int) -> str:
+        """One token for a reader: its text, or its spelling if it has none."""
+        return self.decode([token], specials=True)
+
+    def save(self, directory: Path) -> None:
+        for name, content in self.files().items():
+            storage.write_whole(directory / name, content)
+        record = {"kind": self.kind, "vocab_size": self.vocab_size, "fingerprint": self.fingerprint}
+        storage.write_record(directory / RECORD, FORMAT, record)  # Last: it marks the directory as whole.
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.pieces)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return storage.fingerprint(b"".join(self.files().values()))
+
+    @functools.cached_property
+    def byte_lengths(self) -> np.ndarray:
+        """Per id; 0 marks a special token."""
+        return np.array([len(piece) for piece in self.pieces])
+
+    def word_starts(self, ids_BL: np.ndarray) -> np.ndarray:
+        """Whether each token starts a word: a run of letters and digits, or anything between two."""
+        joins_left, joins_right, inside_character = self._word_tables
+        joined = joins_left[ids_BL[:, 1:]] & joins_right[ids_BL[:, :-1]] | inside_character[ids_BL[:, 1:]]
+        return np.pad(~joined, [(0, 0), (1, 0)], constant_values=True)
+
+    @functools.cached_property
+    def _word_tables(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        # A lone byte of a longer character is taken for a letter, and a lone space joins the word after it.
+        texts = [piece.decode(errors="replace").replace("\ufffd", "a") for piece in self.pieces]
+        return (
+            np.array([bool(re.match(_WORD, text)) for text in texts]),
+            np.array([text == " " or bool(re.match(_WORD, text[-1:])) for text in texts]),
+            np.array([b"\x80" <= piece < b"\xc0" for piece in self.pieces]),
+        )
+
+    @functools.cached_property
+    def ends_sentence(self) -> np.ndarray:
+        """Per id."""
+        return np.array([bool(_SENTENCE_END.search(piece.decode(errors="replace"))) for piece in self.pieces])

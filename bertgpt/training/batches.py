@@ -1,0 +1,72 @@
+"""A run's training and validation batches, each a pure function of its arguments."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from bertgpt.batch import Batch
+from bertgpt.data.corpus import Stream
+from bertgpt.data.keyed import mix
+from bertgpt.data.order import Order, Origin
+from bertgpt.data.windows import Reader
+from bertgpt.settings import Settings
+from bertgpt.tasks import Layout, Task
+
+
+class Rows(NamedTuple):
+    batch: Batch
+    tokens: int
+    """Corpus tokens read."""
+    bytes: int
+    """Of their text."""
+
+
+class _Windowed:
+    """Streams, cut into the windows that a task asks for."""
+
+    def __init__(self, streams: list[Stream], task: Task, layout: Layout) -> None:
+        self.task, self.layout = task, layout
+        self.reader = Reader(streams, layout.tokenizer.special.end)
+        self.sizes = [task.window(layout.seq_len, stream.tokens / stream.documents) for stream in streams]
+        self.counts = [-(-stream.tokens // size) for stream, size in zip(streams, self.sizes, strict=True)]
+
+    def rows(
+        self, sources: np.ndarray, indices: np.ndarray, keys: np.ndarray, static_keys: np.ndarray
+    ) -> Rows:
+        windows = self.reader.read(
+            sources, indices * np.array(self.sizes)[sources], self.sizes, keys, static_keys
+        )
+        size = self.layout.tokenizer.byte_lengths[windows.ids_BW].sum()
+        return Rows(self.task.batch(windows, self.layout), int(windows.lengths_B.sum()), int(size))
+
+
+class TrainBatches(_Windowed):
+    def __init__(
+        self, streams: Mapping[str, Stream], task: Task, layout: Layout, settings: Settings, origin: Origin
+    ):
+        super().__init__(list(streams.values()), task, layout)
+        shares = np.array(settings.data.weights or [stream.tokens for stream in streams.values()], float)
+        seed = settings.seed if settings.data.seed is None else settings.data.seed
+        self.order = Order(self.counts, list(shares / self.sizes), settings.batch_size, seed, origin)
+        rows_per_step = settings.batch_size * self.order.quotas / self.order.quotas.sum()
+        self.tokens_per_step = float(rows_per_step @ self.sizes)
+        self.epochs_per_step = dict(zip(streams, rows_per_step / self.counts, strict=True))
+
+    def at(self, step: int, rows: np.ndarray | None = None) -> Rows:
+        """The batch that the model at `step` trains on, or some of its rows."""
+        rows, seed = np.arange(self.order.batch_size) if rows is None else rows, self.order.seed
+        sources, indices = self.order.at(step, rows)
+        return self.rows(sources, indices, mix(seed, 0, step, rows), mix(seed, 1, sources, indices))
+
+
+def validation(stream: Stream, task: Task, layout: Layout, tokens: float, batch_size: int) -> Iterator[Rows]:
+    """About `tokens` tokens, spread evenly over the stream. Neither seed nor batch size changes a row."""
+    text = _Windowed([stream], task.for_validation(), layout)
+    count = min(text.counts[0], max(1, int(np.ceil(tokens / text.sizes[0]))))
+    chosen = np.arange(count) * text.counts[0] // count
+    # Windows past the stream's end are empty, and fill out the last batch.
+    for indices in np.pad(chosen, (0, -count % batch_size), constant_values=text.counts[0]).reshape(
+        -1, batch_size
+    ):
+        yield text.rows(np.zeros_like(indices), indices, mix(indices), mix(indices))

@@ -1,0 +1,93 @@
+"""Adds up the steps between two lines of metrics."""
+
+import collections
+import math
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from bertgpt.errors import Diverged
+from bertgpt.metrics import Line
+from bertgpt.training.step import Result
+
+
+class Sums:
+    """Losses and their weights, by target, in float64."""
+
+    def __init__(
+        self, losses: dict[str, float] | None = None, weights: dict[str, float] | None = None
+    ) -> None:
+        self.losses, self.weights = collections.Counter(losses), collections.Counter(weights)
+
+    def add(self, results: Iterable[Result]) -> "Sums":
+        for result in results:
+            self.losses.update(jax.tree.map(float, result.losses))
+            self.weights.update(jax.tree.map(float, result.weights))
+        return self
+
+    def means(self) -> dict[str, float]:
+        return {
+            name: loss / self.weights[name] if self.weights[name] else math.nan
+            for name, loss in self.losses.items()
+        }
+
+    def loss(self) -> float:
+        """Nats per predicted token; for a task that predicts none, the sum of its terms."""
+        means = self.means()
+        return means.get("tokens", sum(means.values()))
+
+
+class Meter:
+    """Results stay on the devices until `settle`, so steps are queued without a wait."""
+
+    def __init__(self, progress: dict[str, Any], flops_per_step: float, peak_flops: float) -> None:
+        self._flops_per_step, self._peak_flops = flops_per_step, peak_flops
+        self._totals = {name: progress.get(name, 0) for name in ("tokens", "flops", "seconds")}
+        self._sums = Sums(progress.get("losses"), progress.get("weights"))
+        self._grad_norm, self._grad_norm_max = 0.0, progress.get("grad_norm_max", 0.0)
+        self._pending: dict[int, Result] = {}
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """Speed is measured from here, which leaves out compilation and evaluation."""
+        self._mark, self._clock = dict(self._totals), time.perf_counter()
+
+    def add(self, step: int, result: Result, tokens: int) -> None:
+        self._pending[step] = result
+        self._totals["tokens"] += tokens
+        self._totals["flops"] += self._flops_per_step
+
+    def settle(self) -> None:
+        """Waits for the queued steps."""
+        for step, result in jax.device_get(self._pending).items():
+            self._grad_norm = float(result.grad_norm)
+            if not all(map(math.isfinite, [self._grad_norm, *result.losses.values()])):
+                raise Diverged(f"the loss or its gradient is not finite at step {step}")
+            self._sums.add([result])
+            self._grad_norm_max = max(self._grad_norm_max, self._grad_norm)
+        self._pending = {}
+        self._totals["seconds"] = self._mark["seconds"] + time.perf_counter() - self._clock
+
+    def line(self) -> Line:
+        """The metrics since the last line."""
+        self.settle()
+        spent = {name: total - self._mark[name] for name, total in self._totals.items()}
+        line = {
+            **self._totals,
+            "train/loss": self._sums.loss(),
+            **{f"train/{name}_loss": mean for name, mean in self._sums.means().items() if name != "tokens"},
+            "grad_norm": self._grad_norm,
+            "grad_norm_max": self._grad_norm_max,
+            "tokens_per_second": spent["tokens"] / spent["seconds"],
+            "mfu": spent["flops"] / spent["seconds"] / self._peak_flops,
+        }
+        self._sums, self._grad_norm_max = Sums(), 0.0
+        return line
+
+    def progress(self) -> dict[str, Any]:
+        """What a checkpoint must hold for the next line to come out as if nothing had happened."""
+        self.settle()
+        sums = {"losses": dict(self._sums.losses), "weights": dict(self._sums.weights)}
+        return {**self._totals, **sums, "grad_norm_max": self._grad_norm_max}

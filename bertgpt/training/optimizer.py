@@ -1,0 +1,87 @@
+"""Optimizers and learning-rate schedules."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from bertgpt.model.transformer import Params
+from bertgpt.settings import Optim
+
+
+def learning_rate(optim: Optim, steps: int, step: Any) -> Any:
+    """The rate of the update that leaves `step`, counting from 0. `step` may be a NumPy array.
+
+    It is computed on the host, so runs that differ only in their schedule share one compiled step.
+    """
+    warmup, decay = (
+        length if length >= 1 else round(length * steps) for length in (optim.warmup, optim.decay)
+    )
+    begins = max(warmup, steps - decay) if optim.schedule == "wsd" else warmup
+    done = np.clip((step - begins) / max(1, steps - begins), 0, 1)
+    floor = optim.final_lr_ratio
+    if optim.schedule == "rsqrt":
+        ratio = np.maximum(floor, np.sqrt(max(1, warmup) / np.maximum(step + 1, warmup)))
+    else:
+        fallen = {"constant": 0, "linear": done, "wsd": done, "cosine": (1 - np.cos(np.pi * done)) / 2}
+        ratio = 1 - (1 - floor) * fallen[optim.schedule]
+    return optim.lr * ratio * np.minimum(1, (step + 1) / max(1, warmup))
+
+
+def _names(path: tuple[Any, ...]) -> list[str]:
+    return [entry.key for entry in path]
+
+
+def _group(path: tuple[Any, ...], _: Any) -> str:
+    """Muon takes the layers' matrices. Stacked norm scales and embeddings are also 2-D, so rank cannot tell."""
+    return "muon" if "layers" in _names(path) and _names(path)[-1] == "kernel" else "adam"
+
+
+def _clip_each_layer(updates: Any, _: Any) -> Any:
+    """Adafactor's update clipping. Optax's would take a whole stack for one matrix."""
+
+    def clip(path: tuple[Any, ...], update: jax.Array) -> jax.Array:
+        axes = tuple(range("layers" in _names(path), update.ndim))
+        return update / jnp.maximum(1, jnp.sqrt(jnp.square(update).mean(axes, keepdims=True)))
+
+    return jax.tree.map_with_path(clip, updates)
+
+
+def direction(optim: Optim) -> optax.GradientTransformation:
+    """Turns gradients into the direction of the update. Its state is the checkpoints' `optimizer`."""
+    adam = optax.scale_by_adam(optim.beta1, optim.beta2, optim.eps)
+    if optim.name == "adamw":
+        return adam
+    if optim.name == "adafactor":
+        return optax.chain(optax.scale_by_factored_rms(), optax.stateless(_clip_each_layer))
+
+    def last_two_axes(matrices: Any) -> Any:
+        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), matrices)
+
+    muon = optax.chain(
+        optax.contrib.scale_by_muon(beta=optim.momentum, weight_dimension_numbers=last_two_axes),
+        # An orthogonal matrix has an RMS of max(shape) ** -0.5. Matching Adam's lets the two share one
+        # learning rate (Liu et al. 2025).
+        optax.stateless_with_tree_map(
+            lambda update, _: update * optim.muon_rms * max(update.shape[-2:]) ** 0.5
+        ),
+    )
+    return optax.partition({"muon": muon, "adam": adam}, lambda tree: jax.tree.map_with_path(_group, tree))
+
+
+def update(
+    optim: Optim, params: Params, state: Any, grads: Params, lr: jax.Array
+) -> tuple[Params, Any, jax.Array]:
+    """New parameters and optimizer state, and the gradient's norm before clipping."""
+    norm = optax.tree.norm(grads)
+    if optim.clip:
+        grads = optax.tree.scale(optim.clip / jnp.maximum(norm, optim.clip), grads)
+    directions, state = direction(optim).update(grads, state, params)
+
+    def move(path: tuple[Any, ...], param: jax.Array, towards: jax.Array) -> jax.Array:
+        decays = _names(path)[-1] not in ("bias", "scale")
+        return param - lr * (towards + optim.weight_decay * param if decays else towards)
+
+    return jax.tree.map_with_path(move, params, directions), state, norm

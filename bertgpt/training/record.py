@@ -1,0 +1,170 @@
+"""What a run writes down about itself, and whether a config continues the run that a workdir holds."""
+
+import dataclasses
+import importlib.metadata
+import platform
+import subprocess
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import bertgpt
+from bertgpt import checkpoint, config, runs, schema, storage, tasks, tokenizers
+from bertgpt.errors import UserError, require
+from bertgpt.settings import FREE_KEYS, Optim
+from bertgpt.training.job import Job
+from bertgpt.training.optimizer import learning_rate
+from bertgpt.training.step import Trainer
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
+_JUDGED_BY_EFFECT = ("data.train", "data.valid", "data.text", "data.encoding", "steps", "tokens", "precision")
+
+
+class Recipe(NamedTuple):
+    """The CONFIG on a command line, and its values before any override."""
+
+    name: str
+    values: schema.Flat
+
+
+def recipe(name: str, run: runs.Run) -> Recipe:
+    """For the CONFIG that a run was started with, the values that it had then: a release may change a recipe."""
+    recorded, file = run.record() if run.exists() else {}, config.user_file(name)
+    if (recorded.get("recipe") or {}).get("name") == name and (
+        file is None
+        or (file.is_file() and recorded["code"].get("config") == storage.fingerprint(file.read_bytes()))
+    ):
+        return Recipe(name, schema.flatten(recorded["recipe"]["values"]))
+    return Recipe(name, config.to_flat(config.get_config(name)))
+
+
+def user_files(job: Job, recipe: Recipe | None) -> dict[str, Path]:
+    files = {
+        "config": recipe and config.user_file(recipe.name),
+        "task": tasks.file_of(job.config.flat["task.name"]),
+    }
+    return {role: path for role, path in files.items() if path}
+
+
+def check_resume(job: Job, files: dict[str, Path], allow_code_change: bool) -> None:
+    """Refuses a job whose results would not be those of the run that it is about to continue."""
+    assert job.existing
+    run, record, new = job.existing, job.record, job.config.flat
+    for role, path in files.items():
+        now = storage.fingerprint(path.read_bytes())
+        require(
+            allow_code_change or record["code"].get(role, now) == now,
+            f"{path} has changed since {run.path} began (its copy is in code/): pass --allow-code-change to go on",
+        )
+
+    old = config.to_flat(config.get_config(run.path)) if "task" not in files else {**new, **run.config()}
+    changed = [key for key in new if old.get(key, new[key]) != new[key] and not key.startswith(FREE_KEYS)]
+
+    def refuse(keys: list[str], why: str = "") -> UserError:
+        values = ", ".join(
+            f"{key} (was {old[key]}, now {new[key]})" if key in changed else key for key in keys
+        )
+        return UserError(
+            f"{run.path} holds a different run: {values}{why}. Use a new workdir, or branch from it"
+        )
+
+    if not set(changed) <= set(_JUDGED_BY_EFFECT):
+        raise refuse(changed)
+    if new["precision"] not in ("auto", record["precision"]):
+        raise refuse(["precision"], f"; it was trained in {record['precision']}")
+    for side, streams in _describe_data(job).items():
+        if [s["fingerprint"] for s in streams] != [s["fingerprint"] for s in record["data"][side]]:
+            raise refuse(
+                [key for key in changed if key.startswith("data.")] or [f"data.{side}"], "; the text differs"
+            )
+    if job.steps != record["steps"]:
+        keys = [key for key in changed if key in ("steps", "tokens")]
+        if job.steps < record["steps"]:
+            raise refuse(keys, "; a run may grow but not shrink")
+        first = record["parent"]["step"] if job.settings.branch else 0
+        past, optim = (
+            np.arange(first, max([0, *checkpoint.steps(run.checkpoints)])),
+            schema.build(Optim, old, "optim."),
+        )
+        if not np.array_equal(
+            learning_rate(optim, record["steps"], past), learning_rate(optim, job.steps, past)
+        ):
+            raise refuse(
+                keys, f"; under optim.schedule={optim.schedule} that changes the rate of steps already taken"
+            )
+
+
+def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe | None) -> None:
+    """Writes `run.json`, `code/` and `tokenizer/`. A resume under new conditions moves the old ones to `earlier`."""
+    files = user_files(job, recipe)
+    contents = {role: path.read_bytes() for role, path in files.items()}
+    commit, diff = _git(next((path.parent for path in files.values()), Path.cwd()))
+    conditions = {
+        "git_commit": commit,
+        "versions": {
+            "bertgpt": bertgpt.__version__,
+            "python": platform.python_version(),
+            **{name: importlib.metadata.version(name) for name in _LIBRARIES},
+        },
+        "devices": {"kind": trainer.mesh.devices.flat[0].device_kind, "count": trainer.mesh.size},
+        "mesh": dict(trainer.mesh.shape),
+        "compute": dataclasses.asdict(trainer.model.compute),
+        "code": job.record.get("code", {})
+        | {role: storage.fingerprint(text) for role, text in contents.items()},
+    }
+    record = job.record or {
+        "arch": dataclasses.asdict(job.model.arch),
+        "heads": [dataclasses.asdict(head) for head in job.model.heads],
+        "parent": job.parent and {"path": str(job.parent.run.path), "step": job.parent.step},
+        "precision": trainer.model.compute.dtype,
+        "tokenizer": job.tokenizer.fingerprint,
+        "data": _describe_data(job),
+        "order": {"block": job.batches.order.block, "origin": job.batches.order.origin},
+        "flops_per_token": job.flops_per_token,
+        "earlier": [],
+    }
+    before = {key: record[key] for key in conditions if key in record}
+    if before and before != conditions:
+        record = record | {"earlier": [*record["earlier"], {"until_step": start, **before}]}
+    if recipe:
+        record = record | {"recipe": {"name": recipe.name, "values": schema.nest(recipe.values)}}
+    run.write_record(
+        {"config": {}, **record, **conditions} | {"config": schema.nest(job.config.flat), "steps": job.steps}
+    )
+
+    # Code that changed on a resume goes beside the original.
+    folder = (
+        run.path / "code" / (f"from-step-{start}" if before and before["code"] != conditions["code"] else "")
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    saved = {files[role].name: text for role, text in contents.items()} | {"uncommitted.diff": diff}
+    for name, content in saved.items():
+        if content and not (folder / name).exists():
+            storage.write_whole(folder / name, content)
+    if not tokenizers.exists(run.tokenizer):
+        job.tokenizer.save(run.tokenizer)
+
+
+def _describe_data(job: Job) -> dict[str, list[dict[str, Any]]]:
+    facts = ("fingerprint", "documents", "tokens", "bytes")
+    return {
+        side: [
+            {"name": name, **{fact: getattr(stream, fact) for fact in facts}}
+            for name, stream in streams.items()
+        ]
+        for side, streams in job.streams._asdict().items()
+    }
+
+
+def _git(folder: Path) -> tuple[str | None, bytes]:
+    """The commit and uncommitted changes of the repository around `folder`, if there is one."""
+
+    def git(*arguments: str) -> bytes:
+        command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+        return subprocess.run(command, capture_output=True, check=True, timeout=30).stdout
+
+    try:
+        return git("rev-parse", "HEAD").decode().strip(), git("diff", "--no-ext-diff", "--no-color", "HEAD")
+    except (OSError, subprocess.SubprocessError):
+        return None, b""

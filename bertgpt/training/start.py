@@ -1,0 +1,75 @@
+"""Everything between a config and the first step: the checks, the trainer and the state to start from."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from bertgpt import checkpoint, console, hardware, metrics, runs, sharding
+from bertgpt.errors import require
+from bertgpt.model import cost
+from bertgpt.training.job import Job
+from bertgpt.training.step import State, Trainer
+
+
+def make_trainer(job: Job) -> Trainer:
+    settings = job.settings
+    require(jax.process_count() == 1, f"this job has {jax.process_count()} hosts, and bertgpt trains on one")
+    mesh = sharding.make_mesh(settings.mesh)
+    require(
+        settings.batch_size % (settings.accumulate * sharding.row_shards(mesh)) == 0,
+        f"batch_size={settings.batch_size} must be a multiple of accumulate ({settings.accumulate}) x "
+        f"the devices that share the rows ({sharding.row_shards(mesh)}: mesh.data x mesh.fsdp)",
+    )
+    if job.record:  # `auto` may mean something else on this machine.
+        settings = dataclasses.replace(settings, precision=job.record["precision"])
+    model = job.model.clone(compute=hardware.choose(settings, job.model.arch, mesh))
+    return Trainer(model, job.task, settings.optim, settings.accumulate, mesh)
+
+
+def describe(job: Job, trainer: Trainer) -> None:
+    mesh, compute, steps = trainer.mesh, trainer.model.compute, job.steps
+    layout = " x ".join(f"{name} {size}" for name, size in mesh.shape.items())
+    console.say(
+        f"{sum(cost.parameters(job.model).values()):,} parameters on {mesh.size} {mesh.devices.flat[0].device_kind}"
+        f" ({layout}); {compute.dtype}, remat {compute.remat}, {compute.kernel} attention."
+    )
+    for reason in sorted(sharding.place(mesh, job.model.abstract_params())[1]):
+        console.warn(f"{reason}, so that dimension is not split")
+    for name, epochs in job.batches.epochs_per_step.items():
+        tokens = job.streams.train[name].tokens
+        console.say(f"{name}: {tokens:,} tokens, {epochs * steps:.3g} epochs in {steps:,} steps.")
+
+
+def first_state(job: Job, trainer: Trainer, run: runs.Run) -> tuple[int, State, dict[str, Any]]:
+    """The step, state and progress to start from: the run's own, a parent's, or new ones."""
+    like = trainer.abstract_state._asdict()
+    if checkpoint.steps(run.checkpoints):
+        step, trees, progress = checkpoint.restore(run.checkpoints, like)
+        console.say(
+            f"Resuming from step {step:,}." if step < job.steps else f"Already finished, at step {step:,}."
+        )
+        return step, State(**trees), progress
+    if metrics.read(run.path):
+        console.warn(f"{run.path} has no checkpoint, so it starts again from its first step")
+    if job.parent and job.settings.branch:
+        require(
+            job.steps > job.parent.step, f"steps={job.steps} must be past the branch point, {job.parent.step}"
+        )
+        step, trees, progress = checkpoint.restore(job.parent.run.checkpoints, like, job.parent.step)
+        return step, State(**trees), progress
+
+    state = trainer.new_state(np.uint32(job.settings.seed))
+    if job.parent:
+        console.say(
+            f"Architecture, parameters and tokenizer come from {job.settings.init}, not from the config."
+        )
+        shapes, _ = sharding.place(
+            trainer.mesh, job.model.clone(heads=job.parent.run.shape()[1]).abstract_params()
+        )
+        given = checkpoint.restore(job.parent.run.checkpoints, {"params": shapes}, job.parent.step).trees[
+            "params"
+        ]
+        state = state._replace(params={name: given.get(name, new) for name, new in state.params.items()})
+    return 0, state, {}

@@ -1,0 +1,130 @@
+"""The one train step, jitted over the mesh."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+
+from bertgpt import sharding
+from bertgpt.batch import Batch
+from bertgpt.model.transformer import Params, Transformer, unstack
+from bertgpt.settings import Optim
+from bertgpt.tasks import Task
+from bertgpt.training import optimizer
+
+
+class State(NamedTuple):
+    params: Params
+    optimizer: Any
+
+
+class Result(NamedTuple):
+    """By target: the summed loss, and the total weight that it is a sum over."""
+
+    losses: dict[str, Array]
+    weights: dict[str, Array]
+    grad_norm: Array | float = 0.0
+
+
+def _key(seed: Array, purpose: int) -> Array:
+    # Unlike `rbg`, threefry gives the same bits however an array is split.
+    return jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), purpose)
+
+
+def _weights(batch: Batch) -> dict[str, Array]:
+    return {name: target.weights.sum() for name, target in batch.targets.items()}
+
+
+@dataclass(frozen=True)
+class Trainer:
+    model: Transformer
+    task: Task
+    optim: Optim
+    accumulate: int
+    mesh: Mesh
+
+    @functools.cached_property
+    def abstract_state(self) -> State:
+        """Shapes and shardings. Optimizer state that mirrors a parameter is split like it; the rest is small."""
+        params, _ = sharding.place(self.mesh, self.model.abstract_params())
+        by_path = dict(jax.tree.leaves_with_path(params))
+
+        def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            twin = next((by_path[path[i:]] for i in range(len(path)) if path[i:] in by_path), None)
+            split = (
+                twin.sharding if twin is not None and twin.shape == leaf.shape else sharding.whole(self.mesh)
+            )
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=split)
+
+        state = jax.eval_shape(optimizer.direction(self.optim).init, params)
+        return State(params, jax.tree.map_with_path(place, state))
+
+    def new_state(self, seed: Any) -> State:
+        """Each device makes only its own part."""
+
+        def initialise(seed: Array) -> State:
+            params = nn.unbox(self.model.new_params(_key(seed, 0)))
+            return State(params, optimizer.direction(self.optim).init(params))
+
+        return jax.jit(initialise, out_shardings=sharding.of(self.abstract_state))(seed)
+
+    @functools.cached_property
+    def step(self) -> Any:
+        """`(state, batch, seed, step, lr) -> (state, result)`. The old state's buffers are reused."""
+        state, whole = sharding.of(self.abstract_state), sharding.whole(self.mesh)
+        inputs = state, sharding.by_rows(self.mesh), whole, whole, whole
+        return jax.jit(self.train_step, in_shardings=inputs, out_shardings=(state, whole), donate_argnums=0)
+
+    @functools.cached_property
+    def evaluate(self) -> Any:
+        """`(params, batch) -> result`, for the task's validation batches."""
+
+        def eval_step(params: Params, batch: Batch) -> Result:
+            with sharding.using(self.mesh):
+                return Result(self.losses(self.task.for_validation(), params, batch, None), _weights(batch))
+
+        return jax.jit(eval_step)
+
+    def train_step(
+        self, state: State, batch: Batch, seed: Array, step: Array, lr: Array
+    ) -> tuple[State, Result]:
+        with sharding.using(self.mesh):
+            rows = jnp.arange(len(batch.last.ids))
+            keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(_key(seed, 1), step), rows)
+            grads, losses = self.gradients(state.params, batch, keys_B)
+            with jax.named_scope("optimizer"):
+                params, moments, grad_norm = optimizer.update(self.optim, *state, grads, lr)
+            return State(params, moments), Result(losses, _weights(batch), grad_norm)
+
+    def gradients(self, params: Params, batch: Batch, keys_B: Array) -> tuple[Params, dict[str, Array]]:
+        """Of the whole batch's loss. Each micro-batch is divided by the whole batch's weights, so they just add."""
+        totals = {name: jnp.where(weight > 0, weight, 1) for name, weight in _weights(batch).items()}
+
+        @functools.partial(jax.grad, has_aux=True)
+        def gradient(params: Params, batch: Batch, keys_B: Array) -> tuple[Array, dict[str, Array]]:
+            losses = self.losses(self.task, params, batch, keys_B)
+            return sum((loss / totals[name] for name, loss in losses.items()), jnp.zeros(())), losses
+
+        if self.accumulate == 1:
+            return gradient(params, batch, keys_B)
+
+        def add(so_far: Params, micro: tuple[Batch, Array]) -> tuple[Params, dict[str, Array]]:
+            grads, losses = gradient(params, *micro)
+            so_far = jax.tree.map(jnp.add, so_far, grads)
+            return jax.lax.with_sharding_constraint(so_far, sharding.of(self.abstract_state.params)), losses
+
+        # A micro-batch takes every n-th row, so no row changes device.
+        micros = jax.tree.map(
+            lambda x: x.reshape(-1, self.accumulate, *x.shape[1:]).swapaxes(0, 1), (batch, keys_B)
+        )
+        grads, losses = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, params), micros)
+        return grads, jax.tree.map(jnp.sum, losses)
+
+    def losses(self, task: Task, params: Params, batch: Batch, keys_B: Array | None) -> dict[str, Array]:
+        model = self.model.bind({"params": unstack(params) if self.model.compute.unroll else params})
+        return task.loss(model, model(batch, keys_B), batch)

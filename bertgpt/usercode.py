@@ -1,0 +1,32 @@
+"""Runs the Python files that configs and users' own tasks live in."""
+
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+from bertgpt.errors import require
+from bertgpt.storage import fingerprint
+
+_PACKAGE = Path(__file__).parent
+
+
+def built_in(folder: str) -> Path:
+    """`configs` or `experiments`: inside the package in a wheel, beside it in a checkout."""
+    return _PACKAGE / folder if (_PACKAGE / folder).is_dir() else _PACKAGE.parent / folder
+
+
+def load_object(path: Path, name: str) -> Any:
+    require(path.is_file(), f"{path}: no such file")
+    source = path.read_bytes()
+    key = f"bertgpt_file_{fingerprint(bytes(path) + source)}"
+    if key not in sys.modules:
+        module = sys.modules[key] = types.ModuleType(key)  # Dataclasses look their module up there.
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            del sys.modules[key]
+            raise
+    require(hasattr(sys.modules[key], name), f"{path} does not define {name}")
+    return getattr(sys.modules[key], name)

@@ -1,0 +1,35 @@
+"""An encoder with ModernBERT's block and every layer global, trained with Muon. It takes the sizes of `bert`.
+
+bertgpt train --config modern_bert --workdir runs/modern_bert
+bertgpt train --config modern_bert:base --config.data.train=corpus/ --workdir runs/modern_bert-base
+"""
+
+from ml_collections import ConfigDict
+
+import bertgpt
+
+
+def get_config(size: str = "tiny") -> ConfigDict:
+    config = bertgpt.get_config(f"bert:{size}")
+    config.task.update(nsp=False, dynamic=True, mask_rate=0.3)
+    config.model.update(
+        positions="rotary",
+        context=None,
+        token_types=0,
+        norm_position="pre",
+        norm_eps=1e-5,
+        gated=True,
+        bias=False,
+        pooler=False,
+        dropout=0.0,
+        residual_init="zero",
+    )
+    config.optim.update(name="muon", schedule="wsd", decay=0.4, beta2=0.95, eps=1e-8, weight_decay=0.1)
+    if size == "tiny":
+        config.steps = 1000
+        config.optim.update(lr=8e-3, warmup=20)
+    else:
+        config.steps = 250_000
+        config.tokenizer.vocab_size = 32_768
+        config.optim.update(lr={"base": 8e-4, "large": 5e-4}[size], warmup=2000)
+    return config

@@ -1,0 +1,36 @@
+"""A decoder with Qwen3's block, trained with Muon. It takes the sizes of `gpt`.
+
+bertgpt train --config modern_gpt --workdir runs/modern_gpt
+bertgpt train --config modern_gpt:small --config.data.train=corpus/ --workdir runs/modern_gpt-small
+"""
+
+from ml_collections import ConfigDict
+
+import bertgpt
+
+
+def get_config(size: str = "tiny") -> ConfigDict:
+    config = bertgpt.get_config(f"gpt:{size}")
+    config.model.update(
+        positions="rotary",
+        context=None,
+        windows=[0],
+        norm="rms",
+        norm_position="pre",
+        norm_eps=1e-6,
+        qk_norm=True,
+        gated=True,
+        activation="silu",
+        bias=False,
+        dropout=0.0,
+        residual_init="zero",
+    )
+    config.optim.update(
+        name="muon", schedule="wsd", decay=0.4, final_lr_ratio=0.0, beta2=0.95, weight_decay=0.1
+    )
+    if size == "tiny":
+        config.steps = 1000
+        config.optim.update(lr=8e-3, warmup=20)
+    else:
+        config.tokenizer.vocab_size = 50_304  # A multiple of 128, which splits evenly over any mesh.
+    return config

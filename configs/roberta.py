@@ -1,0 +1,21 @@
+"""RoBERTa: BERT's block with packed rows, dynamic masks, no next-sentence prediction and larger batches.
+
+bertgpt train --config roberta --workdir runs/roberta
+bertgpt train --config roberta:base --config.data.train=corpus/ --workdir runs/roberta-base
+"""
+
+from ml_collections import ConfigDict
+
+import bertgpt
+
+
+def get_config(size: str = "tiny") -> ConfigDict:
+    config = bertgpt.get_config(f"bert:{size}")
+    config.task.update(nsp=False, dynamic=True)
+    config.model.update(token_types=1, position_offset=2, norm_eps=1e-5)
+    config.optim.beta2 = 0.98
+    if size != "tiny":
+        config.update(steps=500_000, batch_size=8192)
+        config.tokenizer.vocab_size = 50_265
+        config.optim.lr, config.optim.warmup = {"base": (6e-4, 24_000), "large": (4e-4, 30_000)}[size]
+    return config
