@@ -16,7 +16,7 @@ class Tokens(NamedTuple):
     ids: Array
     positions: Array
     """Restart at 0 in each segment."""
-    segments: Array | None = None
+    segments: Array = None
     """A token sees only its own segment; 0 is padding. None makes each row one segment."""
     types: Array | None = None
     """BERT's sentence A (0) and sentence B (1). None is all 0."""

@@ -76,14 +76,9 @@ def _read(path: Path, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
     record = json.loads((path / "progress" / "metadata").read_bytes())
     if record.pop("fingerprint") != storage.fingerprint(record):
         raise ValueError("its progress record has changed")
-    require(
-        record["format"] <= FORMAT,
-        f"{path} has format {record['format']}, newer than this bertgpt: upgrade it",
-    )
+    require(record["format"] <= FORMAT, f"{path} has format {record['format']}, newer than this bertgpt: upgrade it")
     reader = ocp.Checkpointer(ocp.StandardCheckpointHandler())
-    trees = {
-        name: reader.restore(path / name, args=ocp.args.StandardRestore(tree)) for name, tree in like.items()
-    }
+    trees = {name: reader.restore(path / name, args=ocp.args.StandardRestore(tree)) for name, tree in like.items()}
     for name, checksum in _audit(trees)[0].items():
         if int(checksum) != record["checksums"][name]:
             raise ValueError(f"the checksum of {name} is wrong")
@@ -96,10 +91,7 @@ class Saver:
     def __init__(self, directory: Path, settings: Checkpointing, start: int) -> None:
         self._directory, self._settings = directory, settings
         directory.mkdir(exist_ok=True)
-        for unfinished in [
-            *directory.glob("*.orbax-checkpoint-tmp*"),
-            *directory.glob(f"*{storage.PARTIAL}"),
-        ]:
+        for unfinished in [*directory.glob("*.orbax-checkpoint-tmp*"), *directory.glob(f"*{storage.PARTIAL}")]:
             shutil.rmtree(unfinished)
         for step in steps(directory):
             if step > start:  # `restore` passed over it.
@@ -124,11 +116,7 @@ class Saver:
     def _prune(self) -> None:
         for step in steps(self._directory)[: -self._settings.keep]:
             if not (self._settings.keep_every and step % self._settings.keep_every == 0):
-                shutil.rmtree(
-                    self._rename(step, storage.PARTIAL)
-                )  # Half deleted, it must not look like a step.
+                shutil.rmtree(self._rename(step, storage.PARTIAL))  # Half deleted, it must not look like a step.
 
     def _rename(self, step: int, suffix: str) -> Path:
-        return (self._directory / str(step)).rename(
-            self._directory / f"{step}-{uuid.uuid4().hex[:6]}{suffix}"
-        )
+        return (self._directory / str(step)).rename(self._directory / f"{step}-{uuid.uuid4().hex[:6]}{suffix}")

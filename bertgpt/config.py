@@ -80,7 +80,7 @@ def to_flat(config: ConfigDict) -> Flat:
 
 
 def override(flat: Flat, overrides: Mapping[str, Any]) -> Flat:
-    """Sets keys. Another `task.name` brings its own keys, `steps` replaces `tokens`, and `init` and `branch` each other."""
+    """Sets keys. Another `task.name` brings its own keys. `steps` unsets `tokens`; `init` and `branch`, each other."""
     require(not {"steps", "tokens"} <= overrides.keys(), "steps and tokens are both given: give one")
     if (name := overrides.get("task.name", flat["task.name"])) != flat["task.name"]:
         known = _defaults(name)
@@ -99,9 +99,7 @@ def resolve(flat: Flat) -> Resolved:
 
 
 def _values(settings: Settings, task: tasks.Task, task_name: str) -> Flat:
-    flat = schema.flatten(
-        {**dataclasses.asdict(settings), "task": {"name": task_name, **dataclasses.asdict(task)}}
-    )
+    flat = schema.flatten({**dataclasses.asdict(settings), "task": {"name": task_name, **dataclasses.asdict(task)}})
     return {key: list(value) if isinstance(value, tuple) else value for key, value in flat.items()}
 
 
@@ -125,9 +123,7 @@ def _with_defaults(flat: Flat) -> Flat:
 def _to_config(flat: Flat) -> ConfigDict:
     # Types are checked by `resolve`, which also takes 2e9 for an integer and one path for a list.
     def section(values: dict[str, Any]) -> ConfigDict:
-        children = {
-            key: section(value) if isinstance(value, dict) else value for key, value in values.items()
-        }
+        children = {key: section(value) if isinstance(value, dict) else value for key, value in values.items()}
         return ConfigDict(children, type_safe=False)
 
     config = section(schema.nest(flat)).lock()

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib.util
 import re
 import time
 import warnings
@@ -64,9 +65,7 @@ def choose(settings: Settings, arch: Filled, mesh: Mesh) -> Compute:
 
 def _choose_kernel(settings: Settings, arch: Filled, mesh: Mesh, dtype: str) -> str:
     device = mesh.devices.flat[0]
-    if settings.attention_kernel == "xla" or (
-        settings.attention_kernel == "auto" and device.platform != "gpu"
-    ):
+    if settings.attention_kernel == "xla" or (settings.attention_kernel == "auto" and device.platform != "gpu"):
         return "xla"
     obstacles = {
         "it needs an NVIDIA GPU, Ampere or later": device.platform != "gpu" or not has_fast_bfloat16(device),
@@ -113,7 +112,10 @@ def prepare_process() -> None:
             cache.mkdir(parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(cache))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    if jax.default_backend() == "cpu" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+    # This must come before JAX starts its threads, so JAX cannot be asked which backend it will choose.
+    has_accelerator = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
+    on_cpu = jax.config.jax_platforms == "cpu" or not has_accelerator  # type: ignore[attr-defined]
+    if on_cpu and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         # By default glibc unmaps each step's buffers, and the next step faults every page back in.
         m_trim_threshold, m_mmap_max, m_arena_max = -1, -4, -8
         libc.mallopt(m_mmap_max, 0)

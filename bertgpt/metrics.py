@@ -47,9 +47,7 @@ class Writer:
 
         self._run, self._drawn = run, time.monotonic()
         self._lines = [line for line in read(run) if line["step"] <= start]
-        storage.write_whole(
-            run / "metrics.jsonl", "".join(to_json(line) + "\n" for line in self._lines).encode()
-        )
+        storage.write_whole(run / "metrics.jsonl", "".join(to_json(line) + "\n" for line in self._lines).encode())
         shutil.rmtree(run / "tensorboard", ignore_errors=True)
         self._board = SummaryWriter(str(run / "tensorboard"), flush_secs=30, max_queue=10_000)
         for line in self._lines:
@@ -85,9 +83,7 @@ def plot(runs: Mapping[str, list[Line]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(5.5 * len(runs), 3.6), layout="constrained")
-    for panel, (name, lines) in zip(
-        figure.subplots(1, len(runs), squeeze=False)[0], runs.items(), strict=True
-    ):
+    for panel, (name, lines) in zip(figure.subplots(1, len(runs), squeeze=False)[0], runs.items(), strict=True):
         for key, style in (("train/loss", "-"), ("valid/loss", "o-")):
             if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
                 panel.plot(*zip(*points, strict=True), style, label=key, markersize=4)

@@ -44,8 +44,7 @@ class Model:
     def apply(self, params: Params, batch: Batch) -> jax.Array:
         """Token logits, `[B, L, V]`; or `[B, P, V]` at the batch's `tokens` target. Pure, and without dropout."""
         require(
-            (batch.encoder is not None, batch.decoder is not None)
-            == (self.arch.encoder_layers > 0, self._decodes),
+            (batch.encoder is not None, batch.decoder is not None) == (self.arch.encoder_layers > 0, self._decodes),
             f"this model reads Batch({'decoder' if self._decodes else 'encoder'}=Tokens(...))",
         )
         model, target = self.module.bind({"params": params}), batch.targets.get("tokens")
@@ -70,9 +69,7 @@ class Model:
         self._require_causal("generate")
         prompts = self._fitting([[self.tokenizer.special.start, *ids] for ids in self._encode(texts)])
         sampling = generate.choose_sampling(temperature, top_k, top_p)
-        return generate.generate(
-            self.module, self._unstacked, self.tokenizer, prompts, max_new_tokens, sampling, seed
-        )
+        return generate.generate(self.module, self._unstacked, self.tokenizer, prompts, max_new_tokens, sampling, seed)
 
     def fill(self, texts: str | Sequence[str], top: int = 5) -> Results:
         """`{masks}`: for each `[MASK]` in a text, the likeliest `{token, id, probability}`."""
@@ -88,9 +85,7 @@ class Model:
             require(before, f"text {number} has no {MASK} to fill")
             # A word's token holds the space before it, so the mask stands for that too.
             masked = [
-                token
-                for part in before
-                for token in (*self.tokenizer.encode(part.removesuffix(" ")), special.mask)
+                token for part in before for token in (*self.tokenizer.encode(part.removesuffix(" ")), special.mask)
             ]
             rows.append([special.start, *masked, *self.tokenizer.encode(last), special.separator])
         top = min(top, self.tokenizer.vocab_size)
@@ -111,8 +106,7 @@ class Model:
             measure = likelihood.pseudo
         scores = measure(self.module, self.params, self.tokenizer, rows)
         return [
-            {"log_probability": float(score), "tokens": len(ids)}
-            for score, ids in zip(scores, encoded, strict=True)
+            {"log_probability": float(score), "tokens": len(ids)} for score, ids in zip(scores, encoded, strict=True)
         ]
 
     @property
@@ -120,9 +114,7 @@ class Model:
         return self.arch.decoder_layers > 0
 
     def _require_causal(self, action: str) -> None:
-        require(
-            self.arch.causal, f"this decoder has model.causal=false and reads ahead, so it cannot {action}"
-        )
+        require(self.arch.causal, f"this decoder has model.causal=false and reads ahead, so it cannot {action}")
 
     def _encode(self, texts: str | Sequence[str]) -> list[list[int]]:
         return [ids.tolist() for ids in self.tokenizer.encode_all(_as_list(texts))]
@@ -146,9 +138,7 @@ def load(name: str | os.PathLike[str], *, precision: str = "float32") -> Model:
     hardware.prepare_process()
     like, _ = sharding.place(sharding.make_mesh(MeshShape()), Transformer(arch, heads).abstract_params())
     restored = checkpoint.restore(run.checkpoints, {"params": like}, step)
-    return Model(
-        arch, restored.trees["params"], tokenizers.load(run.tokenizer), heads, restored.step, precision
-    )
+    return Model(arch, restored.trees["params"], tokenizers.load(run.tokenizer), heads, restored.step, precision)
 
 
 def load_tokenizer(name: str) -> Tokenizer:

@@ -33,9 +33,7 @@ class Run:
 
     def record(self) -> dict[str, Any]:
         record = storage.read_record(self.path / "run.json", FORMAT)
-        require(
-            {"config", "arch", "heads"} <= record.keys(), f"{self.path / 'run.json'} is not a bertgpt run's"
-        )
+        require({"config", "arch", "heads"} <= record.keys(), f"{self.path / 'run.json'} is not a bertgpt run's")
         return record
 
     def write_record(self, record: dict[str, Any]) -> None:
@@ -53,9 +51,7 @@ class Run:
         """Refuses a directory that holds something other than a run."""
         if self.path.exists() and not self.exists():
             require(self.path.is_dir(), f"the workdir {self.path} is a file: name a folder")
-            others = [
-                name for name in os.listdir(self.path) if not name.startswith(".") and name != "lost+found"
-            ]
+            others = [name for name in os.listdir(self.path) if not name.startswith(".") and name != "lost+found"]
             require(not others, f"the workdir {self.path} is not empty and holds no run: name a new folder")
 
     @contextlib.contextmanager
@@ -74,13 +70,9 @@ class Run:
                 fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 made = []
-                raise UserError(
-                    f"another process is training in {self.path}: wait for it, or stop it"
-                ) from None
+                raise UserError(f"another process is training in {self.path}: wait for it, or stop it") from None
             except OSError as error:
-                console.warn(
-                    f"cannot lock {self.path} ({error.strerror}), so a second process would not be refused"
-                )
+                console.warn(f"cannot lock {self.path} ({error.strerror}), so a second process would not be refused")
             yield
         finally:
             with contextlib.suppress(OSError):
@@ -92,17 +84,12 @@ class Run:
 def find(name: str | os.PathLike[str]) -> tuple[Run, int | None]:
     """The run and the step that `RUN`, `RUN@last`, `RUN@best` or `RUN@8000` names. None is the last step."""
     name, which = os.fspath(name), "last"
-    require(
-        not name.startswith("hf:"),
-        f"{name}: Hugging Face checkpoints are not supported; name a run directory",
-    )
+    require(not name.startswith("hf:"), f"{name}: Hugging Face checkpoints are not supported; name a run directory")
     if not storage.to_path(name).exists() and (parts := re.fullmatch(r"(.+)@([^/]*)", name)):
         name, which = parts.groups()
     run = Run(storage.to_path(name))
     require(run.path.exists(), f"{name}: no such run directory")
     require(run.exists(), f"{name} is not a run directory: it has no run.json")
-    require(
-        which != "best", f"{name} is a pretraining run, which keeps no best checkpoint: use @last or @STEP"
-    )
+    require(which != "best", f"{name} is a pretraining run, which keeps no best checkpoint: use @last or @STEP")
     require(which == "last" or which.isdecimal(), f"{name}@{which}: after @ comes a step or 'last'")
     return run, None if which == "last" else int(which)

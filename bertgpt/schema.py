@@ -30,9 +30,7 @@ def nest(flat: Flat) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         *sections, name = key.split(".")
-        functools.reduce(lambda parent, section: parent.setdefault(section, {}), sections, nested)[name] = (
-            value
-        )
+        functools.reduce(lambda parent, section: parent.setdefault(section, {}), sections, nested)[name] = value
     return nested
 
 
@@ -44,15 +42,13 @@ def _fields(kind: Any) -> dict[str, Any]:
 def field_types(kind: Any, prefix: str = "") -> Flat:
     found: Flat = {}
     for name, hint in _fields(kind).items():
-        found |= (
-            field_types(hint, f"{prefix}{name}.") if dataclasses.is_dataclass(hint) else {prefix + name: hint}
-        )
+        found |= field_types(hint, f"{prefix}{name}.") if dataclasses.is_dataclass(hint) else {prefix + name: hint}
     return found
 
 
 def build(kind: type[T], flat: Flat, prefix: str = "") -> T:
     """The dataclass with these values. Keys that are missing take its defaults."""
-    values = {}
+    values: Flat = {}
     for name, hint in _fields(kind).items():
         if dataclasses.is_dataclass(hint):
             values[name] = build(typing.cast(type, hint), flat, f"{prefix}{name}.")
@@ -72,8 +68,7 @@ def convert(key: str, value: Any, hint: Any) -> Any:
         if isinstance(value, str):
             value = _items(value)
         return tuple(
-            convert(key, item, arguments[0])
-            for item in (value if isinstance(value, list | tuple) else [value])
+            convert(key, item, arguments[0]) for item in (value if isinstance(value, list | tuple) else [value])
         )
     if origin is Literal:
         if value not in arguments:
@@ -98,11 +93,7 @@ def _items(text: str) -> list[str]:
 
 
 def _number(value: Any) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, str | numbers.Real)
-        or not math.isfinite(float(value))
-    ):
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real) or not math.isfinite(float(value)):
         raise ValueError
     return float(value)
 

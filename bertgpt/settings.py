@@ -30,9 +30,7 @@ class Data:
 
     def __post_init__(self) -> None:
         at_least(0, self, "data.", "seed")
-        require(
-            0 < self.held_out <= 0.5, f"data.held_out must be above 0 and at most 0.5, not {self.held_out}"
-        )
+        require(0 < self.held_out <= 0.5, f"data.held_out must be above 0 and at most 0.5, not {self.held_out}")
         if self.weights:
             counts = f"{len(self.weights)} weights for {len(self.train)} sources"
             require(len(self.weights) == len(self.train), f"data.weights has {counts}: give one for each")

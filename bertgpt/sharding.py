@@ -28,10 +28,7 @@ RULES: dict[str, str | tuple[str, ...] | None] = {
 def make_mesh(shape: MeshShape, devices: Sequence[Any] | None = None) -> Mesh:
     devices = devices or jax.devices()
     asked = vars(shape)
-    given = (
-        ", ".join(f"mesh.{name}={size}" for name, size in asked.items() if size not in (None, 1))
-        or "1 x 1 x 1"
-    )
+    given = ", ".join(f"mesh.{name}={size}" for name, size in asked.items() if size not in (None, 1)) or "1 x 1 x 1"
     rest = [name for name, size in asked.items() if size == -1]
     require(len(rest) <= 1, f"only one mesh axis can be -1 ({given})")
     rest = rest or [name for name in ("fsdp", "data") if asked[name] is None][:1]

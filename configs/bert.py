@@ -36,9 +36,7 @@ def get_config(size: str = "tiny") -> ConfigDict:
         config.update(steps=4000, batch_size=32, seq_len=64)
         config.data.train = ["builtin"]
         config.tokenizer.vocab_size = 2048
-        config.task.dynamic = (
-            True  # A small corpus comes round many times, and static masks would be memorised.
-        )
+        config.task.dynamic = True  # A small corpus comes round many times, and static masks would be memorised.
         optim.update(lr=2e-3, warmup=200, beta2=0.98)
         config.log.every, config.eval.every, config.checkpoint.every = 20, 200, 500
     else:

@@ -50,9 +50,7 @@ def get_config(size: str = "tiny") -> ConfigDict:
         config.seq_len = 2048
         config.steps = round(300e9 / (config.batch_size * config.seq_len))
         config.tokenizer.vocab_size = 50_257
-        model.update(
-            context=2048, windows=[0, 256]
-        )  # The paper gives no width for its bands; this is GPT-Neo's.
+        model.update(context=2048, windows=[0, 256])  # The paper gives no width for its bands; this is GPT-Neo's.
         optim.warmup = round(375e6 / (config.batch_size * config.seq_len))
     else:
         config.update(steps=100_000, seq_len=1024)

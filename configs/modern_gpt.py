@@ -25,9 +25,7 @@ def get_config(size: str = "tiny") -> ConfigDict:
         dropout=0.0,
         residual_init="zero",
     )
-    config.optim.update(
-        name="muon", schedule="wsd", decay=0.4, final_lr_ratio=0.0, beta2=0.95, weight_decay=0.1
-    )
+    config.optim.update(name="muon", schedule="wsd", decay=0.4, final_lr_ratio=0.0, beta2=0.95, weight_decay=0.1)
     if size == "tiny":
         config.steps = 1000
         config.optim.update(lr=8e-3, warmup=20)

@@ -57,13 +57,9 @@ def _dispatch(argv: list[str]) -> None:
     require(name in COMMANDS, f"there is no command {name!r}: the nearest is {nearest(name, COMMANDS)}")
     command = importlib.import_module(f"bertgpt.cli.{name}")
     formatter = argparse.RawDescriptionHelpFormatter
-    parser = _Parser(
-        f"bertgpt {name}", description=command.__doc__, formatter_class=formatter, allow_abbrev=False
-    )
+    parser = _Parser(f"bertgpt {name}", description=command.__doc__, formatter_class=formatter, allow_abbrev=False)
     command.add_arguments(parser)
-    overrides, rest = (
-        _split_overrides(argv[1:]) if parser.get_default("overrides") is not None else ({}, argv[1:])
-    )
+    overrides, rest = _split_overrides(argv[1:]) if parser.get_default("overrides") is not None else ({}, argv[1:])
     # Python's intermixed parsing loses track of `--`, and plain parsing needs the texts in one stretch.
     args = parser.parse_args(rest) if "--" in rest else parser.parse_intermixed_args(rest)
     args.overrides = overrides

@@ -34,11 +34,7 @@ def run(args: Namespace) -> None:
 
 def _describe(batch: "Batch", row: int, tokenizer: "Tokenizer") -> dict[str, Any]:
     ids = batch.last.ids[row].tolist()
-    described: dict[str, Any] = {
-        "inputs": tokenizer.decode(ids, specials=True),
-        "targets": "",
-        "input_ids": ids,
-    }
+    described: dict[str, Any] = {"inputs": tokenizer.decode(ids, specials=True), "targets": "", "input_ids": ids}
     for name, target in batch.targets.items():
         used = target.weights[row] > 0
         labels = target.labels[row][used].tolist()
@@ -46,18 +42,14 @@ def _describe(batch: "Batch", row: int, tokenizer: "Tokenizer") -> dict[str, Any
             described[name] = labels
             continue
         at = (used.nonzero()[0] if target.at is None else target.at[row][used]).tolist()
-        described |= {
-            "targets": tokenizer.decode(labels, specials=True),
-            "target_ids": labels,
-            "target_at": at,
-        }
+        described |= {"targets": tokenizer.decode(labels, specials=True), "target_ids": labels, "target_at": at}
         if target.at is not None:
-            marked, start = [], 0
+            marked, start = "", 0
             for place, label in zip(at, labels, strict=True):
                 marked += tokenizer.decode(ids[start:place], specials=True)
                 marked += f"[{tokenizer.show(ids[place])}→{tokenizer.show(label)}]"
                 start = place + 1
-            described["marked"] = "".join(marked) + tokenizer.decode(ids[start:], specials=True)
+            described["marked"] = marked + tokenizer.decode(ids[start:], specials=True)
     return described
 
 

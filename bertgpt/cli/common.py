@@ -64,11 +64,7 @@ def read_texts(name: str, field: str | None, encoding: str | None) -> list[str]:
     from bertgpt.data import readers
 
     with readers.reading(name), contextlib.ExitStack() as stack:
-        stream = (
-            sys.stdin.buffer
-            if name == "-"
-            else stack.enter_context(readers.open_bytes(storage.to_path(name)))
-        )
+        stream = sys.stdin.buffer if name == "-" else stack.enter_context(readers.open_bytes(storage.to_path(name)))
         is_json, lines = readers.sniff(readers.lines(stream, name, encoding), name)
         if is_json:
             return list(readers.records(lines, name, field))

@@ -46,12 +46,8 @@ def run(args: Namespace) -> None:
     print("\nThe decoder continues a text:\n")
     sample = models["modern_gpt"].generate(PROMPT, 48, temperature=0.7, top_k=20)[0]["text"]
     print(textwrap.fill(PROMPT + sample, 90, initial_indent="  ", subsequent_indent="  "))
-    print(
-        f"\nLoss curves: {Path(args.workdir, 'loss.png')}\n\nNext, try your own prompt, then your own text:\n"
-    )
-    print(
-        f"  {_program()} generate {shlex.quote(str(Path(args.workdir, 'modern_gpt')))} 'The default value is'"
-    )
+    print(f"\nLoss curves: {Path(args.workdir, 'loss.png')}\n\nNext, try your own prompt, then your own text:\n")
+    print(f"  {_program()} generate {shlex.quote(str(Path(args.workdir, 'modern_gpt')))} 'The default value is'")
     print(f"  {_program()} train --config modern_gpt --config.data.train=YOUR_TEXT --workdir runs/mine")
 
 

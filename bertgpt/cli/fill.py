@@ -27,6 +27,4 @@ def lines(texts: list[str], results: list[dict[str, Any]]) -> Iterator[str]:
         yield text
         for mask in result["masks"]:
             tokens = [repr(choice["token"].strip(" ") or " ")[1:-1] for choice in mask]
-            yield "    " + "   ".join(
-                f"{token} {c['probability']:.0%}" for token, c in zip(tokens, mask, strict=True)
-            )
+            yield "    " + "   ".join(f"{token} {c['probability']:.0%}" for token, c in zip(tokens, mask, strict=True))

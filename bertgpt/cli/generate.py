@@ -16,9 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--max-new-tokens", type=int, default=64, metavar="N", help="(default: 64)")
     parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy")
     parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    parser.add_argument(
-        "--top-p", type=float, metavar="P", help="sample from the fewest whose probability reaches P"
-    )
+    parser.add_argument("--top-p", type=float, metavar="P", help="sample from the fewest whose probability reaches P")
     parser.add_argument("--seed", type=int, default=0, metavar="S", help="(default: 0)")
 
 

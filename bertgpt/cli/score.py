@@ -16,8 +16,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     model, texts = common.model_and_texts(args)
     results = model.score(texts)
-    rows = (
-        f"{r['log_probability']:15.3f}  {r['tokens']:6}  {text}"
-        for text, r in zip(texts, results, strict=True)
-    )
+    rows = (f"{r['log_probability']:15.3f}  {r['tokens']:6}  {text}" for text, r in zip(texts, results, strict=True))
     common.emit(args, {"results": results}, ["log probability  tokens  text", *rows])

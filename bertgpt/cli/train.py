@@ -13,9 +13,7 @@ from bertgpt.cli import common
 def add_arguments(parser: ArgumentParser) -> None:
     common.add_config(parser)
     parser.add_argument("--workdir", required=True, metavar="DIR", help="the run directory")
-    parser.add_argument(
-        "--allow-code-change", action="store_true", help="resume although your .py files changed"
-    )
+    parser.add_argument("--allow-code-change", action="store_true", help="resume although your .py files changed")
 
 
 def run(args: Namespace) -> None:
@@ -27,9 +25,5 @@ def run(args: Namespace) -> None:
     resolved = config.resolve(config.override(recipe.values, args.overrides))
     model = loop.run_job(resolved, workdir, recipe, args.allow_code_change)
     last = ([{"step": model.step}, *metrics.read(workdir.path)])[-1]
-    shown = [
-        f"{key} {last[key]:.3f}"
-        for key in ("train/loss", "valid/loss", "valid/bits_per_byte")
-        if last.get(key)
-    ]
+    shown = [f"{key} {last[key]:.3f}" for key in ("train/loss", "valid/loss", "valid/bits_per_byte") if last.get(key)]
     common.emit(args, last, [f"{args.workdir}: " + "  ".join([f"step {last['step']}", *shown])])

@@ -24,11 +24,7 @@ class Stream:
 
     def __init__(self, directory: Path, dtype: str, shards: list[dict[str, Any]]) -> None:
         self._store = tensorstore.KvStore.open({"driver": "file", "path": f"{directory}/"}).result()
-        self._directory, self._dtype, self._files = (
-            directory,
-            np.dtype(dtype),
-            [shard["file"] for shard in shards],
-        )
+        self._directory, self._dtype, self._files = (directory, np.dtype(dtype), [shard["file"] for shard in shards])
         self._starts = np.cumsum([0] + [shard["tokens"] for shard in shards])
         self.tokens = int(self._starts[-1])
         self.documents = sum(shard["documents"] for shard in shards)
@@ -51,9 +47,7 @@ class Stream:
 
     def _receive(self, read: Any) -> bytes:
         whole = read.exception() is None and read.result().value
-        require(
-            whole, f"a shard of the corpus in {self._directory} is missing or short: run again to rebuild it"
-        )
+        require(whole, f"a shard of the corpus in {self._directory} is missing or short: run again to rebuild it")
         return read.result().value
 
 
@@ -119,6 +113,4 @@ def write(directory: Path, documents: Iterable[tuple[str, str]], tokenizer: Toke
         writer.encode()
         writer.flush()
     shards = {side: writer.shards for side, writer in writers.items()}
-    storage.write_record(
-        directory / MANIFEST, FORMAT, {"tokenizer": tokenizer.fingerprint, "dtype": dtype, **shards}
-    )
+    storage.write_record(directory / MANIFEST, FORMAT, {"tokenizer": tokenizer.fingerprint, "dtype": dtype, **shards})

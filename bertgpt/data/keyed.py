@@ -30,14 +30,14 @@ def permute(indices: np.ndarray, size: int, keys: Key) -> np.ndarray:
     A Feistel network permutes the next power of four, and results out of range go through again.
     """
     half = max(2, ((size - 1).bit_length() + 1) // 2)
-    low_bits = np.uint64(2**half - 1)
-    result = indices.astype(np.uint64)
+    low_bits = 2**half - 1
+    result: np.ndarray = indices.astype(np.uint64)
     keys = np.broadcast_to(keys, result.shape)
     walking = np.arange(len(result))
     while len(walking):
         left, right = result[walking] >> half, result[walking] & low_bits
         for round_key in mix(keys[walking], np.arange(6)[:, None]):
-            left, right = right, left ^ mix(round_key ^ right) & low_bits
+            left, right = right, left ^ (mix(round_key ^ right) & low_bits)
         result[walking] = left << half | right
         walking = walking[result[walking] >= size]
     return result.astype(np.int64)

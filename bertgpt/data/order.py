@@ -63,6 +63,7 @@ class Order:
         inside = blocks < count
         keys = mix(self.seed, source, epochs[inside])
         blocks = permute(blocks[inside], count, keys)
-        offsets = permute(offsets[inside], self.block, mix(keys, blocks)) if self.block > 1 else 0
-        windows[inside] = blocks * self.block + offsets
+        windows[inside] = blocks * self.block
+        if self.block > 1:
+            windows[inside] += permute(offsets[inside], self.block, mix(keys, blocks))
         return windows

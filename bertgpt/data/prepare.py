@@ -31,9 +31,7 @@ class Text:
         self._cache = storage.to_path(data.cache) if data.cache else storage.default_cache()
 
     def tokenizer(self, settings: TokenizerSettings) -> Tokenizer:
-        key = storage.fingerprint(
-            [[self._keys[source] for source in self._train], dataclasses.asdict(settings)]
-        )
+        key = storage.fingerprint([[self._keys[source] for source in self._train], dataclasses.asdict(settings)])
         directory = self._cache / "tokenizers" / key
         if not tokenizers.exists(directory):
             documents = (text for source in self._train for side, text in source.split() if side == "train")
@@ -52,16 +50,12 @@ class Text:
     def _open(self, sources: list[Source], side: str, tokenizer: Tokenizer) -> dict[str, corpus.Stream]:
         streams: dict[str, corpus.Stream] = {}
         for index, source in enumerate(sources):
-            directory = (
-                self._cache / "corpora" / storage.fingerprint([self._keys[source], tokenizer.fingerprint])
-            )
+            directory = self._cache / "corpora" / storage.fingerprint([self._keys[source], tokenizer.fingerprint])
             if not corpus.is_whole(directory):
                 self._make(directory)
                 corpus.write(directory, source.split(), tokenizer)
             stream = corpus.open_stream(directory, side)
-            require(
-                stream.tokens, f"{source.name} is too short to hold some out: add text, or set data.valid"
-            )
+            require(stream.tokens, f"{source.name} is too short to hold some out: add text, or set data.valid")
             path = Path(source.name)
             name = path.parent.name if "*" in path.name else path.name
             streams[f"{name}-{index + 1}" if name in streams else name] = stream

@@ -31,7 +31,7 @@ _WIKI_TAG = re.compile(r"<doc id=.*>\s*$|</doc>\s*$")
 
 # Undecodable bytes become a character that no decoder produces, so that the fault is found with its line.
 _UNDECODABLE = "\udcff"
-codecs.register_error("bertgpt.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("bertgpt.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore
 
 Lines = Iterable[tuple[int, str]]
 
@@ -91,9 +91,7 @@ def lines(stream: Any, name: str, encoding: str | None = None) -> Iterator[tuple
     """Numbered lines of a buffered binary stream, with `\\n` for any line end and no byte-order mark."""
     head = stream.peek(4)
     marked = "utf-8" if head.startswith(codecs.BOM_UTF8) else None
-    encoding = next(
-        (kind for mark, kind in _MARKS.items() if head.startswith(mark)), marked or encoding or "utf-8"
-    )
+    encoding = next((kind for mark, kind in _MARKS.items() if head.startswith(mark)), marked or encoding or "utf-8")
     try:
         text = io.TextIOWrapper(stream, encoding, errors="bertgpt.mark")
     except LookupError:
@@ -103,9 +101,7 @@ def lines(stream: Any, name: str, encoding: str | None = None) -> Iterator[tuple
     try:
         while line := text.readline(LONGEST_RECORD):
             if "\0" in line:
-                raise UserError(
-                    f"{name}, line {number}: this is a binary file, not text (if it is UTF-16, {hint})"
-                )
+                raise UserError(f"{name}, line {number}: this is a binary file, not text (if it is UTF-16, {hint})")
             if _UNDECODABLE in line:
                 raise UnicodeError
             yield number, line.removeprefix("\ufeff")  # On any line, since people concatenate files.
@@ -138,9 +134,7 @@ def records(numbered: Lines, name: str, field: str | None = None) -> Iterator[st
             record = json.loads(line, strict=False)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", "too large or too deeply nested")
-            raise UserError(
-                f"{where}: not JSON ({reason}); JSONL has one whole object on each line"
-            ) from None
+            raise UserError(f"{where}: not JSON ({reason}); JSONL has one whole object on each line") from None
         require(isinstance(record, dict), f"{where}: not a JSON object; JSONL has one object on each line")
         if not record:
             continue
@@ -151,9 +145,7 @@ def records(numbered: Lines, name: str, field: str | None = None) -> Iterator[st
                 "name the text's field with --config.data.text (--text with --input)"
             )
         text = record[field]
-        require(
-            isinstance(text, str | None), f"{where}: field {field!r} holds {type(text).__name__}, not text"
-        )
+        require(isinstance(text, str | None), f"{where}: field {field!r} holds {type(text).__name__}, not text")
         yield text or ""
 
 

@@ -40,9 +40,7 @@ class Source:
     @functools.cached_property
     def key(self) -> str:
         """Changes whenever the documents or their split might."""
-        content = (
-            [sys.version] if self.name == BUILTIN else [(path.suffix, _digest(path)) for path in self.files]
-        )
+        content = [sys.version] if self.name == BUILTIN else [(path.suffix, _digest(path)) for path in self.files]
         return storage.fingerprint([_READING, content, self.field, self.encoding, self.held_out])
 
     def documents(self) -> Iterator[str]:

@@ -56,9 +56,7 @@ class Reader:
             rows, size = np.flatnonzero(sources_B == source), sizes[source]
             found = self.streams[source].read(np.maximum(starts_B[rows] - 1, 0), size + 1)
             for row, tokens in zip(rows, found, strict=True):
-                first = int(
-                    starts_B[row] == 0
-                )  # Nothing precedes a stream, and the end token stands for that.
+                first = int(starts_B[row] == 0)  # Nothing precedes a stream, and the end token stands for that.
                 tokens = tokens[: size + 1 - first]
                 ids[row, first : first + len(tokens)] = tokens
                 lengths_B[row] = max(0, first + len(tokens) - 1)

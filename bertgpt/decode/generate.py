@@ -18,9 +18,7 @@ from bertgpt.tokenizers import Tokenizer
 
 def choose_sampling(temperature: float | None, top_k: int | None, top_p: float | None) -> Sampling | None:
     """Greedy, unless one of the three asks for sampling."""
-    require(
-        temperature is None or 0 <= temperature < np.inf, f"temperature must be 0 or more, not {temperature}"
-    )
+    require(temperature is None or 0 <= temperature < np.inf, f"temperature must be 0 or more, not {temperature}")
     require(top_k is None or top_k >= 0, f"top-k must be 0 (off) or more, not {top_k}")
     require(top_p is None or 0 < top_p <= 1, f"top-p must be above 0 and at most 1, not {top_p}")
     if temperature == 0 or (temperature, top_k, top_p) == (None, None, None):
@@ -49,9 +47,7 @@ def generate(
         for index, ids in zip(indices, np.asarray(found), strict=True):
             new[index] = ids[ids >= 0].tolist()
     if cut := sum(len(ids) < max_new_tokens and ids[-1] != vocabulary.end for ids in new):
-        console.say(
-            f"{cut} of {len(new)} stopped early, at the end of the model's context of {context} tokens."
-        )
+        console.say(f"{cut} of {len(new)} stopped early, at the end of the model's context of {context} tokens.")
     return [{"text": tokenizer.decode(ids), "ids": ids} for ids in new]
 
 

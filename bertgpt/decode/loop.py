@@ -19,7 +19,7 @@ class Vocabulary(NamedTuple):
 
 
 class _State(NamedTuple):
-    count: Array  # Tokens chosen so far.
+    length: Array  # Tokens chosen so far.
     new_BN: Array  # -1 once a row is done.
     done_B: Array
     cache: Any
@@ -50,17 +50,15 @@ def decode(
             return model.logits(x_BLD[:, -1])[:, : vocabulary.size]
 
         logits_BV, cache = model.apply({"params": params, **state.cache}, method=last_logits, mutable="cache")
-        chosen_B = (
-            sample(logits_BV, fold_in(keys_B, state.count), sampling) if sampling else logits_BV.argmax(-1)
-        )
-        new_BN = state.new_BN.at[:, state.count].set(jnp.where(state.done_B, -1, chosen_B))
-        done_B = state.done_B | (chosen_B == vocabulary.end) | (state.count + 1 >= limits_B)
-        return _State(state.count + 1, new_BN, done_B, cache)
+        chosen_B = sample(logits_BV, fold_in(keys_B, state.length), sampling) if sampling else logits_BV.argmax(-1)
+        new_BN = state.new_BN.at[:, state.length].set(jnp.where(state.done_B, -1, chosen_B))
+        done_B = state.done_B | (chosen_B == vocabulary.end) | (state.length + 1 >= limits_B)
+        return _State(state.length + 1, new_BN, done_B, cache)
 
     def step(state: _State) -> _State:
-        ids = jnp.maximum(state.new_BN[:, state.count - 1, None], 0)
-        positions = jnp.minimum(prompts.positions[:, -1:] + state.count, model.arch.context - 1)
-        return advance(state, ids, positions, L + state.count - 1)
+        ids = jnp.maximum(state.new_BN[:, state.length - 1, None], 0)
+        positions = jnp.minimum(prompts.positions[:, -1:] + state.length, model.arch.context - 1)
+        return advance(state, ids, positions, L + state.length - 1)
 
     state = advance(_State(jnp.int32(0), jnp.full((B, slots), -1), limits_B <= 0, {}), *prompts[:2], 0)
     return jax.lax.while_loop(lambda state: ~state.done_B.all(), step, state).new_BN

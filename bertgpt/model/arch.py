@@ -98,7 +98,7 @@ class Arch:
         return self.encoder_layers + self.decoder_layers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Filled(Arch):
     """An `Arch` with every size known."""
 

@@ -20,15 +20,11 @@ class Mlp(nn.Module):
         x = x_BLD.reshape(-1, arch.width)
         hidden = Dense(arch, arch.mlp_width, ("embed", "mlp"), name="up")(x)
         if arch.gated:
-            hidden *= ACTIVATIONS[arch.activation](
-                Dense(arch, arch.mlp_width, ("embed", "mlp"), name="gate")(x)
-            )
+            hidden *= ACTIVATIONS[arch.activation](Dense(arch, arch.mlp_width, ("embed", "mlp"), name="gate")(x))
         else:
             hidden = ACTIVATIONS[arch.activation](hidden)
         hidden = nn.with_logical_constraint(hidden, ("batch", "mlp"))
-        return Dense(arch, arch.width, ("mlp", "embed"), residual=True, name="down")(hidden).reshape(
-            x_BLD.shape
-        )
+        return Dense(arch, arch.width, ("mlp", "embed"), residual=True, name="down")(hidden).reshape(x_BLD.shape)
 
 
 class Block(nn.Module):

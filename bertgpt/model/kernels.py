@@ -37,7 +37,9 @@ def cudnn(q: Array, k: Array, v: Array, view: View, window: int, scale: float, r
     assert not rate, "cuDNN attention has no dropout"
     dense = view.segments_BL is not None or (window and not view.causal)
     out_BLHK = jax.nn.dot_product_attention(
-        *(x.swapaxes(1, 2) for x in (q, k, v)),
+        q.swapaxes(1, 2),
+        k.swapaxes(1, 2),
+        v.swapaxes(1, 2),
         mask=visible(view, window, q.shape[2], k.shape[2])[:, None] if dense else None,
         is_causal=view.causal,
         local_window_size=(window - 1, 0) if window and not dense else None,

@@ -24,12 +24,10 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 def product(spec: str, a: Array, b: Array, dtype: Any = None) -> Array:
     """An einsum in `a`'s precision. Unless told, accelerators round float32 operands to fewer bits."""
     precision = "highest" if a.dtype == jnp.float32 else None
-    return jnp.einsum(
-        spec, a, b.astype(a.dtype), precision=precision, preferred_element_type=dtype or a.dtype
-    )
+    return jnp.einsum(spec, a, b.astype(a.dtype), precision=precision, preferred_element_type=dtype or a.dtype)
 
 
-def normal(module: nn.Module, name: str, std: float, **axes: int) -> Array:
+def normal(module: nn.Module, name: str, std: float, **axes: int) -> Any:
     """A random parameter whose shape is given by logical axis: `embed=768, mlp=3072`."""
     init = nn.initializers.normal(std) if std else nn.initializers.zeros
     return module.param(name, nn.with_logical_partitioning(init, tuple(axes)), tuple(axes.values()))
@@ -78,7 +76,7 @@ class Norm(nn.Module):
         return y.astype(x.dtype)
 
 
-def fold_in(keys_B: Array | None, number: int | Array) -> Array | None:
+def fold_in(keys_B: Array | None, number: int | Array) -> Any:
     return None if keys_B is None else jax.vmap(jax.random.fold_in, (0, None))(keys_B, number)
 
 

@@ -55,9 +55,7 @@ def surprisals(chunk: int, readout: Readout, x_BPD: Array, labels_BP: Array) -> 
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def summed_surprisal(
-    chunk: int, readout: Readout, x_BPD: Array, labels_BP: Array, weights_BP: Array
-) -> Array:
+def summed_surprisal(chunk: int, readout: Readout, x_BPD: Array, labels_BP: Array, weights_BP: Array) -> Array:
     """The weighted sum of `surprisals`.
 
     The result is a scalar, so its gradient is known up to a factor while each chunk's logits still exist.

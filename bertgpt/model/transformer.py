@@ -34,9 +34,7 @@ class Stack(nn.Module):
     def __call__(self, x_BLD: Array, tokens: Tokens, view: View) -> Array:
         arch, std = self.arch, self.arch.embedding_std
         if arch.positions == "learned":
-            table = normal(
-                self, "positions", std, table=arch.position_offset + arch.context, embed=arch.width
-            )
+            table = normal(self, "positions", std, table=arch.position_offset + arch.context, embed=arch.width)
             x_BLD += table[arch.position_offset + tokens.positions]
         if arch.token_types:
             table = normal(self, "types", std, table=arch.token_types, embed=arch.width)
@@ -53,9 +51,7 @@ class Stack(nn.Module):
 
         unstacked = self.has_variable("params", "layer_0")
         if policy := REMAT_POLICIES.get(self.compute.remat):
-            layer = nn.remat(
-                layer, policy=policy, prevent_cse=unstacked, static_argnums=(2,) if unstacked else ()
-            )
+            layer = nn.remat(layer, policy=policy, prevent_cse=unstacked, static_argnums=(2,) if unstacked else ())
         if unstacked:
             for index in range(self.depth):
                 x_BLD, _ = layer(Block(self.arch, self.compute, name=f"layer_{index}"), x_BLD, index)
@@ -76,7 +72,7 @@ def unstack(params: Params) -> Params:
         stack = params[name] = dict(params[name])
         leaves, tree = jax.tree.flatten(stack.pop("layers"))
         for index, layer in enumerate(zip(*map(jnp.unstack, leaves), strict=True)):
-            stack[f"layer_{index}"] = tree.unflatten(layer)
+            stack[f"layer_{index}"] = jax.tree.unflatten(tree, layer)
     return params
 
 
@@ -103,16 +99,12 @@ class Transformer(nn.Module):
 
     def setup(self) -> None:
         arch = self.arch
-        self.embedding = normal(
-            self, "embedding", arch.embedding_std, vocab=arch.vocab_size, embed=arch.width
-        )
+        self.embedding = normal(self, "embedding", arch.embedding_std, vocab=arch.vocab_size, embed=arch.width)
         self.encoder = Stack(arch, self.compute, arch.encoder_layers)
         self.decoder = Stack(arch, self.compute, arch.decoder_layers)
         self.output = TokenHead(arch)
         self.pooler = Dense(arch, arch.width, ("embed", "hidden"), bias=True)
-        self.head = {
-            head.name: Dense(arch, head.classes, ("embed", "classes"), bias=True) for head in self.heads
-        }
+        self.head = {head.name: Dense(arch, head.classes, ("embed", "classes"), bias=True) for head in self.heads}
 
     def __call__(self, batch: Batch, keys_B: Array | None = None, offset: int | Array = 0) -> Array:
         """The last layer's vectors, `[B, L, D]`. `keys_B` turns dropout on."""

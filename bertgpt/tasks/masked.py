@@ -26,9 +26,7 @@ class Masked(Task):
     stack = "encoder"
 
     def __post_init__(self) -> None:
-        require(
-            0 < self.mask_rate <= 1, f"task.mask_rate must be above 0 and at most 1, not {self.mask_rate}"
-        )
+        require(0 < self.mask_rate <= 1, f"task.mask_rate must be above 0 and at most 1, not {self.mask_rate}")
         is_mix = len(self.mix) == 3 and min(self.mix) >= 0 < sum(self.mix)
         require(is_mix, "task.mix must be three shares (mask, random, keep), as in 0.8,0.1,0.1")
 
@@ -71,9 +69,7 @@ class Masked(Task):
         ordinary = np.flatnonzero(tokenizer.byte_lengths)
         random = ordinary[(uniform(keys_B, 2, P) * len(ordinary)).astype(np.int64)]
         draw = uniform(keys_B, 3, P) * sum(self.mix)
-        shown = np.select(
-            [draw < self.mix[0], draw < sum(self.mix[:2])], [tokenizer.special.mask, random], labels
-        )
+        shown = np.select([draw < self.mix[0], draw < sum(self.mix[:2])], [tokenizer.special.mask, random], labels)
         np.put_along_axis(ids, at, np.where(used, shown, labels), 1)
         return ids, Target(at.astype(np.int32), labels, used.astype(np.float32))
 
@@ -99,13 +95,9 @@ def _choose(is_text: np.ndarray, starts: np.ndarray, counts_B: np.ndarray, draws
     """`[B, L]`: whole words in random order, passing over any that would exceed the row's count."""
     places = np.arange(is_text.shape[1])
     firsts = np.maximum.accumulate(np.where(starts, places, 0), axis=1)
-    lasts = np.minimum.accumulate(np.where(np.roll(starts, -1, 1), places, places[-1])[:, ::-1], axis=1)[
-        :, ::-1
-    ]
+    lasts = np.minimum.accumulate(np.where(np.roll(starts, -1, 1), places, places[-1])[:, ::-1], axis=1)[:, ::-1]
     order = np.argsort(np.where(is_text, np.take_along_axis(draws, firsts, 1), 2), axis=1, kind="stable")
-    free, sizes, to_come = (
-        np.take_along_axis(x, order, 1) for x in (is_text, lasts - firsts + 1, lasts - places)
-    )
+    free, sizes, to_come = (np.take_along_axis(x, order, 1) for x in (is_text, lasts - firsts + 1, lasts - places))
 
     picked, left = np.zeros_like(is_text), counts_B[:, None]
     while (fits := free & ~picked & (sizes <= left)).any():

@@ -30,9 +30,7 @@ def sentence_pairs(windows: Windows, layout: Layout, keys_B: np.ndarray) -> tupl
         ids[row, : len(pair)], types[row, len(a) + 2 : len(pair)] = pair, 1
         real[row, : len(pair)], paired[row] = len(a) > 0, len(b) > 0
     tokens = pack(ids, np.zeros_like(real), real, special.pad, layout.isolate)._replace(types=types)
-    return tokens, Target(
-        np.zeros((len(ids), 1), np.int32), replaced[:, None].astype(np.int32), paired[:, None]
-    )
+    return tokens, Target(np.zeros((len(ids), 1), np.int32), replaced[:, None].astype(np.int32), paired[:, None])
 
 
 def _longest_piece(ids: np.ndarray, end: int) -> np.ndarray:

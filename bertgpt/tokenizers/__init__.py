@@ -31,9 +31,7 @@ def load(directory: Path) -> Tokenizer:
 
 def train(documents: Iterable[str], settings: TokenizerSettings) -> Tokenizer:
     """Trains on an even sample of the text: 1,000 characters for each piece, and at least 4 million."""
-    return sentencepiece.train(
-        sample(documents, max(4_000_000, 1000 * settings.vocab_size)), settings.vocab_size
-    )
+    return sentencepiece.train(sample(documents, max(4_000_000, 1000 * settings.vocab_size)), settings.vocab_size)
 
 
 def sample(documents: Iterable[str], characters: int) -> list[str]:

@@ -40,9 +40,7 @@ class SentencePiece(Tokenizer):
 
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
         split = [_AS_BYTES.split(text) for text in texts]
-        plain = iter(
-            self._processor.encode([part for parts in split for part in parts[::2]], return_type="numpy")
-        )
+        plain = iter(self._processor.encode([part for parts in split for part in parts[::2]], return_type="numpy"))
 
         def ids(index: int, part: str) -> np.ndarray:
             return self._byte_ids[list(part.encode(errors="surrogatepass"))] if index % 2 else next(plain)

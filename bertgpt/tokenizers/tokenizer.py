@@ -52,9 +52,7 @@ class Tokenizer(abc.ABC):
 
     def decode(self, ids: Iterable[int], specials: bool = False) -> str:
         """The text, with special tokens spelt out or left out. Part of a character becomes U+FFFD."""
-        text = b"".join(
-            self.pieces[token] or (self.spelling(token).encode() if specials else b"") for token in ids
-        )
+        text = b"".join(self.pieces[token] or (self.spelling(token).encode() if specials else b"") for token in ids)
         try:
             return text.decode(errors="surrogatepass")
         except UnicodeDecodeError:

@@ -31,12 +31,8 @@ class _Windowed:
         self.sizes = [task.window(layout.seq_len, stream.tokens / stream.documents) for stream in streams]
         self.counts = [-(-stream.tokens // size) for stream, size in zip(streams, self.sizes, strict=True)]
 
-    def rows(
-        self, sources: np.ndarray, indices: np.ndarray, keys: np.ndarray, static_keys: np.ndarray
-    ) -> Rows:
-        windows = self.reader.read(
-            sources, indices * np.array(self.sizes)[sources], self.sizes, keys, static_keys
-        )
+    def rows(self, sources: np.ndarray, indices: np.ndarray, keys: np.ndarray, static_keys: np.ndarray) -> Rows:
+        windows = self.reader.read(sources, indices * np.array(self.sizes)[sources], self.sizes, keys, static_keys)
         size = self.layout.tokenizer.byte_lengths[windows.ids_BW].sum()
         return Rows(self.task.batch(windows, self.layout), int(windows.lengths_B.sum()), int(size))
 
@@ -44,7 +40,7 @@ class _Windowed:
 class TrainBatches(_Windowed):
     def __init__(
         self, streams: Mapping[str, Stream], task: Task, layout: Layout, settings: Settings, origin: Origin
-    ):
+    ) -> None:
         super().__init__(list(streams.values()), task, layout)
         shares = np.array(settings.data.weights or [stream.tokens for stream in streams.values()], float)
         seed = settings.seed if settings.data.seed is None else settings.data.seed
@@ -66,7 +62,5 @@ def validation(stream: Stream, task: Task, layout: Layout, tokens: float, batch_
     count = min(text.counts[0], max(1, int(np.ceil(tokens / text.sizes[0]))))
     chosen = np.arange(count) * text.counts[0] // count
     # Windows past the stream's end are empty, and fill out the last batch.
-    for indices in np.pad(chosen, (0, -count % batch_size), constant_values=text.counts[0]).reshape(
-        -1, batch_size
-    ):
+    for indices in np.pad(chosen, (0, -count % batch_size), constant_values=text.counts[0]).reshape(-1, batch_size):
         yield text.rows(np.zeros_like(indices), indices, mix(indices), mix(indices))

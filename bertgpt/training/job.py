@@ -102,9 +102,7 @@ class Job:
             f"model.{other}_layers=0, and this model has {arch.encoder_layers} encoder and "
             f"{arch.decoder_layers} decoder layers",
         )
-        require(
-            arch.vocab_size >= pieces, f"model.vocab_size={arch.vocab_size} is below the tokenizer's {pieces}"
-        )
+        require(arch.vocab_size >= pieces, f"model.vocab_size={arch.vocab_size} is below the tokenizer's {pieces}")
         require(
             settings.seq_len <= arch.context,
             f"seq_len={settings.seq_len} is longer than model.context={arch.context}: change one of them",
@@ -120,15 +118,11 @@ class Job:
             changed = [key for key in changed if key != "model.context"]
             changed += ["optim.name"] * (parent.config()["optim.name"] != self.settings.optim.name)
             changed += ["the task's heads"] * (heads != self.task.heads())
-            require(
-                not changed, f"a branch cannot change {', '.join(changed)}: start from --config {parent.path}"
-            )
+            require(not changed, f"a branch cannot change {', '.join(changed)}: start from --config {parent.path}")
         elif self.settings.model.causal is not None:
             arch = dataclasses.replace(arch, causal=own.causal)
         return arch
 
     @property
     def flops_per_token(self) -> float:
-        return cost.flops_per_token(
-            self.model, self.settings.seq_len, self.task.predicted(self.settings.seq_len)
-        )
+        return cost.flops_per_token(self.model, self.settings.seq_len, self.task.predicted(self.settings.seq_len))

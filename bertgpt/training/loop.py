@@ -49,22 +49,18 @@ def run_job(config: Resolved, run: runs.Run, recipe: record.Recipe | None, allow
                 state = _loop(job, trainer, run, step, state, progress)
             except Diverged as error:
                 kept = checkpoint.steps(run.checkpoints)
-                saved = (
-                    f"the last good checkpoint is step {kept[-1]}" if kept else "nothing was saved before it"
-                )
+                saved = f"the last good checkpoint is step {kept[-1]}" if kept else "nothing was saved before it"
                 raise Diverged(f"{error}; {saved}. Try a lower optim.lr or a longer optim.warmup") from None
     return Model(job.model.arch, state.params, job.tokenizer, job.model.heads, job.steps)
 
 
-def _loop(
-    job: Job, trainer: Trainer, run: runs.Run, first: int, state: State, progress: dict[str, Any]
-) -> State:
+def _loop(job: Job, trainer: Trainer, run: runs.Run, first: int, state: State, progress: dict[str, Any]) -> State:
     settings, steps, every = job.settings, job.steps, job.settings.checkpoint
     flops = job.flops_per_token * settings.batch_size * settings.seq_len
     meter = Meter(progress, flops, hardware.peak_flops(trainer.mesh, trainer.model.compute.dtype))
     feed = prefetch(map(job.batches.at, range(first, steps)), trainer.mesh)
     with (
-        _catching_signals() as stop,
+        _catching_signals() as signals,
         contextlib.closing(metrics.Writer(run.path, first)) as log,
         contextlib.closing(checkpoint.Saver(run.checkpoints, every, first)) as saver,
         console.progress(first, steps) as show,
@@ -92,7 +88,7 @@ def _loop(
                 status = f"loss {line['train/loss']:.3f}  {line['tokens_per_second']:,.0f} tokens/s"
                 show(step, status + valid * ("valid/loss" in line or console.is_live()))
                 meter.restart_clock()
-            stopping, overdue = stop.is_set(), 0 < every.minutes * 60 < time.monotonic() - saved_at
+            stopping, overdue = bool(signals), 0 < every.minutes * 60 < time.monotonic() - saved_at
             if stopping or overdue or _due(step, steps, every.every, every.keep_every):
                 saver.save(step, state._asdict(), meter.progress())
                 saved_at = time.monotonic()
@@ -128,11 +124,11 @@ def _validate(job: Job, trainer: Trainer, params: Params) -> metrics.Line:
 
 
 @contextlib.contextmanager
-def _catching_signals() -> Iterator[threading.Event]:
-    """SIGINT and SIGTERM set the event instead of ending the process."""
-    caught = threading.Event()
+def _catching_signals() -> Iterator[list[int]]:
+    """SIGINT and SIGTERM go into the list instead of ending the process."""
+    caught: list[int] = []
     kinds = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {kind: signal.signal(kind, lambda *_: caught.is_set() or caught.set()) for kind in kinds}
+    before = {kind: signal.signal(kind, lambda number, _: caught.append(number)) for kind in kinds}
     try:
         yield caught
     finally:

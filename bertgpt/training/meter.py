@@ -16,9 +16,7 @@ from bertgpt.training.step import Result
 class Sums:
     """Losses and their weights, by target, in float64."""
 
-    def __init__(
-        self, losses: dict[str, float] | None = None, weights: dict[str, float] | None = None
-    ) -> None:
+    def __init__(self, losses: dict[str, float] | None = None, weights: dict[str, float] | None = None) -> None:
         self.losses, self.weights = collections.Counter(losses), collections.Counter(weights)
 
     def add(self, results: Iterable[Result]) -> "Sums":
@@ -29,8 +27,7 @@ class Sums:
 
     def means(self) -> dict[str, float]:
         return {
-            name: loss / self.weights[name] if self.weights[name] else math.nan
-            for name, loss in self.losses.items()
+            name: loss / self.weights[name] if self.weights[name] else math.nan for name, loss in self.losses.items()
         }
 
     def loss(self) -> float:

@@ -16,9 +16,7 @@ def learning_rate(optim: Optim, steps: int, step: Any) -> Any:
 
     It is computed on the host, so runs that differ only in their schedule share one compiled step.
     """
-    warmup, decay = (
-        length if length >= 1 else round(length * steps) for length in (optim.warmup, optim.decay)
-    )
+    warmup, decay = (length if length >= 1 else round(length * steps) for length in (optim.warmup, optim.decay))
     begins = max(warmup, steps - decay) if optim.schedule == "wsd" else warmup
     done = np.clip((step - begins) / max(1, steps - begins), 0, 1)
     floor = optim.final_lr_ratio
@@ -64,16 +62,12 @@ def direction(optim: Optim) -> optax.GradientTransformation:
         optax.contrib.scale_by_muon(beta=optim.momentum, weight_dimension_numbers=last_two_axes),
         # An orthogonal matrix has an RMS of max(shape) ** -0.5. Matching Adam's lets the two share one
         # learning rate (Liu et al. 2025).
-        optax.stateless_with_tree_map(
-            lambda update, _: update * optim.muon_rms * max(update.shape[-2:]) ** 0.5
-        ),
+        optax.stateless_with_tree_map(lambda update, _: update * optim.muon_rms * max(update.shape[-2:]) ** 0.5),
     )
     return optax.partition({"muon": muon, "adam": adam}, lambda tree: jax.tree.map_with_path(_group, tree))
 
 
-def update(
-    optim: Optim, params: Params, state: Any, grads: Params, lr: jax.Array
-) -> tuple[Params, Any, jax.Array]:
+def update(optim: Optim, params: Params, state: Any, grads: Params, lr: jax.Array) -> tuple[Params, Any, jax.Array]:
     """New parameters and optimizer state, and the gradient's norm before clipping."""
     norm = optax.tree.norm(grads)
     if optim.clip:

@@ -32,18 +32,14 @@ def recipe(name: str, run: runs.Run) -> Recipe:
     """For the CONFIG that a run was started with, the values that it had then: a release may change a recipe."""
     recorded, file = run.record() if run.exists() else {}, config.user_file(name)
     if (recorded.get("recipe") or {}).get("name") == name and (
-        file is None
-        or (file.is_file() and recorded["code"].get("config") == storage.fingerprint(file.read_bytes()))
+        file is None or (file.is_file() and recorded["code"].get("config") == storage.fingerprint(file.read_bytes()))
     ):
         return Recipe(name, schema.flatten(recorded["recipe"]["values"]))
     return Recipe(name, config.to_flat(config.get_config(name)))
 
 
 def user_files(job: Job, recipe: Recipe | None) -> dict[str, Path]:
-    files = {
-        "config": recipe and config.user_file(recipe.name),
-        "task": tasks.file_of(job.config.flat["task.name"]),
-    }
+    files = {"config": recipe and config.user_file(recipe.name), "task": tasks.file_of(job.config.flat["task.name"])}
     return {role: path for role, path in files.items() if path}
 
 
@@ -62,12 +58,8 @@ def check_resume(job: Job, files: dict[str, Path], allow_code_change: bool) -> N
     changed = [key for key in new if old.get(key, new[key]) != new[key] and not key.startswith(FREE_KEYS)]
 
     def refuse(keys: list[str], why: str = "") -> UserError:
-        values = ", ".join(
-            f"{key} (was {old[key]}, now {new[key]})" if key in changed else key for key in keys
-        )
-        return UserError(
-            f"{run.path} holds a different run: {values}{why}. Use a new workdir, or branch from it"
-        )
+        values = ", ".join(f"{key} (was {old[key]}, now {new[key]})" if key in changed else key for key in keys)
+        return UserError(f"{run.path} holds a different run: {values}{why}. Use a new workdir, or branch from it")
 
     if not set(changed) <= set(_JUDGED_BY_EFFECT):
         raise refuse(changed)
@@ -75,9 +67,7 @@ def check_resume(job: Job, files: dict[str, Path], allow_code_change: bool) -> N
         raise refuse(["precision"], f"; it was trained in {record['precision']}")
     for side, streams in _describe_data(job).items():
         if [s["fingerprint"] for s in streams] != [s["fingerprint"] for s in record["data"][side]]:
-            raise refuse(
-                [key for key in changed if key.startswith("data.")] or [f"data.{side}"], "; the text differs"
-            )
+            raise refuse([key for key in changed if key.startswith("data.")] or [f"data.{side}"], "; the text differs")
     if job.steps != record["steps"]:
         keys = [key for key in changed if key in ("steps", "tokens")]
         if job.steps < record["steps"]:
@@ -87,12 +77,8 @@ def check_resume(job: Job, files: dict[str, Path], allow_code_change: bool) -> N
             np.arange(first, max([0, *checkpoint.steps(run.checkpoints)])),
             schema.build(Optim, old, "optim."),
         )
-        if not np.array_equal(
-            learning_rate(optim, record["steps"], past), learning_rate(optim, job.steps, past)
-        ):
-            raise refuse(
-                keys, f"; under optim.schedule={optim.schedule} that changes the rate of steps already taken"
-            )
+        if not np.array_equal(learning_rate(optim, record["steps"], past), learning_rate(optim, job.steps, past)):
+            raise refuse(keys, f"; under optim.schedule={optim.schedule} that changes the rate of steps already taken")
 
 
 def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe | None) -> None:
@@ -110,8 +96,7 @@ def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe 
         "devices": {"kind": trainer.mesh.devices.flat[0].device_kind, "count": trainer.mesh.size},
         "mesh": dict(trainer.mesh.shape),
         "compute": dataclasses.asdict(trainer.model.compute),
-        "code": job.record.get("code", {})
-        | {role: storage.fingerprint(text) for role, text in contents.items()},
+        "code": job.record.get("code", {}) | {role: storage.fingerprint(text) for role, text in contents.items()},
     }
     record = job.record or {
         "arch": dataclasses.asdict(job.model.arch),
@@ -134,9 +119,7 @@ def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe 
     )
 
     # Code that changed on a resume goes beside the original.
-    folder = (
-        run.path / "code" / (f"from-step-{start}" if before and before["code"] != conditions["code"] else "")
-    )
+    folder = run.path / "code" / (f"from-step-{start}" if before and before["code"] != conditions["code"] else "")
     folder.mkdir(parents=True, exist_ok=True)
     saved = {files[role].name: text for role, text in contents.items()} | {"uncommitted.diff": diff}
     for name, content in saved.items():
@@ -149,10 +132,7 @@ def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe 
 def _describe_data(job: Job) -> dict[str, list[dict[str, Any]]]:
     facts = ("fingerprint", "documents", "tokens", "bytes")
     return {
-        side: [
-            {"name": name, **{fact: getattr(stream, fact) for fact in facts}}
-            for name, stream in streams.items()
-        ]
+        side: [{"name": name, **{fact: getattr(stream, fact) for fact in facts}} for name, stream in streams.items()]
         for side, streams in job.streams._asdict().items()
     }
 

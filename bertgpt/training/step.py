@@ -56,9 +56,7 @@ class Trainer:
 
         def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             twin = next((by_path[path[i:]] for i in range(len(path)) if path[i:] in by_path), None)
-            split = (
-                twin.sharding if twin is not None and twin.shape == leaf.shape else sharding.whole(self.mesh)
-            )
+            split = twin.sharding if twin is not None and twin.shape == leaf.shape else sharding.whole(self.mesh)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=split)
 
         state = jax.eval_shape(optimizer.direction(self.optim).init, params)
@@ -90,9 +88,7 @@ class Trainer:
 
         return jax.jit(eval_step)
 
-    def train_step(
-        self, state: State, batch: Batch, seed: Array, step: Array, lr: Array
-    ) -> tuple[State, Result]:
+    def train_step(self, state: State, batch: Batch, seed: Array, step: Array, lr: Array) -> tuple[State, Result]:
         with sharding.using(self.mesh):
             rows = jnp.arange(len(batch.last.ids))
             keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(_key(seed, 1), step), rows)
@@ -119,9 +115,7 @@ class Trainer:
             return jax.lax.with_sharding_constraint(so_far, sharding.of(self.abstract_state.params)), losses
 
         # A micro-batch takes every n-th row, so no row changes device.
-        micros = jax.tree.map(
-            lambda x: x.reshape(-1, self.accumulate, *x.shape[1:]).swapaxes(0, 1), (batch, keys_B)
-        )
+        micros = jax.tree.map(lambda x: x.reshape(-1, self.accumulate, *x.shape[1:]).swapaxes(0, 1), (batch, keys_B))
         grads, losses = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, params), micros)
         return grads, jax.tree.map(jnp.sum, losses)
 

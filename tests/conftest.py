@@ -1,0 +1,82 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+# Before JAX loads: stay on the CPU, and keep Google's clients from looking for a metadata server.
+os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", GCSFS_NO_TELEMETRY="1")
+os.environ.update(dict.fromkeys(("GCE_METADATA_ROOT", "GCE_METADATA_HOST", "GCE_METADATA_IP"), "127.0.0.1:9"))
+
+import helpers
+
+from bertgpt import hardware
+from bertgpt.cli import main
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """Tests share tokenizers, corpora and compiled code with each other, and none with the user."""
+    os.environ["BERTGPT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    hardware.prepare_process()
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    return helpers.write_stories(tmp_path_factory.mktemp("text") / "stories.txt")
+
+
+@pytest.fixture(scope="session")
+def tokenizer(text):
+    return helpers.make_job("gpt", text).tokenizer
+
+
+@pytest.fixture(scope="session")
+def trained(text, tmp_path_factory):
+    """`trained(recipe)` is a run that has learnt the stories. Do not change it."""
+    root = tmp_path_factory.mktemp("trained")
+
+    def run(recipe):
+        if not (root / recipe).exists():
+            options = helpers.flags(
+                recipe, text, steps=400, batch_size=16, log__every=50, eval__every=200, checkpoint__every=200
+            )
+            assert main(["train", *options, "--workdir", str(root / recipe)]) == 0
+        return root / recipe
+
+    return run
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("BERTGPT_TEST_DATA"):
+        pytest.skip("BERTGPT_TEST_DATA is not set")
+    return Path(os.environ["BERTGPT_TEST_DATA"])
+
+
+class Cli:
+    """Runs commands in this process."""
+
+    def __init__(self, capsys):
+        self._capsys = capsys
+
+    def __call__(self, *arguments, status=0):
+        self._capsys.readouterr()
+        found = main([str(argument) for argument in arguments])
+        output = self._capsys.readouterr()
+        assert found == status, output.err
+        return output
+
+    def json(self, *arguments):
+        return json.loads(self(*arguments, "--json").out)
+
+    def refusal(self, *arguments):
+        """The message of a command that must exit with status 2 and one line of error."""
+        output = self(*arguments, status=2)
+        assert output.out == "" and output.err.splitlines()[-1].startswith("error: ")
+        return output.err.splitlines()[-1]
+
+
+@pytest.fixture
+def cli(capsys):
+    return Cli(capsys)

@@ -1,0 +1,82 @@
+import gzip
+import json
+
+import pytest
+import zstandard
+
+from bertgpt import UserError
+from bertgpt.data import readers
+
+DOCUMENTS = ["Première ligne.\n\n  Indented “second”.", "Another one"]
+PLAIN = "\n<|endoftext|>\n".join(DOCUMENTS) + "\n"
+JSONL = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)
+SAVED = {
+    "clean": lambda text: text.encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "no last newline": lambda text: text[:-1].encode(),
+    "blank lines around": lambda text: f"\n \n{text}\n\n".encode(),
+}
+
+
+def read(tmp_path, name, content, **options):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(readers.documents(tmp_path / name, **options))
+
+
+@pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
+@pytest.mark.parametrize("name, text", [("a.txt", PLAIN), ("a.jsonl", JSONL), ("a.txt", JSONL), ("a.json", JSONL)])
+def test_files_as_people_save_them(tmp_path, name, text, save):
+    assert read(tmp_path, name, save(text)) == DOCUMENTS
+
+
+@pytest.mark.parametrize("suffix, pack", [(".gz", gzip.compress), (".zst", zstandard.compress)])
+def test_compressed_files(tmp_path, suffix, pack):
+    packed = pack(JSONL.encode())
+    assert read(tmp_path, f"a.jsonl{suffix}", packed * 2) == DOCUMENTS * 2
+    with pytest.raises(UserError, match="cannot read"):
+        read(tmp_path, f"b.jsonl{suffix}", packed + packed[:-9])
+
+
+def test_another_encoding_is_read_only_when_named(tmp_path):
+    content = ("fine\n" + PLAIN).encode("cp1252")
+    assert read(tmp_path, "a.txt", content, encoding="cp1252")[0] == "fine\n" + DOCUMENTS[0]
+    with pytest.raises(UserError, match=r"a\.txt, line 2: .*data\.encoding"):
+        read(tmp_path, "a.txt", content)
+
+
+def test_the_text_field(tmp_path):
+    assert read(tmp_path, "a.jsonl", '{"Content": "x"}\n{"Content": ""}\n{}\n{"Content": null}') == ["x"]
+    assert read(tmp_path, "a.jsonl", '{"text": "x", "story": "y"}', field="story") == ["y"]
+
+
+def test_separators(tmp_path):
+    assert read(tmp_path, "a.txt", "one<|endoftext|>two<|endoftext|><|endoftext|>") == ["one", "two"]
+    assert read(tmp_path, "wiki_00", '<doc id="1">\none\n</doc>\n<doc id="2">\ntwo\n</doc>\n') == ["one", "two"]
+    assert read(tmp_path, "a.jsonl", '{"text": "one<|endoftext|>two"}') == ["one<|endoftext|>two"]
+
+
+def test_a_huge_plain_document_is_cut_at_line_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "LONGEST_DOCUMENT", 10)
+    assert read(tmp_path, "a.txt", "aaaa\nbbbb\ncccc\ndddd\n") == ["aaaa\nbbbb\ncccc", "dddd"]
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ('{"text": "a"}\n\n{"text": "b\n', "line 3: not JSON"),
+        ('{"text": "a"}\n[1]\n', "line 2: not a JSON object"),
+        ('{"story": "a", "id": 1}\n', "line 1: no field 'text' among 'story', 'id'"),
+        ('{"text": "a"}\n{"body": "a"}\n', "line 2: no field 'text'"),
+        ('{"text": ["a"]}\n', "line 1: field 'text' holds list"),
+        ("[" * 100_000, "line 1: not JSON"),
+        (b"\x89PNG\0\0", "binary file"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_broken_record_names_its_file_and_line(tmp_path, content, message):
+    with pytest.raises(UserError, match=f"a.jsonl.*{message}"):
+        read(tmp_path, "a.jsonl", content)

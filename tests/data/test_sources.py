@@ -1,0 +1,81 @@
+import pytest
+from helpers import make_job, stories, write_stories
+
+from bertgpt.data import builtin, corpus
+from bertgpt.data.sources import LONG, Source
+
+
+def sides(path, share=0.02):
+    split = list(Source(str(path), held_out=share).split())
+    return [[text for side, text in split if side == wanted] for wanted in ("train", "valid")]
+
+
+def test_folders_and_globs_are_sorted_and_skip_hidden_files(tmp_path):
+    for name in ("b.txt", "a.txt", "sub/c.md", ".DS_Store", ".git/d.txt", "[x].txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    assert list(Source(str(tmp_path)).documents()) == ["[x].txt", "a.txt", "b.txt", "sub/c.md"]
+    assert list(Source(f"{tmp_path}/**/*.md").documents()) == ["sub/c.md"]
+    assert list(Source(f"{tmp_path}/[x].txt").documents()) == ["[x].txt"]
+
+
+def test_held_out_documents_are_whole_and_never_trained_on(tmp_path):
+    documents = stories(2000) * 2
+    (tmp_path / "a.txt").write_text("<|endoftext|>".join(documents))
+    train, valid = sides(tmp_path)
+    assert sorted(train + valid) == sorted(documents)
+    assert not set(train) & set(valid)
+    assert 0.01 < len(valid) / len(documents) < 0.03
+
+
+@pytest.mark.parametrize("count", [2, 3, 10])
+def test_a_few_documents_leave_some_on_each_side(tmp_path, count):
+    train, valid = sides(write_stories(tmp_path / "a.txt", count))
+    assert train and valid and len(train + valid) == count
+
+
+@pytest.mark.parametrize("length", [5000, 3 * LONG])
+def test_a_lone_or_long_document_gives_a_passage(tmp_path, length):
+    book = "\n".join(stories(2000))[:length].strip()
+    (tmp_path / "a.txt").write_text(book)
+    (before, after), (passage,) = sides(tmp_path)
+    assert before + passage + after == book
+    assert 0.02 <= len(passage) / length <= 0.031
+
+
+def test_the_tokenizer_never_sees_validation_text(tmp_path, monkeypatch):
+    path, seen = write_stories(tmp_path / "a.txt", seed=5), []
+    monkeypatch.setattr("bertgpt.tokenizers.sample", lambda documents, _: seen.extend(documents) or seen)
+    assert make_job("gpt", path).tokenizer
+    assert seen == sides(path)[0]
+
+
+def test_reads_cross_shards(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "SHARD_TOKENS", 100)
+    corpus.write(tmp_path, [("train", story) for story in stories(30)], tokenizer)
+    expected = [token for story in stories(30) for token in (*tokenizer.encode(story), tokenizer.special.end)]
+    stream, starts = corpus.open_stream(tmp_path, "train"), range(0, len(expected) + 40, 37)
+    assert len(list(tmp_path.glob("train-*"))) > 5
+    assert [ids.tolist() for ids in stream.read(starts, 250)] == [expected[start : start + 250] for start in starts]
+    assert (stream.documents, stream.bytes) == (30, len("".join(stories(30))))
+
+
+def test_text_is_tokenized_once_and_again_when_it_or_its_corpus_changes(tmp_path, monkeypatch):
+    path, writes, write = write_stories(tmp_path / "a.txt"), [], corpus.write
+    monkeypatch.setattr(corpus, "write", lambda *arguments: writes.append(write(*arguments)))
+
+    def fingerprint():
+        return make_job("gpt", path, data__cache=tmp_path / "cache").streams.train["a.txt"].fingerprint
+
+    first = fingerprint()
+    assert (fingerprint(), len(writes)) == (first, 1)
+    next(tmp_path.glob("cache/corpora/*/train-*")).write_bytes(b"short")
+    assert (fingerprint(), len(writes)) == (first, 2)
+    path.write_text(path.read_text().replace("cat", "rat"))
+    assert fingerprint() != first
+
+
+def test_builtin_is_prose():
+    text = "\n".join(builtin.documents())
+    assert len(text) > 500_000
+    assert "Return the number of" in text and ">>>" not in text

@@ -1,0 +1,118 @@
+"""Small text, small configs and ways to run the command line."""
+
+import hashlib
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from bertgpt import config, metrics
+from bertgpt.batch import Batch, Tokens
+from bertgpt.model.transformer import Transformer
+from bertgpt.training.job import Job
+
+RECIPES = ["gpt", "modern_gpt", "bert", "roberta", "modern_bert"]
+SMALL = {
+    "tokenizer.vocab_size": 440,
+    "model.width": 32,
+    "seq_len": 32,
+    "batch_size": 8,
+    "steps": 12,
+    "precision": "float32",
+    "optim.warmup": 2,
+    "log.every": 2,
+    "eval.every": 6,
+    "eval.tokens": 500,
+    "checkpoint.every": 5,
+}
+_TIMINGS = ("seconds", "tokens_per_second", "mfu")
+_ANIMALS = {"cat": "purrs", "dog": "barks", "cow": "moos", "owl": "hoots", "frog": "croaks", "lion": "roars"}
+
+
+def stories(count, seed=0):
+    """Each animal has one sound, so a model can show that it reads its context."""
+    draw = random.Random(seed)
+    syllables = [a + b for a in "bdfgklmnprstvz" for b in "aeiou"]
+
+    def sentence():
+        animal, name = draw.choice(list(_ANIMALS)), "".join(draw.choices(syllables, k=3))
+        return f"The {animal} {_ANIMALS[animal]} at {name}."
+
+    return [" ".join(sentence() for _ in range(draw.randint(1, 12))) for _ in range(count)]
+
+
+def write_stories(path, count=400, seed=0):
+    path.write_text("\n<|endoftext|>\n".join(stories(count, seed)) + "\n")
+    return path
+
+
+def settings(text, **overrides):
+    """`SMALL`, with `a__b` standing for the key `a.b`."""
+    values = {**SMALL, "data.train": str(text), **{key.replace("__", "."): v for key, v in overrides.items()}}
+    return {key: value for key, value in values.items() if key != "steps" or "tokens" not in values}
+
+
+def flags(recipe, text, **overrides):
+    return ["--config", recipe, *(f"--config.{key}={value}" for key, value in settings(text, **overrides).items())]
+
+
+def make_job(recipe, text, **overrides):
+    values = config.to_flat(config.get_config(recipe))
+    return Job(config.resolve(config.override(values, settings(text, **overrides))))
+
+
+def random_model(recipe, **fields):
+    """A small model in which no parameter is zero or one, so that every one matters."""
+    overrides = {"model.width": 32, "tokenizer.vocab_size": 50, "seq_len": 32}
+    overrides |= {f"model.{name}": value for name, value in fields.items()}
+    job = Job(config.resolve(config.override(config.to_flat(config.get_config(recipe)), overrides)))
+    draw = np.random.default_rng(0)
+    params = jax.tree.map_with_path(
+        lambda path, leaf: (0.2 * draw.standard_normal(leaf.shape) + (path[-1].key == "scale")).astype("float32"),
+        nn.unbox(job.model.abstract_params()),
+    )
+    return job.model, jax.device_put(params)
+
+
+def rows(model, ids, positions=None, segments=None):
+    ids = np.array(ids, ndmin=2)
+    positions = np.broadcast_to(np.arange(ids.shape[1]), ids.shape) if positions is None else positions
+    tokens = Tokens(ids, np.array(positions, ndmin=2), None if segments is None else np.array(segments, ndmin=2))
+    return Batch(decoder=tokens) if model.arch.decoder_layers else Batch(encoder=tokens)
+
+
+@jax.jit(static_argnums=0)
+def logits(model: Transformer, params, batch):
+    bound = model.bind({"params": params})
+    return bound.logits(bound(batch))
+
+
+def results(run):
+    """A run's metrics, without what the clock decides."""
+    return [{key: value for key, value in line.items() if key not in _TIMINGS} for line in metrics.read(Path(run))]
+
+
+def snapshot(folder):
+    """Every file's content and time of writing."""
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    return {path: (hashlib.md5(path.read_bytes()).digest(), path.stat().st_mtime_ns) for path in files}
+
+
+def start(*arguments, devices=1):
+    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices)}
+    command = [sys.executable, "-m", "bertgpt", *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def wait_for(condition, process, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)

@@ -1,0 +1,24 @@
+"""Trains each case in the JSON argument in one process, and prints how the last state was split."""
+
+import json
+import sys
+
+import jax
+
+from bertgpt.cli import main
+from bertgpt.training import start
+
+first_state, shares = start.first_state, []
+
+
+def spy(*arguments):
+    step, state, progress = first_state(*arguments)
+    matrices = [leaf for leaf in jax.tree.leaves(state) if leaf.ndim == 3]
+    shares.append(sorted({leaf.size // leaf.addressable_shards[0].data.size for leaf in matrices}))
+    return step, state, progress
+
+
+start.first_state = spy
+for case in json.loads(sys.argv[1]):
+    assert main(case) == 0
+print(json.dumps(shares))

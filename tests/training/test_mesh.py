@@ -1,0 +1,65 @@
+"""On 8 simulated devices, which need a process of their own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import flags, results
+
+from bertgpt import UserError, sharding
+from bertgpt.settings import MeshShape
+
+# Data, fsdp, tensor, accumulate.
+LAYOUTS = {
+    "bert": [(8, 1, 1, 2), (2, 2, 2, 1)],
+    "modern_gpt": [(1, 8, 1, 1), (1, 2, 4, 4)],
+    "gpt": [(1, 1, 8, 1)],
+    "modern_bert": [(2, 4, 1, 1)],
+}
+if os.environ.get("BERTGPT_TEST_ALL_MESHES"):
+    EVERY = [(a, b, 8 // a // b, 1 + (a == b)) for a in (1, 2, 4, 8) for b in (1, 2, 4, 8) if a * b <= 8]
+    LAYOUTS = dict.fromkeys(LAYOUTS, EVERY)
+
+
+def losses(run):
+    return [line[key] for line in results(run) for key in line if "loss" in key]
+
+
+@pytest.mark.parametrize("recipe", LAYOUTS)
+def test_every_layout_gives_the_one_device_losses_and_splits_the_state(cli, text, tmp_path, recipe):
+    def command(name, **overrides):
+        fixed = {"steps": 50, "batch_size": 16, "log__every": 1, "eval__every": 25, "checkpoint__every": 25}
+        options = flags(recipe, text, model__dropout=0.1, optim__warmup=20, **fixed, **overrides)
+        return ["train", *options, "--workdir", str(tmp_path / name)]
+
+    cli(*command("one"))
+    shutil.copytree(tmp_path / "one", tmp_path / "resumed")
+    shutil.rmtree(tmp_path / "resumed/checkpoints/50")
+    keys, layouts = ("mesh__data", "mesh__fsdp", "mesh__tensor", "accumulate"), LAYOUTS[recipe]
+    cases = {str(layout): layout for layout in layouts} | {"resumed": layouts[-1]}
+    commands = [command(name, **dict(zip(keys, layout, strict=True))) for name, layout in cases.items()]
+    script = [sys.executable, Path(__file__).with_name("on_mesh.py"), json.dumps(commands)]
+    done = subprocess.run(script, env={**os.environ, "JAX_NUM_CPU_DEVICES": "8"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+    assert json.loads(done.stdout.splitlines()[-1]) == [[fsdp * tensor] for _, fsdp, tensor, _ in cases.values()]
+    for name in cases:
+        print(recipe, name, np.abs(np.subtract(losses(tmp_path / name), losses(tmp_path / "one"))).max())
+        np.testing.assert_allclose(losses(tmp_path / name), losses(tmp_path / "one"), atol=1e-4, rtol=0, err_msg=name)
+    assert cli.json("score", tmp_path / "resumed", "The cat")["results"][0]["log_probability"] < 0
+
+
+@pytest.mark.parametrize(
+    "asked, expected",
+    [({}, (1, 8, 1)), ({"tensor": 2}, (1, 4, 2)), ({"fsdp": 2}, (4, 2, 1)), ({"data": 2, "tensor": -1}, (2, 1, 4))],
+)
+def test_one_axis_takes_the_remaining_devices(monkeypatch, asked, expected):
+    monkeypatch.setattr("jax.make_mesh", lambda shape, *_, **__: shape)
+    assert sharding.make_mesh(MeshShape(**asked), range(8)) == expected
+    with pytest.raises(UserError, match="does not fit the 8 device"):
+        sharding.make_mesh(MeshShape(**asked | {"tensor": 3}), range(8))
