@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,9 +97,9 @@ class Saver:
         for step in steps(directory):
             if step > start:  # `restore` passed over it.
                 self._rename(step, ".damaged")
-        options = ocp.options.AsyncOptions(post_finalization_callback=self._prune)
-        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
-        self._prune()
+        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        self._background = ThreadPoolExecutor(1, "checkpoint")
+        self._finished = self._background.submit(self._finish)
 
     def save(self, step: int, trees: dict[str, Any], progress: dict[str, Any]) -> None:
         """Returns once the arrays have left the devices, so the next step may overwrite them."""
@@ -108,12 +109,17 @@ class Saver:
         record = {"format": FORMAT, "checksums": jax.tree.map(int, checksums), "progress": progress}
         items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
         note = ocp.args.JsonSave({**record, "fingerprint": storage.fingerprint(record)})
+        self._finished.result()
         self._writer.save(self._directory / str(step), args=ocp.args.Composite(**items, progress=note))
+        self._finished = self._background.submit(self._finish)
 
     def close(self) -> None:
+        with self._background:
+            self._finished.result()
         self._writer.close()
 
-    def _prune(self) -> None:
+    def _finish(self) -> None:
+        self._writer.wait_until_finished()
         for step in steps(self._directory)[: -self._settings.keep]:
             if not (self._settings.keep_every and step % self._settings.keep_every == 0):
                 shutil.rmtree(self._rename(step, storage.PARTIAL))  # Half deleted, it must not look like a step.

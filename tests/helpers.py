@@ -38,11 +38,12 @@ _ANIMALS = {"cat": "purrs", "dog": "barks", "cow": "moos", "owl": "hoots", "frog
 def stories(count, seed=0):
     """Each animal has one sound, so a model can show that it reads its context."""
     draw = random.Random(seed)
-    syllables = [a + b for a in "bdfgklmnprstvz" for b in "aeiou"]
 
     def sentence():
-        animal, name = draw.choice(list(_ANIMALS)), "".join(draw.choices(syllables, k=3))
-        return f"The {animal} {_ANIMALS[animal]} at {name}."
+        animal, name = draw.choice(list(_ANIMALS)), "".join(draw.choices(["bo", "de", "ga", "ki", "lu", "zy"], k=3))
+        # SentencePiece learns only those words that are followed by more than one kind of character.
+        words = [word + "," * (draw.random() < 0.03) for word in ("The", animal, _ANIMALS[animal], "at")]
+        return " ".join([*words, name + "."])
 
     return [" ".join(sentence() for _ in range(draw.randint(1, 12))) for _ in range(count)]
 

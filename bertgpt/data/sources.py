@@ -34,7 +34,7 @@ class Source:
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
         require(matches, f"{self.name}: no such file or folder, and no file matches it")
         files = dict.fromkeys(file for match in matches for file in _walk(match))
-        require(files, f"{self.name} holds no files")
+        require(any(any(readers.documents(file, self.field, self.encoding)) for file in files), f"{self.name} holds no text")
         return list(files)
 
     @functools.cached_property
@@ -67,7 +67,6 @@ class Source:
             ranks.add(_rank(document))
             if not self.held_out or len(document) >= LONG or min(ranks) <= self.held_out < max(ranks):
                 return self.held_out
-        require(ranks, f"{self.name} holds no text")
         return min(ranks) if len(ranks) > 1 else None
 
 

@@ -29,7 +29,7 @@ def make_trainer(job: Job) -> Trainer:
 
 
 def describe(job: Job, trainer: Trainer) -> None:
-    mesh, compute, steps = trainer.mesh, trainer.model.compute, job.steps
+    mesh, compute, steps, batches = trainer.mesh, trainer.model.compute, job.steps, job.batches
     layout = " x ".join(f"{name} {size}" for name, size in mesh.shape.items())
     console.say(
         f"{sum(cost.parameters(job.model).values()):,} parameters on {mesh.size} {mesh.devices.flat[0].device_kind}"
@@ -37,7 +37,7 @@ def describe(job: Job, trainer: Trainer) -> None:
     )
     for reason in sorted(sharding.place(mesh, job.model.abstract_params())[1]):
         console.warn(f"{reason}, so that dimension is not split")
-    for name, epochs in job.batches.epochs_per_step.items():
+    for name, epochs in batches.epochs_per_step.items():
         tokens = job.streams.train[name].tokens
         console.say(f"{name}: {tokens:,} tokens, {epochs * steps:.3g} epochs in {steps:,} steps.")
 

@@ -87,7 +87,7 @@ def test_next_sentence_labels_tell_the_truth(book):
         a, b = (job.tokenizer.decode(ids[types == kind]) for kind in (0, 1))
         assert a.endswith(".") and b in whole
         assert ids[types.argmax() - 1] == job.tokenizer.special.separator
-        if len(b) > 40:  # Shorter ones occur twice by chance.
+        if min(len(a), len(b)) > 45:  # Shorter ones occur twice by chance.
             assert (a + b in whole) == (label == 0)
 
 
