@@ -27,7 +27,10 @@ def get_config(size: str = "tiny") -> ConfigDict:
     config.optim.update(name="muon", schedule="wsd", decay=0.4, beta2=0.95, eps=1e-8, weight_decay=0.1)
     if size == "tiny":
         config.steps = 1000
-        config.optim.update(lr=8e-3, warmup=20)
+        # Until attention finds a token's neighbours, the loss stays at the unigram level. Larger first
+        # weights, faster rotations and a larger share of the step for the matrices each shorten that wait.
+        config.model.update(init_std=None, rotary_bases=[100])
+        config.optim.update(lr=3e-3, muon_rms=0.6, warmup=20)
     else:
         config.steps = 250_000
         config.tokenizer.vocab_size = 32_768

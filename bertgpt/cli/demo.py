@@ -14,7 +14,7 @@ from pathlib import Path
 from bertgpt import console, storage
 from bertgpt.cli import fill
 
-STEPS = {"modern_bert": 1200, "modern_gpt": 500}
+STEPS = {"modern_bert": 1000, "modern_gpt": 400}
 GAPS = [
     "Return the [MASK] of items in the list.",
     "Return True [MASK] the file exists.",
