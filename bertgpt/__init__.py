@@ -1,4 +1,4 @@
-"""Pretrain BERT- and GPT-style Transformers in JAX, from one block and one sharded train step."""
+"""Pretrain BERT, GPT, T5 and BART in JAX, from one block and one sharded train step."""
 
 import importlib
 from typing import Any

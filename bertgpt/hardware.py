@@ -70,6 +70,7 @@ def _choose_kernel(settings: Settings, arch: Filled, mesh: Mesh, dtype: str) -> 
     obstacles = {
         "it needs an NVIDIA GPU, Ampere or later": device.platform != "gpu" or not has_fast_bfloat16(device),
         "it needs bfloat16": dtype != "bfloat16",
+        "it is not used for T5's buckets or cross-attention": arch.positions == "buckets" or len(arch.stacks) > 1,
         "it has no attention dropout": arch.attention_dropout > 0,
         "it needs a head size that is a multiple of 8, up to 128": arch.head_size % 8 or arch.head_size > 128,
         "it needs an even seq_len": settings.seq_len % 2,

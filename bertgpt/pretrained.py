@@ -1,24 +1,28 @@
-"""`Model`, and `load`, which resolves a MODEL."""
+"""`Model`, and `load`."""
 
 import functools
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 
-from bertgpt import checkpoint, hardware, runs, sharding, storage, tokenizers
+from bertgpt import console, formats, hardware, sharding
 from bertgpt.batch import Batch
 from bertgpt.decode import generate
-from bertgpt.errors import require
-from bertgpt.evaluate import likelihood
+from bertgpt.errors import UserError, require
+from bertgpt.evaluate import likelihood, vectors
+from bertgpt.framing import Framing, Generation
 from bertgpt.model.arch import Compute, Filled, Head
-from bertgpt.model.transformer import Params, Transformer, unstack
+from bertgpt.model.stack import Params, unstack
+from bertgpt.model.transformer import Transformer, pool
 from bertgpt.settings import MeshShape
 from bertgpt.tokenizers import Tokenizer
 
 MASK = "[MASK]"
+Texts = str | Sequence[str]
 Results = list[dict[str, Any]]
 
 
@@ -28,8 +32,11 @@ class Model:
 
     arch: Filled
     params: Params = field(repr=False)
-    tokenizer: Tokenizer = field(repr=False)
+    tokenizer: Tokenizer | None = field(repr=False)
+    """None for a checkpoint that came without one. Then only `apply` works."""
     heads: tuple[Head, ...] = ()
+    framing: Framing = Framing()
+    generation: Generation = Generation()
     step: int | None = None
     precision: str = "float32"
 
@@ -37,87 +44,144 @@ class Model:
     def module(self) -> Transformer:
         return Transformer(self.arch, self.heads, Compute(self.precision))
 
-    @functools.cached_property
-    def _unstacked(self) -> Params:
-        return unstack(self.params)  # Once: slicing the stack at each token would double the time to decode.
-
     def apply(self, params: Params, batch: Batch) -> jax.Array:
-        """Token logits, `[B, L, V]`; or `[B, P, V]` at the batch's `tokens` target. Pure, and without dropout."""
-        require(
-            (batch.encoder is not None, batch.decoder is not None) == (self.arch.encoder_layers > 0, self._decodes),
-            f"this model reads Batch({'decoder' if self._decodes else 'encoder'}=Tokens(...))",
-        )
+        """The model's output. It is pure, and without dropout.
+
+        That is token logits, `[B, L, V]`, or `[B, P, V]` at the batch's `tokens` target. A fine-tuned model gives its
+        head's logits instead, and a model with no head its last vectors.
+        """
+        given = tuple(name for name in ("encoder", "decoder") if getattr(batch, name) is not None)
+        require(given == self.arch.stacks, f"this model needs a Batch with {' and '.join(self.arch.stacks)} rows only")
         model, target = self.module.bind({"params": params}), batch.targets.get("tokens")
-        return model.logits(model(batch), target and target.at)
+        x_BLD = model(batch)
+        if self.arch.token_head:
+            return model.logits(x_BLD, target and target.at)
+        if self.heads:
+            return model.logits(pool(x_BLD, batch.last.segments, self.heads[0].pooling), name=self.heads[0].name)
+        return x_BLD
 
     def generate(
         self,
-        texts: str | Sequence[str],
-        max_new_tokens: int = 64,
+        texts: Texts,
+        max_new_tokens: int | None = None,
         *,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
         seed: int = 0,
+        stop: Texts = (),
+        plain: bool = False,
+        stream: Callable[[str], Any] | None = None,
+        **settings: Any,
     ) -> Results:
-        """`{text, ids}` of each continuation. It is greedy unless `temperature`, `top_k` or `top_p` is given."""
+        """`{text, ids}` of what the model writes for each text.
+
+        `settings` are fields of `Generation`, such as `temperature`, `top_k`, `top_p` and `beams`. They win over the
+        checkpoint's own, which `plain` ignores. With none it is greedy. `stream` is called with each new piece of text.
+        """
         require(
-            self._decodes,
+            self.arch.decoder_layers,
             "this model is an encoder: it was trained to fill gaps from the text on both sides, never to predict "
             "what comes next, so it cannot generate. Use fill",
         )
-        self._require_causal("generate")
-        prompts = self._fitting([[self.tokenizer.special.start, *ids] for ids in self._encode(texts)])
-        sampling = generate.choose_sampling(temperature, top_k, top_p)
-        return generate.generate(self.module, self._unstacked, self.tokenizer, prompts, max_new_tokens, sampling, seed)
+        self._require_language_model("generate")
+        chosen = generate.settle(
+            Generation() if plain else self.generation, {"max_new_tokens": max_new_tokens, **settings}
+        )
+        gaps = (self._spell_gaps(text) if self.arch.encoder_layers else text for text in _as_list(texts))
+        prompts = self._fitting([self._frame(self._tokenizer.encode_prompt(text)) for text in gaps])
+        generator = generate.Generator(
+            self.module, self._unstacked, self._tokenizer, self.framing, chosen, _as_list(stop)
+        )
+        return generator(prompts, seed, stream)
 
-    def fill(self, texts: str | Sequence[str], top: int = 5) -> Results:
+    def fill(self, texts: Texts, top: int = 5) -> Results:
         """`{masks}`: for each `[MASK]` in a text, the likeliest `{token, id, probability}`."""
         require(
-            not self._decodes,
+            self.arch.encoder_layers,
             "this model is a decoder: it sees only the text before a position and was never shown a mask, "
             "so it cannot fill one. Use generate",
         )
+        require(not self.framing.sentinels, f"this model writes gaps out, in any length: use generate, with {MASK}")
+        self._require_language_model("fill")
         require(top >= 1, f"top must be at least 1, not {top}")
-        special, rows = self.tokenizer.special, []
+        tokenizer, rows = self._tokenizer, []
+        require(tokenizer.special.mask >= 0, "this model's tokenizer has no mask token")
         for number, text in enumerate(_as_list(texts), 1):
-            *before, last = text.split(MASK)
-            require(before, f"text {number} has no {MASK} to fill")
             # A word's token holds the space before it, so the mask stands for that too.
-            masked = [
-                token for part in before for token in (*self.tokenizer.encode(part.removesuffix(" ")), special.mask)
-            ]
-            rows.append([special.start, *masked, *self.tokenizer.encode(last), special.separator])
-        top = min(top, self.tokenizer.vocab_size)
-        return [
-            {"masks": masks}
-            for masks in likelihood.fills(self.module, self.params, self.tokenizer, self._fitting(rows), top)
-        ]
+            first, *rest = re.split(
+                f" ?(?:{re.escape(MASK)}|{re.escape(tokenizer.spelling(tokenizer.special.mask))})", text
+            )
+            require(rest, f"text {number} has no {MASK} to fill")
+            masked = [token for part in rest for token in (tokenizer.special.mask, *tokenizer.encode(part))]
+            rows.append(self._frame([*tokenizer.encode(first), *masked]))
+        return [{"masks": masks} for masks in self._judge.fills(self._fitting(rows), min(top, tokenizer.vocab_size))]
 
-    def score(self, texts: str | Sequence[str]) -> Results:
+    def score(self, texts: Texts) -> Results:
         """`{log_probability, tokens}`, in nats. An encoder gives the pseudo-log-likelihood."""
-        special, encoded = self.tokenizer.special, self._encode(texts)
-        if self._decodes:
-            self._require_causal("score")
-            self._fitting(encoded)
-            rows, measure = [[special.start, *ids] for ids in encoded], likelihood.causal
+        require(len(self.arch.stacks) == 1, "an encoder-decoder gives no probability to a text by itself: use generate")
+        self._require_language_model("score")
+        encoded = self._encode(texts)
+        if self.arch.decoder_layers:
+            scores = self._judge.causal([[self._tokenizer.special.start, *ids] for ids in self._fitting(encoded)])
         else:
-            rows = self._fitting([[special.start, *ids, special.separator] for ids in encoded])
-            measure = likelihood.pseudo
-        scores = measure(self.module, self.params, self.tokenizer, rows)
+            scores = self._judge.pseudo(self._fitting([self._frame(ids) for ids in encoded]))
         return [
             {"log_probability": float(score), "tokens": len(ids)} for score, ids in zip(scores, encoded, strict=True)
         ]
 
+    def embed(self, texts: Texts, pool: str = "mean", layer: int = -1) -> Results:
+        """`{vector}`: the "mean", "cls" (first) or "last" of a layer's vectors. Layer 0 is the embeddings."""
+        return [{"vector": vector} for vector in self._vectors(texts, pool, layer).tolist()]
+
+    def search(
+        self, texts: Texts, documents: Sequence[str], top: int = 5, pool: str = "mean", layer: int = -1
+    ) -> Results:
+        """`{hits}`: the `{index, text, score}` of the documents nearest to each text, by cosine."""
+        require(top >= 1, f"top must be at least 1, not {top}")
+        require(len(documents), "there are no documents to search")
+        found = vectors.nearest(self._vectors(texts, pool, layer), self._vectors(documents, pool, layer), top)
+        return [{"hits": [{"index": n, "text": documents[n], "score": score} for n, score in hits]} for hits in found]
+
+    def _vectors(self, texts: Texts, pool: str, layer: int) -> Any:
+        depth = self.arch.encoder_layers or self.arch.decoder_layers
+        require(pool in ("mean", "cls", "last"), f"pool must be mean, cls or last, not {pool!r}")
+        require(-depth - 1 <= layer <= depth, f"layer must be from 0 (the embeddings) to {depth}, not {layer}")
+        encoded, room = self._encode(texts), self.arch.context - len(self.framing.prefix + self.framing.suffix)
+        if cut := sum(len(ids) > room for ids in encoded):
+            console.warn(f"{cut} of {len(encoded)} texts were cut to the model's context of {self.arch.context} tokens")
+        until = None if layer in (-1, depth) else layer % (depth + 1)
+        params = self.params if until is None else self._unstacked
+        rows = [self._frame(ids[:room]) for ids in encoded]
+        return vectors.embed(self.module, params, rows, "first" if pool == "cls" else pool, until)
+
+    @functools.cached_property
+    def _unstacked(self) -> Params:
+        return unstack(self.params)  # Once: slicing the stack at each token would double the time to decode.
+
     @property
-    def _decodes(self) -> bool:
-        return self.arch.decoder_layers > 0
+    def _tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise UserError("this checkpoint has no tokenizer.json, vocab.txt or vocab.json, so it cannot read text")
+        return self.tokenizer
 
-    def _require_causal(self, action: str) -> None:
-        require(self.arch.causal, f"this decoder has model.causal=false and reads ahead, so it cannot {action}")
+    @property
+    def _judge(self) -> likelihood.Judge:
+        return likelihood.Judge(self.module, self.params, self._tokenizer, self.framing)
 
-    def _encode(self, texts: str | Sequence[str]) -> list[list[int]]:
-        return [ids.tolist() for ids in self.tokenizer.encode_all(_as_list(texts))]
+    def _require_language_model(self, action: str) -> None:
+        require(self.arch.token_head, f"this checkpoint has no language-model head, so it cannot {action}")
+        reads_ahead = self.arch.decoder_layers and not self.arch.causal
+        require(not reads_ahead, f"this decoder has model.causal=false and reads ahead, so it cannot {action}")
+
+    def _spell_gaps(self, text: str) -> str:
+        special, (first, *rest) = self._tokenizer.special, text.split(MASK)
+        gaps = special.sentinels if self.framing.sentinels else [special.mask] * len(rest) * (special.mask >= 0)
+        require(len(rest) <= len(gaps), f"this model's tokenizer can mark {len(gaps)} gaps, and a text has {len(rest)}")
+        return first + "".join(self._tokenizer.spelling(gap) + part for gap, part in zip(gaps, rest, strict=False))
+
+    def _encode(self, texts: Texts) -> list[list[int]]:
+        return [ids.tolist() for ids in self._tokenizer.encode_all(_as_list(texts))]
+
+    def _frame(self, ids: list[int]) -> list[int]:
+        return [*self.framing.prefix, *ids, *self.framing.suffix] or [self._tokenizer.special.start]
 
     def _fitting(self, rows: list[list[int]]) -> list[list[int]]:
         for number, row in enumerate(rows, 1):
@@ -126,22 +190,16 @@ class Model:
         return rows
 
 
-def _as_list(texts: str | Sequence[str]) -> list[str]:
+def _as_list(texts: Texts) -> list[str]:
     return [texts] if isinstance(texts, str) else list(texts)
 
 
 def load(name: str | os.PathLike[str], *, precision: str = "float32") -> Model:
-    """The model in a run directory: `RUN` or `RUN@last` for its last checkpoint, or `RUN@8000`."""
+    """Any MODEL: a run directory (`RUN@8000` chooses a checkpoint), an export, a Hugging Face folder or `hf:NAME`."""
     require(precision in ("float32", "bfloat16"), f"precision must be float32 or bfloat16, not {precision!r}")
-    run, step = runs.find(name)
-    arch, heads = run.shape()
     hardware.prepare_process()
-    like, _ = sharding.place(sharding.make_mesh(MeshShape()), Transformer(arch, heads).abstract_params())
-    restored = checkpoint.restore(run.checkpoints, {"params": like}, step)
-    return Model(arch, restored.trees["params"], tokenizers.load(run.tokenizer), heads, restored.step, precision)
-
-
-def load_tokenizer(name: str) -> Tokenizer:
-    """Resolves a TOKENIZER: a tokenizer directory, or a MODEL."""
-    path = storage.to_path(name)
-    return tokenizers.load(path if tokenizers.exists(path) else runs.find(name)[0].tokenizer)
+    stored = formats.find_model(name)
+    params, step = stored.params(sharding.make_mesh(MeshShape()))
+    return Model(
+        stored.arch, params, stored.tokenizer, stored.heads, stored.framing, stored.generation, step, precision
+    )

@@ -11,7 +11,6 @@ from typing import Any
 
 from bertgpt import console, schema, storage
 from bertgpt.errors import UserError, require
-from bertgpt.model.arch import Filled, Head
 
 FORMAT = 1
 
@@ -41,11 +40,6 @@ class Run:
 
     def config(self) -> schema.Flat:
         return schema.flatten(self.record()["config"])
-
-    def shape(self) -> tuple[Filled, tuple[Head, ...]]:
-        """All that is needed to rebuild the model, without the config or the task's code."""
-        record = self.record()
-        return schema.build(Filled, record["arch"]), tuple(Head(**head) for head in record["heads"])
 
     def check_usable(self) -> None:
         """Refuses a directory that holds something other than a run."""
@@ -84,11 +78,10 @@ class Run:
 def find(name: str | os.PathLike[str]) -> tuple[Run, int | None]:
     """The run and the step that `RUN`, `RUN@last`, `RUN@best` or `RUN@8000` names. None is the last step."""
     name, which = os.fspath(name), "last"
-    require(not name.startswith("hf:"), f"{name}: Hugging Face checkpoints are not supported; name a run directory")
     if not storage.to_path(name).exists() and (parts := re.fullmatch(r"(.+)@([^/]*)", name)):
         name, which = parts.groups()
     run = Run(storage.to_path(name))
-    require(run.path.exists(), f"{name}: no such run directory")
+    require(run.path.exists(), f"{name}: no such directory (a model on the hub is written hf:NAME)")
     require(run.exists(), f"{name} is not a run directory: it has no run.json")
     require(which != "best", f"{name} is a pretraining run, which keeps no best checkpoint: use @last or @STEP")
     require(which == "last" or which.isdecimal(), f"{name}@{which}: after @ comes a step or 'last'")

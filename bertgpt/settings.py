@@ -41,7 +41,7 @@ class Data:
 class TokenizerSettings:
     kind: Literal["unigram"] = "unigram"
     vocab_size: int = 32768  # Special tokens included.
-    path: str | None = None  # A tokenizer or run directory to use instead of training one.
+    path: str | None = None  # A TOKENIZER to use instead of training one.
 
     def __post_init__(self) -> None:
         at_least(1, self, "tokenizer.", "vocab_size")
@@ -58,6 +58,7 @@ class Optim:
     eps: float = 1e-8
     momentum: float = 0.95  # Muon's.
     muon_rms: float = 0.2  # The size of Muon's update, as a multiple of `lr`. Adam's is about 0.2.
+    relative: bool = False  # Whether Adafactor scales each update by its parameter's RMS, as T5 did.
     schedule: Literal["constant", "linear", "cosine", "rsqrt", "wsd"] = "cosine"
     warmup: float = 100  # Steps, or a share of the run when below 1.
     decay: float = 0.2  # The length of `wsd`'s last phase, likewise.
@@ -118,7 +119,8 @@ class Settings:
     tokens: int | None = None  # If set, the run is as many steps as read this many corpus tokens.
     batch_size: int = 32  # Rows per optimizer step, over all devices.
     accumulate: int = 1  # Micro-batches per step. It changes memory use and no result.
-    seq_len: int = 128
+    seq_len: int = 128  # The row that the model reads, after any corruption.
+    target_len: int | None = None  # An encoder-decoder's decoder row. Follows the task.
     init: str | None = None  # A model whose architecture, parameters and tokenizer start this run.
     branch: str | None = None  # A RUN@STEP to continue, with its optimizer state and data position.
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # Of matrix products and activations.
@@ -137,7 +139,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         at_least(1, self, "", "steps tokens batch_size accumulate loss_chunk")
-        at_least(8, self, "", "seq_len")
+        at_least(8, self, "", "seq_len target_len")
         require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
         require(not (self.init and self.branch), "init and branch are both set: a run starts from one")
 

@@ -26,7 +26,7 @@ def get_config(size: str = "tiny") -> ConfigDict:
         token_types=2,
         output_transform=True,
         output_bias=True,
-        pooler=True,
+        pooler="tanh",
         residual_init="same",
     )
     config.task.update(nsp=True, dynamic=False)

@@ -20,7 +20,7 @@ def get_config(size: str = "tiny") -> ConfigDict:
         norm_eps=1e-5,
         gated=True,
         bias=False,
-        pooler=False,
+        pooler=None,
         dropout=0.0,
         residual_init="zero",
     )

@@ -12,7 +12,7 @@ import bertgpt
 def get_config(size: str = "tiny") -> ConfigDict:
     config = bertgpt.get_config(f"bert:{size}")
     config.task.update(nsp=False, dynamic=True)
-    config.model.update(token_types=1, position_offset=2, norm_eps=1e-5)
+    config.model.update(token_types=1, position_offset=2, norm_eps=1e-5, pooler=None)
     config.optim.beta2 = 0.98
     if size != "tiny":
         config.update(steps=500_000, batch_size=8192)

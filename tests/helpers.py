@@ -117,3 +117,17 @@ def wait_for(condition, process, seconds=300):
         assert process.poll() is None, process.communicate()
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+def padded(ids, mask, types=None):
+    """Rows as `transformers` takes them: with an attention mask."""
+    ids, mask = np.array(ids, np.int32), np.array(mask, np.int32)
+    return Tokens(ids, np.maximum(mask.cumsum(1) - 1, 0), mask, None if types is None else np.array(types, np.int32))
+
+
+def batch_of(model, inputs):
+    """The `Batch` for a dict of `transformers` inputs."""
+    tokens = [padded(inputs["input_ids"], inputs["attention_mask"], inputs.get("token_type_ids"))]
+    if "decoder_input_ids" in inputs:
+        tokens.append(padded(inputs["decoder_input_ids"], np.ones(inputs["decoder_input_ids"].shape)))
+    return Batch(**dict(zip(model.arch.stacks, tokens, strict=True)))

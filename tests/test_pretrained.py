@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import logits, random_model, rows
+from helpers import logits, make_job, random_model, rows
 
 import bertgpt
 from bertgpt.decode.sampling import Sampling, sample
@@ -11,7 +11,7 @@ PROMPTS = ["The", "", "The owl hoots at bokane. The dog barks at zu", "The frog"
 
 def untrained(recipe, tokenizer, **fields):
     module, params = random_model(recipe, **{"vocab_size": tokenizer.vocab_size, **fields})
-    return bertgpt.Model(module.arch, params, tokenizer, module.heads)
+    return bertgpt.Model(module.arch, params, tokenizer, module.heads, make_job(recipe, "").task.framing(tokenizer))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import bertgpt
 from bertgpt import console
 from bertgpt.errors import Diverged, Stopped, UserError, nearest, require
 
-COMMANDS = ("demo", "train", "info", "batch", "generate", "fill", "score")
+COMMANDS = ("demo", "train", "info", "batch", "generate", "fill", "score", "embed", "search", "export")
 
 
 class _Parser(argparse.ArgumentParser):

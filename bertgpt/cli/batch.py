@@ -35,6 +35,9 @@ def run(args: Namespace) -> None:
 def _describe(batch: "Batch", row: int, tokenizer: "Tokenizer") -> dict[str, Any]:
     ids = batch.last.ids[row].tolist()
     described: dict[str, Any] = {"inputs": tokenizer.decode(ids, specials=True), "targets": "", "input_ids": ids}
+    if batch.encoder and batch.decoder:
+        ids = batch.encoder.ids[row].tolist()
+        described |= {"inputs": tokenizer.decode(ids, specials=True), "input_ids": ids}
     for name, target in batch.targets.items():
         used = target.weights[row] > 0
         labels = target.labels[row][used].tolist()

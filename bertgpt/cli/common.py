@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from bertgpt.pretrained import Model
     from bertgpt.training.job import Job
 
-MODEL_HELP = "a run directory; RUN@8000 chooses a checkpoint"
+MODEL_HELP = "a run directory (RUN@8000 chooses a checkpoint), an export, a Hugging Face folder, or hf:NAME"
 
 
 def add_json(parser: ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def add_config(parser: ArgumentParser, required: bool = True) -> None:
     parser.add_argument(
         "--config",
         required=required,
-        help="a recipe (bert, roberta, gpt, modern_bert, modern_gpt) or FILE.py, with an optional :SIZE; "
+        help="a recipe (bert, roberta, gpt, t5, bart, modern_bert, modern_gpt) or FILE.py, with an optional :SIZE; "
         "or a run directory. Set any key with --config.KEY=VALUE",
     )
     parser.set_defaults(overrides={})

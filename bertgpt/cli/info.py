@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     require(bool(args.model) != bool(args.config), "give either MODEL or --config CONFIG")
     require(args.config or not args.overrides, "--config.KEY=VALUE needs --config")
-    from bertgpt import checkpoint, runs
+    from bertgpt import checkpoint, formats, runs
     from bertgpt.model import cost
     from bertgpt.model.transformer import Transformer
 
@@ -28,9 +28,14 @@ def run(args: Namespace) -> None:
     if args.config:
         job = common.job(args)
         model, flops = job.model, job.flops_per_token
+    elif not formats.is_run(args.model):
+        stored = formats.find_model(args.model)
+        model = Transformer(stored.arch, stored.heads)
+        predicted = stored.arch.token_head * (1 if stored.arch.decoder_layers else 0.15)
+        flops = cost.flops_per_token(model, stored.arch.context, predicted)
     else:
         run, step = runs.find(args.model)
-        model, flops = Transformer(*run.shape()), run.record()["flops_per_token"]
+        model, flops = Transformer(*formats.shape(run.record())[:2]), run.record()["flops_per_token"]
         unsaved = step is None and not checkpoint.steps(run.checkpoints)
         extra = {"step": None if unsaved else checkpoint.pick(run.checkpoints, step)}
     arch, parts = model.arch, cost.parameters(model)
@@ -53,7 +58,7 @@ def run(args: Namespace) -> None:
         **{name: value for name, value in extra.items() if value is not None},
     }
     title = (
-        f"{'decoder' if arch.decoder_layers else 'encoder'}: {arch.layers} layers, width {arch.width:,}, "
+        f"{'-'.join(arch.stacks)}: {arch.layers} layers, width {arch.width:,}, "
         f"{arch.heads} heads, vocabulary {arch.vocab_size:,}, context {arch.context:,}"
     )
     common.emit(args, info, [title, *(f"{name:26}{value:>20,}" for name, value in rows.items())])

@@ -31,7 +31,9 @@ class Text:
         self._cache = storage.to_path(data.cache) if data.cache else storage.default_cache()
 
     def tokenizer(self, settings: TokenizerSettings) -> Tokenizer:
-        key = storage.fingerprint([[self._keys[source] for source in self._train], dataclasses.asdict(settings)])
+        key = storage.fingerprint(
+            [tokenizers.TRAINER, [self._keys[source] for source in self._train], dataclasses.asdict(settings)]
+        )
         directory = self._cache / "tokenizers" / key
         if not tokenizers.exists(directory):
             documents = (text for source in self._train for side, text in source.split() if side == "train")

@@ -34,7 +34,9 @@ class Source:
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
         require(matches, f"{self.name}: no such file or folder, and no file matches it")
         files = dict.fromkeys(file for match in matches for file in _walk(match))
-        require(any(any(readers.documents(file, self.field, self.encoding)) for file in files), f"{self.name} holds no text")
+        require(
+            any(any(readers.documents(file, self.field, self.encoding)) for file in files), f"{self.name} holds no text"
+        )
         return list(files)
 
     @functools.cached_property
@@ -88,8 +90,8 @@ def _walk(path: Path) -> Iterator[Path]:
 
 
 def _digest(path: Path) -> str:
-    with readers.reading(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    with readers.reading(path):
+        return storage.digest(path)
 
 
 def _rank(document: str) -> float:

@@ -1,54 +1,143 @@
-"""From prompts to generated text."""
+"""From prompts to generated text: batching, stop strings and streaming."""
 
 import collections
+import dataclasses
+import math
+import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from bertgpt import console
+from bertgpt.batch import Batch, Tokens
 from bertgpt.data.packing import bucket, in_batches, pad_rows
-from bertgpt.decode.loop import Vocabulary, decode
+from bertgpt.decode import loop
 from bertgpt.decode.sampling import Sampling
-from bertgpt.errors import require
-from bertgpt.model.transformer import Params, Transformer
+from bertgpt.errors import nearest, require
+from bertgpt.framing import Framing, Generation
+from bertgpt.model.stack import Params
+from bertgpt.model.transformer import Transformer
 from bertgpt.tokenizers import Tokenizer
 
 
-def choose_sampling(temperature: float | None, top_k: int | None, top_p: float | None) -> Sampling | None:
-    """Greedy, unless one of the three asks for sampling."""
-    require(temperature is None or 0 <= temperature < np.inf, f"temperature must be 0 or more, not {temperature}")
-    require(top_k is None or top_k >= 0, f"top-k must be 0 (off) or more, not {top_k}")
-    require(top_p is None or 0 < top_p <= 1, f"top-p must be above 0 and at most 1, not {top_p}")
-    if temperature == 0 or (temperature, top_k, top_p) == (None, None, None):
-        return None
-    return Sampling(max(1e-6, float(temperature or 1)), min(top_k or 2**30, 2**30), float(top_p or 1))
+def settle(own: Generation, given: dict[str, Any]) -> Generation:
+    """A checkpoint's own settings, under the caller's. Asking for sampling turns its beams off, and the reverse."""
+    for name in given:
+        require(name in vars(own), f"generate has no option {name}: the nearest is {nearest(name, vars(own))}")
+    given = {name: value for name, value in given.items() if value is not None}
+    samples = given.get("temperature", 1 if given.keys() & {"top_k", "top_p"} else 0)
+    require(
+        not (samples and given.get("beams", 1) > 1), "beam search does not sample: drop beams, or the sampling flags"
+    )
+    implied = {"beams": 1, "temperature": own.temperature or 1.0} if samples else {}
+    found = dataclasses.replace(own, **({"temperature": 0.0} if given.get("beams", 1) > 1 else implied) | given)
+    for name in ("max_new_tokens", "min_new_tokens", "temperature", "top_k", "no_repeat_ngram"):
+        value = getattr(found, name)
+        require(0 <= value < math.inf, f"{name.replace('_', '-')} must be 0 or more, not {value}")
+    require(0 < found.top_p <= 1, f"top-p must be above 0 and at most 1, not {found.top_p}")
+    require(found.beams >= 1, f"beams must be at least 1, not {found.beams}")
+    require(0 < found.repetition_penalty < math.inf, "repetition-penalty must be above 0")
+    require(math.isfinite(found.length_penalty), "length-penalty must be a number")
+    return found
 
 
-def generate(
-    model: Transformer,
-    params: Params,
-    tokenizer: Tokenizer,
-    prompts: Sequence[list[int]],
-    max_new_tokens: int,
-    sampling: Sampling | None,
-    seed: int,
-) -> list[dict[str, Any]]:
-    require(max_new_tokens >= 0, f"max-new-tokens must be 0 or more, not {max_new_tokens}")
-    require(0 <= seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {seed}")
-    context, vocabulary = model.arch.context, Vocabulary(tokenizer.vocab_size, tokenizer.special.end)
-    limits = np.array([min(max_new_tokens, context + 1 - len(prompt)) for prompt in prompts], np.int32)
-    seeds, new = _seeds(prompts, seed), [[0]] * len(prompts)
-    for indices in in_batches([len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)]):
-        rows = pad_rows([prompts[index] for index in indices], tokenizer.special.pad, left=True)
-        slots = bucket(limits[indices].max())
-        found = decode(model, vocabulary, slots, params, rows, limits[indices], seeds[indices], sampling)
-        for index, ids in zip(indices, np.asarray(found), strict=True):
-            new[index] = ids[ids >= 0].tolist()
-    if cut := sum(len(ids) < max_new_tokens and ids[-1] != vocabulary.end for ids in new):
-        console.say(f"{cut} of {len(new)} stopped early, at the end of the model's context of {context} tokens.")
-    return [{"text": tokenizer.decode(ids), "ids": ids} for ids in new]
+@dataclass(frozen=True)
+class Generator:
+    model: Transformer
+    params: Params  # Unstacked.
+    tokenizer: Tokenizer
+    framing: Framing
+    settings: Generation
+    stop: Sequence[str]
+
+    def __call__(
+        self, prompts: Sequence[list[int]], seed: int, stream: Callable[[str], Any] | None
+    ) -> list[dict[str, Any]]:
+        require(0 <= seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {seed}")
+        require(all(self.stop), "a stop string must not be empty")
+        require(not stream or len(prompts) == 1, "only one text at a time can be streamed")
+        arch, wanted = self.model.arch, self.settings.max_new_tokens
+        used = [1 if arch.encoder_layers else len(prompt) for prompt in prompts]
+        limits = np.array([min(wanted, arch.context + 1 - length) for length in used], np.int32)
+        seeds, results = _seeds(prompts, seed), [{"text": "", "ids": []}] * len(prompts)
+        lengths = [(len(prompt) + limit) * self.settings.beams for prompt, limit in zip(prompts, limits, strict=True)]
+        cut = set()
+        for indices in in_batches(lengths) if wanted else ():
+            group = [prompts[index] for index in indices]
+            for index, prompt, ids in zip(
+                indices, group, self._run(group, limits[indices], seeds[indices], stream), strict=True
+            ):
+                results[index] = self._result(prompt, ids)
+                cut |= (
+                    {index}
+                    if len(results[index]["ids"]) == limits[index] < wanted and ids[-1] not in self.framing.ends
+                    else set()
+                )
+        if cut:
+            console.say(
+                f"{len(cut)} of {len(prompts)} stopped early, at the end of the model's context of {arch.context} tokens."
+            )
+        return results
+
+    def _run(self, prompts: list[list[int]], limits: np.ndarray, seeds: np.ndarray, stream: Any) -> list[list[int]]:
+        settings, pad = self.settings, self.tokenizer.special.pad
+        if self.model.arch.encoder_layers:
+            ones = np.ones((len(prompts), 1), np.int32)
+            batch = Batch(pad_rows(prompts, pad), Tokens(ones * (self.framing.decoder_start or 0), ones * 0, ones))
+        else:
+            batch = Batch(decoder=pad_rows(prompts, pad, left=True))
+        sampling = Sampling(
+            max(1e-6, float(settings.temperature)), min(settings.top_k or 2**30, 2**30), float(settings.top_p)
+        )
+        request: Any = jax.device_put(loop.Request(batch, limits, seeds, sampling if settings.temperature else None))
+        # What the request carries is left out of the plan, so that new values compile nothing.
+        rules = dataclasses.replace(settings, max_new_tokens=0, temperature=0, top_k=0, top_p=1)
+        plan = loop.Plan(self.model, rules, self.tokenizer.vocab_size, self.framing.ends, bucket(limits.max()))
+
+        # The loop comes back to the host only if someone is watching the text. Beams have none until the end.
+        stride = plan.slots if settings.beams > 1 or not (stream or self.stop) else 1 if stream else 4
+        state, shown = loop.begin(plan, self.params, request), ""
+        while True:
+            new = [ids[ids >= 0].tolist() for ids in np.array(state.found_BT)[:, batch.last.ids.shape[1] :]]
+            stopped = [bool(self.stop) and self._stops(self._text(*pair)) for pair in zip(prompts, new, strict=True)]
+            finished = (np.array(state.done_B) | stopped).all() if settings.beams == 1 else bool(state.done_B.all())
+            if stream and (finished or settings.beams == 1):
+                text = self._result(prompts[0], new[0])["text"]
+                text = text if finished else self._settled(text)
+                if len(text) > len(shown):
+                    stream(text[len(shown) :])
+                    shown = text
+            if finished:
+                return new
+            state = loop.proceed(plan, self.params, request, state, int(state.length) + stride)
+
+    def _text(self, prompt: list[int], ids: list[int]) -> str:
+        """Some tokenizers drop a text's first space, so a continuation is decoded after the end of its prompt."""
+        before = [] if self.model.arch.encoder_layers else prompt[-8:]
+        whole = self.tokenizer.decode(before + ids)
+        return whole[len(os.path.commonprefix([whole, self.tokenizer.decode(before)])) :]
+
+    def _stops(self, text: str) -> bool:
+        return any(stop in text for stop in self.stop)
+
+    def _result(self, prompt: list[int], ids: list[int]) -> dict[str, Any]:
+        """`ids` go up to the token that completes a stop string, and `text` ends before that string."""
+        text = self._text(prompt, ids)
+        if self._stops(text):
+            ids = next(ids[:count] for count in range(len(ids) + 1) if self._stops(self._text(prompt, ids[:count])))
+            text = self._text(prompt, ids)
+            text = text[: min(text.index(stop) for stop in self.stop if stop in text)]
+        return {"text": text, "ids": ids}
+
+    def _settled(self, text: str) -> str:
+        """Without what the next token may change: part of a character, or the start of a stop string."""
+        text = text.rstrip("\ufffd")
+        held = [size for stop in self.stop for size in range(1, len(stop)) if text.endswith(stop[:size])]
+        return text[: len(text) - max(held, default=0)]
 
 
 def _seeds(prompts: Sequence[list[int]], seed: int) -> np.ndarray:

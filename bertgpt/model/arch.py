@@ -17,7 +17,7 @@ class Arch:
     width: int = 128
     encoder_layers: int = 0
     decoder_layers: int = 0
-    causal: bool | None = None  # Whether tokens see only the past. Follows the stack: decoders do.
+    causal: bool | None = None  # Whether the last stack sees only the past. Unless set, decoders do.
     vocab_size: int | None = None  # Embedding rows. Follows the tokenizer, and may exceed it.
     context: int | None = None  # The longest input. Follows `seq_len`.
 
@@ -37,16 +37,21 @@ class Arch:
     norm_eps: float = 1e-5
     embedding_norm: bool = False  # With pre-norm, this stands in for the first attention's norm.
 
-    positions: Literal["learned", "rotary", "none"] = "learned"
+    positions: Literal["learned", "rotary", "buckets", "none"] = "learned"
     position_offset: int = 0  # Unused leading rows of the learned table.
     rotary_bases: tuple[float, ...] = (10_000.0,)  # Repeats over layers.
+    buckets: int = 32  # T5's: a learned bias on attention for each head and bucket of distances.
+    bucket_reach: int = 128  # Distances from here on share the last bucket.
+    scale_embedding: bool = False  # Multiply token embeddings by sqrt(width).
     token_types: int = 0  # Rows of BERT's segment embedding.
 
     bias: bool = True  # In projections and LayerNorm.
     tied: bool = True  # Whether the embedding is also the output matrix.
     output_transform: bool = False  # A projection, activation and norm before the output matrix.
+    scale_output: bool = False  # Divide the vectors that meet the output matrix by sqrt(width).
     output_bias: bool = False
-    pooler: bool = False  # A tanh layer before heads that judge a whole row.
+    token_head: bool = True  # Whether it predicts tokens at all. A fine-tuned checkpoint may not.
+    pooler: Literal["tanh", "relu"] | None = None  # A layer before heads that judge a whole row.
 
     dropout: float = 0.0  # On embeddings and on each sublayer's output.
     attention_dropout: float = 0.0  # Fused kernels lack it.
@@ -63,6 +68,7 @@ class Arch:
             require(getattr(self, name) >= 0, f"model.{name} must not be negative")
         for name in ("dropout", "attention_dropout"):
             require(0 <= getattr(self, name) < 1, f"model.{name} must be at least 0 and below 1")
+        require(4 <= self.buckets < 2 * self.bucket_reach, "model.buckets must be from 4 to twice model.bucket_reach")
         require(min(self.windows, default=-1) >= 0, "model.windows must list sizes of 0 or more")
         require(min(self.rotary_bases, default=0) > 0, "model.rotary_bases must list positive numbers")
         require(
@@ -93,6 +99,14 @@ class Arch:
         fields: dict[str, Any] = dataclasses.asdict(self)
         return Filled(**fields | {name: value for name, value in followers.items() if fields[name] is None})
 
+    def each_layer(self, pattern: tuple[Any, ...]) -> list[Any]:
+        """A repeating pattern, written out for the deeper stack."""
+        return [pattern[layer % len(pattern)] for layer in range(max(self.encoder_layers, self.decoder_layers))]
+
+    @property
+    def stacks(self) -> tuple[str, ...]:
+        return ("encoder",) * (self.encoder_layers > 0) + ("decoder",) * (self.decoder_layers > 0)
+
     @property
     def layers(self) -> int:
         return self.encoder_layers + self.decoder_layers
@@ -117,7 +131,13 @@ class Head:
 
     name: str
     classes: int
-    pooled: bool = True  # Whether it goes through the pooler, if the architecture has one.
+    pooling: Literal["first", "last", "mean", "token"] = "first"  # Where it reads a row that has no target.
+    through: Literal["pooler", "transform", "none"] = "none"  # The layer before it, if the `Arch` has that.
+    bias: bool = True
+    labels: tuple[str, ...] = ()
+
+
+NEXT_SENTENCE = Head("next_sentence", 2, through="pooler")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Multi-head attention: projections, rotary positions and the decoding cache."""
+"""Multi-head attention: projections, rotary positions and the decoding caches."""
 
 import functools
 
@@ -10,55 +10,61 @@ from jax import Array
 from bertgpt.model.arch import Compute, Filled
 from bertgpt.model.kernels import KERNELS
 from bertgpt.model.layers import Dense, Norm
-from bertgpt.model.view import Cache, View
+from bertgpt.model.positions import rotate
+from bertgpt.model.view import View
 
-
-def rotate(x_BLHK: Array, positions_BL: Array, base: Array) -> Array:
-    """Rotary positions (Su et al. 2021), pairing dimension i with i + K/2."""
-    half = x_BLHK.shape[-1] // 2
-    angles = positions_BL[:, :, None, None] / base ** (jnp.arange(half) / half)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    a, b = jnp.split(x_BLHK.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x_BLHK.dtype)
+KeysAndValues = tuple[Array, Array]  # Each [B, kv_heads, S, K].
 
 
 class Attention(nn.Module):
     arch: Filled
     compute: Compute
+    cross: bool = False  # Whether keys and values come from the encoder.
 
     @nn.compact
     def __call__(self, x_BLD: Array, view: View) -> Array:
         arch = self.arch
-
-        def project(name: str, heads: int) -> Array:
-            y = Dense(arch, heads * arch.head_size, ("embed", "heads"), name=name)(x_BLD)
-            y = nn.with_logical_constraint(y, ("batch", None, "heads"))
-            y_BLHK = y.reshape(*y.shape[:2], heads, arch.head_size)
-            if name != "value" and arch.qk_norm:
-                y_BLHK = Norm(arch, name=f"{name}_norm")(y_BLHK)
-            if name != "value" and arch.positions == "rotary":
-                y_BLHK = rotate(y_BLHK, view.positions_BL, view.pick(arch.rotary_bases))
-            return y_BLHK.swapaxes(1, 2)
-
-        q, k, v = project("query", arch.heads), project("key", arch.kv_heads), project("value", arch.kv_heads)
-        if self.is_mutable_collection("cache") and not self.is_initializing():
-            k, v = self.remember(Cache(k, v), view)
+        decoding = self.is_mutable_collection("cache") and not self.is_initializing()
+        q = self.project("query", x_BLD, view)
+        windows: tuple[int, ...]
+        if view.memory and self.cross:
+            read = functools.partial(self.keys_and_values, view.memory.x_BSD, view)
+            k, v = self.variable("memory", "encoder", read).value if decoding else read()
+            view, windows = view.across(), (0,)
+        else:
+            new, windows = self.keys_and_values(x_BLD, view), arch.windows
+            k, v = self.remember(new, view) if decoding else new
 
         kernel = functools.partial(
             KERNELS[self.compute.kernel], view=view, scale=arch.attention_scale, rate=arch.attention_dropout
         )
-        kinds = [functools.partial(kernel, window=window) for window in arch.windows]
+        kinds = [functools.partial(kernel, window=window) for window in windows]
         kind = view.layer % len(kinds)
         out_BHLK = kinds[kind](q, k, v) if isinstance(kind, int) else jax.lax.switch(kind, kinds, q, k, v)
         out = out_BHLK.swapaxes(1, 2).reshape(*x_BLD.shape[:2], -1)
         return Dense(arch, arch.width, ("heads", "embed"), residual=True, name="out")(out)
 
-    def remember(self, new: Cache, view: View) -> Cache:
+    def project(self, name: str, x_BLD: Array, view: View) -> Array:
+        arch, heads = self.arch, self.arch.heads if name == "query" else self.arch.kv_heads
+        # Where scores are not scaled (T5), the queries start that much smaller.
+        gain = arch.head_size**-0.5 / arch.attention_scale if name == "query" else 1.0
+        y = Dense(arch, heads * arch.head_size, ("embed", "heads"), gain=gain, name=name)(x_BLD)
+        y_BLHK = nn.with_logical_constraint(y, ("batch", None, "heads")).reshape(*y.shape[:2], heads, -1)
+        if name != "value" and arch.qk_norm:
+            y_BLHK = Norm(arch, name=f"{name}_norm")(y_BLHK)
+        if name != "value" and arch.positions == "rotary" and not self.cross:
+            y_BLHK = rotate(y_BLHK, view.positions_BL, view.pick(arch.rotary_bases))
+        return y_BLHK.swapaxes(1, 2)
+
+    def keys_and_values(self, x_BSD: Array, view: View) -> KeysAndValues:
+        return self.project("key", x_BSD, view), self.project("value", x_BSD, view)
+
+    def remember(self, new: KeysAndValues, view: View) -> KeysAndValues:
         """Writes keys and values at `view.offset`, and returns all that the cache holds."""
-        assert view.segments_BL is not None
-        B, G, _, K = new.keys.shape
-        empty = jnp.zeros((B, G, view.segments_BL.shape[1], K), new.keys.dtype)
-        cache = self.variable("cache", "past", lambda: Cache(empty, empty))
+        assert view.key_segments_BS is not None
+        B, G, _, K = new[0].shape
+        empty = jnp.zeros((B, G, view.key_segments_BS.shape[1], K), new[0].dtype)
+        cache = self.variable("cache", "past", lambda: (empty, empty))
         write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=view.offset, axis=2)
         cache.value = jax.tree.map(write, cache.value, new)
         return cache.value

@@ -28,7 +28,7 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
-    """Self-attention, then an MLP."""
+    """Self-attention, cross-attention if there is an encoder to read, then an MLP."""
 
     arch: Filled
     compute: Compute
@@ -36,6 +36,8 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x_BLD: Array, view: View) -> Array:
         x_BLD = self.residual(Attention(self.arch, self.compute, name="self"), x_BLD, view, site=1)
+        if view.memory:
+            x_BLD = self.residual(Attention(self.arch, self.compute, cross=True, name="cross"), x_BLD, view, site=3)
         return self.residual(Mlp(self.arch, name="mlp"), x_BLD, view, site=2)
 
     def residual(self, sublayer: nn.Module, x_BLD: Array, view: View, site: int) -> Array:

@@ -15,7 +15,7 @@ def _sizes(model: Transformer) -> dict[tuple[str, ...], int]:
 
 
 def _part(path: tuple[str, ...]) -> str:
-    if path[-1] in ("embedding", "positions", "types", "table") or path == ("output", "bias"):
+    if path[-1] in ("embedding", "positions", "buckets", "types", "table") or path == ("output", "bias"):
         return "embeddings"
     if path[0] not in ("encoder", "decoder"):
         return "heads"
@@ -38,18 +38,24 @@ def parameters_per_layer(model: Transformer) -> int:
     return sum(size for path, size in _sizes(model).items() if "layers" in path) // model.arch.layers
 
 
-def flops_per_token(model: Transformer, seq_len: int, predicted: float) -> float:
-    """Training FLOPs per position of a row: matrix products only, forward and backward, recomputation left out.
+def flops_per_token(model: Transformer, seq_len: int, predicted: float, target_len: int | None = None) -> float:
+    """Training FLOPs per position of a `seq_len` row: matrix products, forward and backward, without recomputation.
 
-    `predicted` is the share of positions whose logits are computed.
+    `predicted` is the share of the last stack's positions whose logits are computed.
     """
     arch = model.arch
+    lengths = dict.fromkeys(arch.stacks, seq_len) | {arch.stacks[-1]: target_len or seq_len}
     kernels = {path: size for path, size in _sizes(model).items() if path[-1] == "kernel"}
-    body = sum(size for path, size in kernels.items() if "layers" in path)
-    output = arch.vocab_size * arch.width + kernels.get(("output", "transform", "kernel"), 0)
-    attention = 0.0
-    for layer in range(arch.layers):
-        reach = min(arch.windows[layer % len(arch.windows)] or seq_len, seq_len)
-        keys_on_one_side = reach - reach**2 / (2 * seq_len)  # seq_len / 2 with no window.
-        attention += 2 * arch.heads * arch.head_size * keys_on_one_side * (1 if arch.causal else 2)
-    return 6 * (body + attention + predicted * output)
+    output = arch.vocab_size * arch.width + kernels.get(("transform", "dense", "kernel"), 0)
+    total = predicted * output * lengths[arch.stacks[-1]]
+    for path, size in kernels.items():
+        if "layers" in path:
+            total += size * (seq_len if path[2:4] in (("cross", "key"), ("cross", "value")) else lengths[path[0]])
+    for stack, length in lengths.items():
+        for layer in range(getattr(arch, f"{stack}_layers")):
+            reach = min(arch.windows[layer % len(arch.windows)] or length, length)
+            keys = reach - reach**2 / (2 * length)  # On one side: length / 2 with no window.
+            keys *= 1 if arch.causal and stack == arch.stacks[-1] else 2
+            keys += seq_len if stack != arch.stacks[0] else 0
+            total += 2 * arch.heads * arch.head_size * keys * length
+    return 6 * total / seq_len

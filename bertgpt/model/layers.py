@@ -18,6 +18,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
     "silu": jax.nn.silu,
+    "tanh": jnp.tanh,
 }
 
 
@@ -44,11 +45,12 @@ class Dense(nn.Module):
     axes: tuple[str, str]
     residual: bool = False  # Whether it writes to the residual stream.
     bias: bool | None = None
+    gain: float = 1.0  # On the size of the first weights.
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         arch, fan_in = self.arch, x.shape[-1]
-        std = fan_in**-0.5 if arch.init_std is None else arch.init_std
+        std = self.gain * (fan_in**-0.5 if arch.init_std is None else arch.init_std)
         if self.residual:
             std *= {"same": 1, "scaled": (2 * arch.layers) ** -0.5, "zero": 0}[arch.residual_init]
         kernel = normal(self, "kernel", std, **{self.axes[0]: fan_in, self.axes[1]: self.features})

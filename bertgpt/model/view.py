@@ -1,38 +1,72 @@
 """What a layer needs to know besides its input."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import flax.struct
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from bertgpt.model.layers import fold_in
 
 
+class Memory(NamedTuple):
+    """The encoder's output, for the decoder to read."""
+
+    x_BSD: Array | None
+    """None while decoding, once its keys and values are cached."""
+    segments_BS: Array | None
+
+
 @flax.struct.dataclass
 class View:
+    """L counts queries and S keys. They differ while decoding, and in cross-attention."""
+
     positions_BL: Array
     segments_BL: Array | None
-    """Of the keys: while decoding, it spans the cache."""
+    key_segments_BS: Array | None
     causal: bool = flax.struct.field(pytree_node=False)
     keys_B: Array | None = None
     """For dropout, which None turns off."""
-    layer: int | Array = 0
-    """A Python int when layers are unrolled, and traced when they are scanned."""
     offset: int | Array = 0
     """While decoding, the cache slot of the first query."""
+    bias_HLS: Array | None = None
+    memory: Memory | None = None
+    layer: int | Array = 0
+    """A Python int when layers are unrolled, and traced when they are scanned."""
 
     def at(self, layer: int | Array) -> "View":
-        return self.replace(layer=layer, keys_B=fold_in(self.keys_B, layer))  # type: ignore[attr-defined]
+        return dataclasses.replace(self, layer=layer, keys_B=fold_in(self.keys_B, layer))
+
+    def across(self) -> "View":
+        """For cross-attention: each segment reads the encoder's segment of the same number."""
+        assert self.memory is not None
+        changes = {"causal": False, "offset": 0, "bias_HLS": None, "keys_B": fold_in(self.keys_B, 4)}
+        return dataclasses.replace(self, key_segments_BS=self.memory.segments_BS, **changes)
 
     def pick(self, pattern: Sequence[float]) -> Array:
         """This layer's entry in a pattern that repeats over the layers."""
         return jnp.asarray(pattern)[self.layer % len(pattern) if len(pattern) > 1 else 0]
 
+    def distances(self, queries: int, keys: int) -> Array:
+        """`[L, S]`: how far each key lies behind each query."""
+        return (self.offset + jnp.arange(queries))[:, None] - jnp.arange(keys)
 
-class Cache(NamedTuple):
-    """One layer's past keys and values, each `[B, kv_heads, slots, K]`."""
+    def visible(self, window: int, queries: int, keys: int) -> Array:
+        """`[B or 1, L, S]`: which keys each query sees."""
+        distance = self.distances(queries, keys)[None]
+        mask = distance >= 0 if self.causal else jnp.ones_like(distance, bool)
+        if window:
+            mask &= jnp.abs(distance) < window
+        if self.key_segments_BS is not None:
+            mask &= self.key_segments_BS[:, None] == (1 if self.segments_BL is None else self.segments_BL[..., None])
+        return mask
 
-    keys: Array
-    values: Array
+
+def self_view(positions_BL: Array, segments_BS: Array | None, causal: bool, offset: int | Array = 0) -> View:
+    """While decoding, `segments_BS` spans the cache, and the queries are those from `offset` on."""
+    L = positions_BL.shape[1]
+    own = None if segments_BS is None else jax.lax.dynamic_slice_in_dim(segments_BS, offset, L, axis=1)
+    return View(positions_BL, own, segments_BS, causal, offset=offset)

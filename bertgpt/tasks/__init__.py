@@ -6,12 +6,14 @@ from pathlib import Path
 from bertgpt import storage, usercode
 from bertgpt.errors import require
 from bertgpt.tasks.causal import Causal
+from bertgpt.tasks.denoise import Denoise
 from bertgpt.tasks.masked import Masked
+from bertgpt.tasks.span import Span
 from bertgpt.tasks.task import Layout, Task
 
 __all__ = ["Layout", "Task", "file_of", "find"]
 
-BUILT_IN: dict[str, type[Task]] = {"causal": Causal, "masked": Masked}
+BUILT_IN: dict[str, type[Task]] = {"causal": Causal, "masked": Masked, "span": Span, "denoise": Denoise}
 
 
 def file_of(name: str) -> Path | None:

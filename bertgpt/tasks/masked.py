@@ -6,12 +6,13 @@ import numpy as np
 
 from bertgpt.batch import Batch, Target, Tokens
 from bertgpt.data.keyed import mix, uniform
-from bertgpt.data.packing import pack
 from bertgpt.data.windows import Windows
 from bertgpt.errors import require
-from bertgpt.model.arch import Head
+from bertgpt.framing import Framing
+from bertgpt.model.arch import NEXT_SENTENCE, Head
 from bertgpt.tasks.pairs import sentence_pairs
 from bertgpt.tasks.task import Layout, Task
+from bertgpt.tasks.wrapping import wrap, wrapped_window
 from bertgpt.tokenizers import Tokenizer
 
 
@@ -23,21 +24,22 @@ class Masked(Task):
     whole_word: bool = False  # Choose all of a word's tokens or none.
     nsp: bool = False  # Each row is a pair of spans, and the model also says whether they are adjacent.
 
-    stack = "encoder"
+    stacks = ("encoder",)
+    needs = ("mask",)
 
     def __post_init__(self) -> None:
         require(0 < self.mask_rate <= 1, f"task.mask_rate must be above 0 and at most 1, not {self.mask_rate}")
         is_mix = len(self.mix) == 3 and min(self.mix) >= 0 < sum(self.mix)
         require(is_mix, "task.mix must be three shares (mask, random, keep), as in 0.8,0.1,0.1")
 
-    def window(self, seq_len: int, document_length: float) -> int:
-        if self.nsp:
-            return seq_len - 3
-        # Each document after the first adds a start token, so leave room for the usual number of them.
-        return seq_len - 2 - round((seq_len - 2) / (document_length + 1))
+    def window(self, layout: Layout, document_length: float) -> int:
+        return layout.seq_len - 3 if self.nsp else wrapped_window(layout.seq_len, document_length)
+
+    def framing(self, tokenizer: Tokenizer) -> Framing:
+        return Framing((tokenizer.special.start,), (tokenizer.special.separator,))
 
     def heads(self) -> tuple[Head, ...]:
-        return (Head("next_sentence", 2),) if self.nsp else ()
+        return (NEXT_SENTENCE,) if self.nsp else ()
 
     def predicted(self, seq_len: int) -> float:
         return int(self._count(np.array(seq_len))) / seq_len
@@ -51,7 +53,7 @@ class Masked(Task):
         if self.nsp:
             tokens, targets["next_sentence"] = sentence_pairs(windows, layout, mix(keys, 0))
         else:
-            tokens = _wrap(windows, layout)
+            tokens = wrap(windows, layout, layout.tokenizer.special.separator)
         ids, targets["tokens"] = self._corrupt(tokens, layout.tokenizer, keys)
         return Batch(encoder=tokens._replace(ids=ids), targets=targets)
 
@@ -72,23 +74,6 @@ class Masked(Task):
         shown = np.select([draw < self.mix[0], draw < sum(self.mix[:2])], [tokenizer.special.mask, random], labels)
         np.put_along_axis(ids, at, np.where(used, shown, labels), 1)
         return ids, Target(at.astype(np.int32), labels, used.astype(np.float32))
-
-
-def _wrap(windows: Windows, layout: Layout) -> Tokens:
-    """`start, piece, separator` for each piece of a document in the window. What does not fit is trimmed."""
-    special, ids, L = layout.tokenizer.special, windows.ids_BW, layout.seq_len
-    is_text = windows.real_BW & (ids != special.end)
-    opens = is_text & np.pad(~is_text[:, :-1], [(0, 0), (1, 0)], constant_values=True)
-    places = np.cumsum(is_text + 2 * opens, axis=1) - 2
-    is_text &= places < L - 1
-    rows = np.broadcast_to(np.arange(len(ids))[:, None], ids.shape)
-
-    wrapped = np.full((len(ids), L), special.separator)
-    wrapped[rows[is_text], places[is_text]] = ids[is_text]
-    starts = np.zeros(wrapped.shape, bool)
-    starts[rows[opens & is_text], places[opens & is_text] - 1] = True
-    real = np.arange(L) < np.where(is_text, places + 2, 0).max(1)[:, None]
-    return pack(np.where(starts, special.start, wrapped), starts, real, special.pad, layout.isolate)
 
 
 def _choose(is_text: np.ndarray, starts: np.ndarray, counts_B: np.ndarray, draws: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from jax import Array
 
 from bertgpt.batch import Batch
 from bertgpt.data.windows import Windows
+from bertgpt.framing import Framing
 from bertgpt.model.arch import Head
 from bertgpt.model.transformer import Transformer
 from bertgpt.tokenizers import Tokenizer
@@ -17,6 +18,7 @@ class Layout(NamedTuple):
 
     tokenizer: Tokenizer
     seq_len: int
+    target_len: int  # The length of the rows that targets point into.
     isolate: bool = True
 
 
@@ -24,14 +26,24 @@ class Layout(NamedTuple):
 class Task:
     """Subclass this as a frozen dataclass. Its fields become the `task.*` config keys."""
 
-    stack: ClassVar[str] = "decoder"
-    """The stack that reads its rows: "encoder" or "decoder"."""
+    stacks: ClassVar[tuple[str, ...]] = ("decoder",)
+    """Those that its batches have rows for: "encoder", "decoder" or both."""
+    needs: ClassVar[tuple[str, ...]] = ()
+    """The roles "mask" and "sentinels", if it uses them. They are added to a tokenizer that lacks them."""
     scores_all_text: ClassVar[bool] = False
     """Whether each token is predicted once, which gives bits per byte a meaning."""
 
-    def window(self, seq_len: int, document_length: float) -> int:
+    def window(self, layout: Layout, document_length: float) -> int:
         """How many corpus tokens make a row, for a source whose documents have this mean length."""
+        return layout.seq_len
+
+    def target_len(self, seq_len: int) -> int:
+        """The decoder's row, for a task with both stacks and a config that does not set it."""
         return seq_len
+
+    def framing(self, tokenizer: Tokenizer) -> Framing:
+        """How text is presented to the trained model. It is stored, so loading needs no task."""
+        return Framing(prefix=(tokenizer.special.start,), ends=(tokenizer.special.end,))
 
     def batch(self, windows: Windows, layout: Layout) -> Batch:
         """One row for each window, in NumPy arrays whose shapes are the same at every step.

@@ -1,18 +1,20 @@
 """Trains and loads tokenizers."""
 
 import heapq
+import json
 import random
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from bertgpt import storage
-from bertgpt.errors import UserError, require
+from bertgpt.errors import require
 from bertgpt.settings import TokenizerSettings
-from bertgpt.tokenizers import sentencepiece
+from bertgpt.tokenizers import huggingface, sentencepiece
 from bertgpt.tokenizers.tokenizer import FORMAT, RECORD, Tokenizer
 
 __all__ = ["Tokenizer", "exists", "load", "train"]
 
+TRAINER = 1  # Part of the cache key. Raise it when the same text would give another tokenizer.
 _PASSAGE = 2000  # Characters.
 
 
@@ -23,10 +25,12 @@ def exists(directory: Path) -> bool:
 def load(directory: Path) -> Tokenizer:
     require(exists(directory), f"{directory} holds no tokenizer")
     record = storage.read_record(directory / RECORD, FORMAT)
-    path = directory / sentencepiece.FILE
-    if not path.is_file() or storage.fingerprint(model := path.read_bytes()) != record.get("fingerprint"):
-        raise UserError(f"{path} is missing or damaged")
-    return sentencepiece.SentencePiece(model)
+    files = {name: (directory / name).read_bytes() for name in record["files"] if (directory / name).is_file()}
+    intact = storage.fingerprint(b"".join(files.values())) == record["fingerprint"]
+    require(intact, f"the tokenizer in {directory} is damaged: {' or '.join(record['files'])} has changed")
+    if record["kind"] == huggingface.HuggingFace.kind:
+        return huggingface.HuggingFace(files[huggingface.FILE].decode(), json.loads(files[huggingface.ROLES]))
+    return sentencepiece.SentencePiece(files[sentencepiece.FILE])
 
 
 def train(documents: Iterable[str], settings: TokenizerSettings) -> Tokenizer:

@@ -8,20 +8,25 @@ from concurrent.futures import Future
 
 import numpy as np
 import sentencepiece
+import tokenizers
+from sentencepiece import sentencepiece_model_pb2
 
 from bertgpt.errors import UserError, require
-from bertgpt.tokenizers.tokenizer import Special, Tokenizer
+from bertgpt.tokenizers.tokenizer import SENTINELS, Special, Tokenizer
 
 FILE = "sentencepiece.model"
-SENTINELS = [f"<extra_id_{index}>" for index in range(100)]
 RESERVED = 6 + len(SENTINELS) + 256  # Pad, unknown, start, end, separator and mask; sentinels; bytes.
 
 # SentencePiece would read U+2581 as a space and refuses lone surrogates, so these are spelt in bytes.
 _AS_BYTES = re.compile("([\u2581\ud800-\udfff])")
+_SPELT = re.compile(
+    r" ?(<mask>|<extra_id_(?:0|[1-9]\d?)>)|(<s>|</s>|<sep>|<pad>)"
+)  # A gap includes the space before it.
 
 
 class SentencePiece(Tokenizer):
     kind = "unigram"
+    lossless = True
 
     def __init__(self, model: bytes) -> None:
         self._model = model
@@ -46,6 +51,28 @@ class SentencePiece(Tokenizer):
             return self._byte_ids[list(part.encode(errors="surrogatepass"))] if index % 2 else next(plain)
 
         return [np.concatenate([ids(*part) for part in enumerate(parts)], dtype=np.int32) for parts in split]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        parts = _SPELT.split(text)
+        encoded = (
+            self._processor.piece_to_id([part]) if n % 3 else self.encode(part) for n, part in enumerate(parts) if part
+        )
+        return [token for ids in encoded for token in ids]
+
+    def as_json(self) -> str:
+        # With real spaces in its pieces, it spells U+2581 in bytes as we do.
+        names = [self.spelling(token).replace("\u2581", " ") for token in range(self.vocab_size)]
+        scored = [(name, self._processor.get_score(token)) for token, name in enumerate(names)]
+        backend = tokenizers.Tokenizer(tokenizers.models.Unigram(scored, self._processor.unk_id(), byte_fallback=True))
+        # Text that spells a byte piece would match it. No piece joins a digit to a letter, so cut between them.
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex("(?<=<0)x"), "merged_with_next")
+        backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+        gaps = ("<mask>", *SENTINELS)
+        specials = [name for name, piece in zip(names, self.pieces, strict=True) if not piece]
+        backend.add_special_tokens(
+            [tokenizers.AddedToken(name, lstrip=name in gaps, normalized=False) for name in specials]
+        )
+        return backend.to_str()
 
     def spelling(self, token: int) -> str:
         return self._processor.id_to_piece(int(token))
@@ -94,13 +121,19 @@ def _train(passages: list[str], vocab_size: int) -> bytes:
         add_dummy_prefix=False,
         remove_extra_whitespaces=False,
         allow_whitespace_only_pieces=True,
-        pad_id=0,
-        unk_id=1,
-        bos_id=2,
-        eos_id=3,
+        # RoBERTa's ids: in `transformers`, its positions count on from the pad token's.
+        bos_id=0,
+        pad_id=1,
+        eos_id=2,
+        unk_id=3,
         control_symbols=["<sep>", "<mask>", *SENTINELS],  # Unlike user symbols, text cannot produce these.
         max_sentence_length=max(4 * max(map(len, passages)), 4192),  # Longer ones are dropped in silence.
         num_threads=8,  # The result depends on this, so it does not follow the machine.
         minloglevel=2,
     )
-    return model.getvalue()
+    # "000" scores the same as 0+00 and as 00+0, so rounding errors would choose, and differently in each library.
+    # Sums of multiples of 1/32 are exact.
+    proto = sentencepiece_model_pb2.ModelProto.FromString(model.getvalue())  # type: ignore[attr-defined]
+    for piece in proto.pieces:
+        piece.score = round(piece.score * 32) / 32
+    return proto.SerializeToString()

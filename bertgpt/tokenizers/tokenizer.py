@@ -13,24 +13,26 @@ from bertgpt import storage
 
 FORMAT = 1
 RECORD = "bertgpt-tokenizer.json"
+SENTINELS = [f"<extra_id_{index}>" for index in range(100)]
 
 _WORD = r"[^\W_\u3040-\u30ff\u3400-\u9fff]"  # Kana and Han have no spaces, so each piece counts as a word.
 _SENTENCE_END = re.compile("[.!?\u3002\uff01\uff1f][\"')\\]\u2019\u201d]*\\s*$|\n\n$")
 
 
 class Special(NamedTuple):
-    """Ids by role. No text encodes to one of them."""
+    """Ids by role. No text encodes to one of them. In an imported tokenizer, one id may have several roles."""
 
     pad: int
     start: int
     end: int
     separator: int
-    mask: int
+    mask: int  # -1 if there is none.
     sentinels: tuple[int, ...]
 
 
 class Tokenizer(abc.ABC):
     kind: str
+    lossless: bool
     special: Special
     pieces: list[bytes]
     """The UTF-8 text of each id. It is empty for special tokens."""
@@ -40,12 +42,24 @@ class Tokenizer(abc.ABC):
         """The ids of each text, with no special token added."""
 
     @abc.abstractmethod
+    def encode_prompt(self, text: str) -> list[int]:
+        """Like `encode`, but the spelling of a special token is that token."""
+
+    @abc.abstractmethod
+    def as_json(self) -> str:
+        """The same tokenizer in the `tokenizer.json` format."""
+
+    @abc.abstractmethod
     def spelling(self, token: int) -> str:
         """The token as the vocabulary lists it, such as `<mask>`."""
 
     @abc.abstractmethod
     def files(self) -> dict[str, bytes]:
         """All that defines the tokenizer, by file name."""
+
+    def having(self, needs: Sequence[str]) -> "Tokenizer":
+        """With the "mask" or "sentinels" appended, if it lacks them."""
+        return self
 
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0].tolist()
@@ -65,7 +79,7 @@ class Tokenizer(abc.ABC):
     def save(self, directory: Path) -> None:
         for name, content in self.files().items():
             storage.write_whole(directory / name, content)
-        record = {"kind": self.kind, "vocab_size": self.vocab_size, "fingerprint": self.fingerprint}
+        record = {"kind": self.kind, "files": list(self.files()), "fingerprint": self.fingerprint}
         storage.write_record(directory / RECORD, FORMAT, record)  # Last: it marks the directory as whole.
 
     @property

@@ -18,7 +18,7 @@ class Rows(NamedTuple):
     batch: Batch
     tokens: int
     """Corpus tokens read."""
-    bytes: int
+    bytes: float
     """Of their text."""
 
 
@@ -28,13 +28,18 @@ class _Windowed:
     def __init__(self, streams: list[Stream], task: Task, layout: Layout) -> None:
         self.task, self.layout = task, layout
         self.reader = Reader(streams, layout.tokenizer.special.end)
-        self.sizes = [task.window(layout.seq_len, stream.tokens / stream.documents) for stream in streams]
+        self.sizes = [task.window(layout, stream.tokens / stream.documents) for stream in streams]
         self.counts = [-(-stream.tokens // size) for stream, size in zip(streams, self.sizes, strict=True)]
 
     def rows(self, sources: np.ndarray, indices: np.ndarray, keys: np.ndarray, static_keys: np.ndarray) -> Rows:
         windows = self.reader.read(sources, indices * np.array(self.sizes)[sources], self.sizes, keys, static_keys)
-        size = self.layout.tokenizer.byte_lengths[windows.ids_BW].sum()
-        return Rows(self.task.batch(windows, self.layout), int(windows.lengths_B.sum()), int(size))
+        if self.layout.tokenizer.lossless:
+            size = self.layout.tokenizer.byte_lengths[windows.ids_BW].sum()
+        else:  # Its pieces do not add up to the text, so go by the source's bytes per token.
+            size = (
+                windows.lengths_B @ np.array([stream.bytes / stream.tokens for stream in self.reader.streams])[sources]
+            )
+        return Rows(self.task.batch(windows, self.layout), int(windows.lengths_B.sum()), float(size))
 
 
 class TrainBatches(_Windowed):
@@ -58,7 +63,8 @@ class TrainBatches(_Windowed):
 
 def validation(stream: Stream, task: Task, layout: Layout, tokens: float, batch_size: int) -> Iterator[Rows]:
     """About `tokens` tokens, spread evenly over the stream. Neither seed nor batch size changes a row."""
-    text = _Windowed([stream], task.for_validation(), layout)
+    task = task.for_validation()
+    text = _Windowed([stream], task, layout._replace(target_len=task.target_len(layout.seq_len)))
     count = min(text.counts[0], max(1, int(np.ceil(tokens / text.sizes[0]))))
     chosen = np.arange(count) * text.counts[0] // count
     # Windows past the stream's end are empty, and fill out the last batch.

@@ -4,27 +4,21 @@ import dataclasses
 import functools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from bertgpt import checkpoint, pretrained, runs, tokenizers
+from bertgpt import formats, runs, tokenizers
 from bertgpt.config import Resolved
 from bertgpt.data.order import Origin
 from bertgpt.data.prepare import Streams, Text
 from bertgpt.errors import require
+from bertgpt.framing import Framing
 from bertgpt.model import cost
 from bertgpt.model.arch import Filled
 from bertgpt.model.transformer import Transformer
+from bertgpt.stored import Stored
 from bertgpt.tasks import Layout
 from bertgpt.training.batches import TrainBatches
 
 _TUNABLE = ("dropout", "attention_dropout")  # The `model.*` keys that a new run may change in an old model.
-
-
-class Parent(NamedTuple):
-    """The checkpoint that `init` or `branch` names."""
-
-    run: runs.Run
-    step: int
 
 
 @dataclass
@@ -40,13 +34,19 @@ class Job:
         self.record = self.existing.record() if self.existing else {}
 
     @functools.cached_property
-    def parent(self) -> Parent | None:
+    def parent(self) -> Stored | None:
+        """The model that `init` or `branch` names."""
+        name = self.settings.init or self.settings.branch
         if recorded := self.record.get("parent"):
-            return Parent(runs.find(recorded["path"])[0], recorded["step"])
-        if name := self.settings.init or self.settings.branch:
-            run, step = runs.find(name)
-            return Parent(run, checkpoint.pick(run.checkpoints, step))
-        return None
+            name = recorded["path"] + ("" if recorded["step"] is None else f"@{recorded['step']}")
+        if name and self.settings.branch:
+            require(formats.is_run(name), f"branch={name} is not a run, so it has no optimizer state: use init")
+        return formats.find_model(name) if name else None
+
+    @property
+    def trunk(self) -> runs.Run | None:
+        """The run that this is a branch of."""
+        return runs.find(self.parent.name)[0] if self.settings.branch and self.parent else None
 
     @functools.cached_property
     def text(self) -> Text:
@@ -56,9 +56,10 @@ class Job:
     def given_tokenizer(self) -> tokenizers.Tokenizer | None:
         if self.existing and tokenizers.exists(self.existing.tokenizer):
             return tokenizers.load(self.existing.tokenizer)
-        if self.parent:
-            return tokenizers.load(self.parent.run.tokenizer)
-        return pretrained.load_tokenizer(path) if (path := self.settings.tokenizer.path) else None
+        path = self.settings.tokenizer.path
+        found = (self.parent and self.parent.tokenizer) or (formats.find_tokenizer(path) if path else None)
+        require(found or not self.parent, f"init={self.settings.init} has no tokenizer: set tokenizer.path")
+        return found and found.having(self.task.needs)
 
     @functools.cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:
@@ -70,16 +71,26 @@ class Job:
 
     @functools.cached_property
     def layout(self) -> Layout:
-        return Layout(self.tokenizer, self.settings.seq_len, self.settings.data.isolate)
+        return Layout(self.tokenizer, self.settings.seq_len, self.target_len, self.settings.data.isolate)
+
+    @property
+    def target_len(self) -> int:
+        given = self.settings.target_len
+        require(not given or len(self.task.stacks) == 2, "target_len is for encoder-decoders only")
+        return given or self.task.target_len(self.settings.seq_len)
+
+    @property
+    def framing(self) -> Framing:
+        return self.task.framing(self.tokenizer)
 
     @functools.cached_property
     def batches(self) -> TrainBatches:
         origin = Origin(*self.record.get("order", {}).get("origin", ()))
-        if not self.record and self.parent and self.settings.branch:
-            order, batch_size = self.parent.run.record()["order"], self.parent.run.config()["batch_size"]
+        if not self.record and self.trunk and self.parent:
+            order, batch_size = self.trunk.record()["order"], self.trunk.config()["batch_size"]
             origin = Origin(*order["origin"])
             if batch_size != self.settings.batch_size:
-                origin = origin.after(self.parent.step, order["block"], batch_size)
+                origin = origin.after(self.parent.step or 0, order["block"], batch_size)
         return TrainBatches(self.streams.train, self.task, self.layout, self.settings, origin)
 
     @property
@@ -90,39 +101,42 @@ class Job:
     @functools.cached_property
     def model(self) -> Transformer:
         if self.existing:
-            return Transformer(*self.existing.shape())
+            return Transformer(*formats.shape(self.record)[:2])
         settings, given = self.settings, self.given_tokenizer
-        pieces = given.vocab_size if given else settings.tokenizer.vocab_size
-        arch = settings.model.filled(pieces, settings.seq_len)
-        arch = self._inherit(arch, self.parent.run) if self.parent else arch
-        stack, other = self.task.stack, "decoder" if self.task.stack == "encoder" else "encoder"
+        pieces, longest = (
+            given.vocab_size if given else settings.tokenizer.vocab_size,
+            max(settings.seq_len, self.target_len),
+        )
+        arch = settings.model.filled(pieces, longest)
+        arch = self._inherit(arch, self.parent) if self.parent else arch
         require(
-            getattr(arch, f"{stack}_layers") and not getattr(arch, f"{other}_layers"),
-            f"task.name={self.config.flat['task.name']} needs model.{stack}_layers above 0 and "
-            f"model.{other}_layers=0, and this model has {arch.encoder_layers} encoder and "
-            f"{arch.decoder_layers} decoder layers",
+            arch.stacks == self.task.stacks,
+            f"task.name={self.config.flat['task.name']} needs "
+            f"{' and '.join(f'model.{stack}_layers' for stack in self.task.stacks)} above 0 and no other stack, and "
+            f"this model has {arch.encoder_layers} encoder and {arch.decoder_layers} decoder layers: use another recipe",
         )
         require(arch.vocab_size >= pieces, f"model.vocab_size={arch.vocab_size} is below the tokenizer's {pieces}")
         require(
-            settings.seq_len <= arch.context,
-            f"seq_len={settings.seq_len} is longer than model.context={arch.context}: change one of them",
+            longest <= arch.context,
+            f"rows of {longest} (seq_len, target_len) are longer than model.context={arch.context}",
         )
         return Transformer(arch, self.task.heads())
 
-    def _inherit(self, own: Filled, parent: runs.Run) -> Filled:
-        arch, heads = parent.shape()
-        context = arch.context if arch.positions == "learned" else max(arch.context, own.context)
-        arch = dataclasses.replace(arch, context=context, **{name: getattr(own, name) for name in _TUNABLE})
-        if self.settings.branch:
-            changed = [f"model.{name}" for name, value in vars(arch).items() if value != vars(own)[name]]
-            changed = [key for key in changed if key != "model.context"]
-            changed += ["optim.name"] * (parent.config()["optim.name"] != self.settings.optim.name)
-            changed += ["the task's heads"] * (heads != self.task.heads())
-            require(not changed, f"a branch cannot change {', '.join(changed)}: start from --config {parent.path}")
-        elif self.settings.model.causal is not None:
-            arch = dataclasses.replace(arch, causal=own.causal)
+    def _inherit(self, own: Filled, parent: Stored) -> Filled:
+        context = parent.arch.context if parent.arch.positions == "learned" else max(parent.arch.context, own.context)
+        arch = dataclasses.replace(parent.arch, context=context, **{name: getattr(own, name) for name in _TUNABLE})
+        if not self.trunk:
+            causal = arch.causal if self.settings.model.causal is None else own.causal
+            return dataclasses.replace(arch, causal=causal, token_head=True)
+        before, now = self.trunk.config(), self.config.flat
+        free = [f"model.{name}" for name in _TUNABLE]
+        fixed = [key for key in now if key.startswith(("model.", "tokenizer.", "optim.name")) and key not in free]
+        changed = [key for key in fixed if before.get(key, now[key]) != now[key]]
+        changed += ["the task's heads"] * (parent.heads != self.task.heads())
+        require(not changed, f"a branch cannot change {', '.join(changed)}: start from --config {parent.name}")
         return arch
 
     @property
     def flops_per_token(self) -> float:
-        return cost.flops_per_token(self.model, self.settings.seq_len, self.task.predicted(self.settings.seq_len))
+        seq_len = self.settings.seq_len
+        return cost.flops_per_token(self.model, seq_len, self.task.predicted(seq_len), self.target_len)

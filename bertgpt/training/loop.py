@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 from bertgpt import checkpoint, console, hardware, metrics, runs, storage
 from bertgpt.config import Resolved, resolve, to_flat
 from bertgpt.errors import Diverged, Stopped
-from bertgpt.model.transformer import Params
+from bertgpt.model.stack import Params
 from bertgpt.pretrained import Model
 from bertgpt.training import batches, record, start
 from bertgpt.training.job import Job
@@ -51,7 +51,7 @@ def run_job(config: Resolved, run: runs.Run, recipe: record.Recipe | None, allow
                 kept = checkpoint.steps(run.checkpoints)
                 saved = f"the last good checkpoint is step {kept[-1]}" if kept else "nothing was saved before it"
                 raise Diverged(f"{error}; {saved}. Try a lower optim.lr or a longer optim.warmup") from None
-    return Model(job.model.arch, state.params, job.tokenizer, job.model.heads, job.steps)
+    return Model(job.model.arch, state.params, job.tokenizer, job.model.heads, job.framing, step=job.steps)
 
 
 def _loop(job: Job, trainer: Trainer, run: runs.Run, first: int, state: State, progress: dict[str, Any]) -> State:
@@ -108,7 +108,7 @@ def _validate(job: Job, trainer: Trainer, params: Params) -> metrics.Line:
     """Sources share `eval.tokens` in proportion to their size, and each target weighs the same."""
     settings, streams = job.settings, job.streams.valid
     share = settings.eval.tokens / sum(stream.tokens for stream in streams.values())
-    total, size, line = Sums(), 0, {}
+    total, size, line = Sums(), 0.0, {}
     for name, stream in streams.items():
         results, batch_size = [], settings.batch_size // settings.accumulate
         source = batches.validation(stream, job.task, job.layout, share * stream.tokens, batch_size)

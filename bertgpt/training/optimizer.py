@@ -1,5 +1,6 @@
 """Optimizers and learning-rate schedules."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bertgpt.model.transformer import Params
+from bertgpt.model.stack import Params
 from bertgpt.settings import Optim
 
 
@@ -37,14 +38,15 @@ def _group(path: tuple[Any, ...], _: Any) -> str:
     return "muon" if "layers" in _names(path) and _names(path)[-1] == "kernel" else "adam"
 
 
-def _clip_each_layer(updates: Any, _: Any) -> Any:
-    """Adafactor's update clipping. Optax's would take a whole stack for one matrix."""
+def _scale_each_layer(relative: bool, updates: Any, params: Any) -> Any:
+    """Adafactor's update clipping and relative step. Optax's would take a whole stack for one matrix."""
 
-    def clip(path: tuple[Any, ...], update: jax.Array) -> jax.Array:
+    def scale(path: tuple[Any, ...], update: jax.Array, param: jax.Array) -> jax.Array:
         axes = tuple(range("layers" in _names(path), update.ndim))
-        return update / jnp.maximum(1, jnp.sqrt(jnp.square(update).mean(axes, keepdims=True)))
+        update_rms, param_rms = (jnp.sqrt(jnp.square(x).mean(axes, keepdims=True)) for x in (update, param))
+        return update / jnp.maximum(1, update_rms) * (jnp.maximum(1e-3, param_rms) if relative else 1)
 
-    return jax.tree.map_with_path(clip, updates)
+    return jax.tree.map_with_path(scale, updates, params)
 
 
 def direction(optim: Optim) -> optax.GradientTransformation:
@@ -53,7 +55,8 @@ def direction(optim: Optim) -> optax.GradientTransformation:
     if optim.name == "adamw":
         return adam
     if optim.name == "adafactor":
-        return optax.chain(optax.scale_by_factored_rms(), optax.stateless(_clip_each_layer))
+        scale = optax.stateless(functools.partial(_scale_each_layer, optim.relative))
+        return optax.chain(optax.scale_by_factored_rms(), scale)
 
     def last_two_axes(matrices: Any) -> Any:
         return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), matrices)

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import bertgpt
-from bertgpt import checkpoint, config, runs, schema, storage, tasks, tokenizers
+from bertgpt import checkpoint, config, formats, runs, schema, storage, tasks, tokenizers
 from bertgpt.errors import UserError, require
 from bertgpt.settings import FREE_KEYS, Optim
 from bertgpt.training.job import Job
 from bertgpt.training.optimizer import learning_rate
 from bertgpt.training.step import Trainer
 
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece", "tokenizers")
 _JUDGED_BY_EFFECT = ("data.train", "data.valid", "data.text", "data.encoding", "steps", "tokens", "precision")
 
 
@@ -99,9 +99,8 @@ def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe 
         "code": job.record.get("code", {}) | {role: storage.fingerprint(text) for role, text in contents.items()},
     }
     record = job.record or {
-        "arch": dataclasses.asdict(job.model.arch),
-        "heads": [dataclasses.asdict(head) for head in job.model.heads],
-        "parent": job.parent and {"path": str(job.parent.run.path), "step": job.parent.step},
+        **formats.describe(job.model.arch, job.model.heads, job.framing),
+        "parent": job.parent and {"path": job.parent.name, "step": job.parent.step},
         "precision": trainer.model.compute.dtype,
         "tokenizer": job.tokenizer.fingerprint,
         "data": _describe_data(job),

@@ -51,15 +51,16 @@ def first_state(job: Job, trainer: Trainer, run: runs.Run) -> tuple[int, State, 
         return step, State(**trees), progress
     if metrics.read(run.path):
         console.warn(f"{run.path} has no checkpoint, so it starts again from its first step")
-    if job.parent and job.settings.branch:
-        require(job.steps > job.parent.step, f"steps={job.steps} must be past the branch point, {job.parent.step}")
-        step, trees, progress = checkpoint.restore(job.parent.run.checkpoints, like, job.parent.step)
+    if job.trunk:
+        step, trees, progress = checkpoint.restore(job.trunk.checkpoints, like, job.parent and job.parent.step)
+        require(job.steps > step, f"steps={job.steps} must be past the branch point, {step}")
         return step, State(**trees), progress
 
     state = trainer.new_state(np.uint32(job.settings.seed))
     if job.parent:
         console.say(f"Architecture, parameters and tokenizer come from {job.settings.init}, not from the config.")
-        shapes, _ = sharding.place(trainer.mesh, job.model.clone(heads=job.parent.run.shape()[1]).abstract_params())
-        given = checkpoint.restore(job.parent.run.checkpoints, {"params": shapes}, job.parent.step).trees["params"]
-        state = state._replace(params={name: given.get(name, new) for name, new in state.params.items()})
+        given, _ = job.parent.params(trainer.mesh)
+        if new := sorted(state.params.keys() - given.keys()):
+            console.say(f"It has no {' or '.join(new)}, so those parameters start at random.")
+        state = state._replace(params={name: given.get(name, fresh) for name, fresh in state.params.items()})
     return 0, state, {}

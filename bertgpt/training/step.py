@@ -12,7 +12,8 @@ from jax.sharding import Mesh
 
 from bertgpt import sharding
 from bertgpt.batch import Batch
-from bertgpt.model.transformer import Params, Transformer, unstack
+from bertgpt.model.stack import Params, unstack
+from bertgpt.model.transformer import Transformer
 from bertgpt.settings import Optim
 from bertgpt.tasks import Task
 from bertgpt.training import optimizer

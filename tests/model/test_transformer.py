@@ -9,7 +9,7 @@ from helpers import RECIPES, logits, random_model, rows
 from bertgpt.batch import Target
 from bertgpt.model.arch import Compute
 from bertgpt.model.layers import dropout
-from bertgpt.model.transformer import unstack
+from bertgpt.model.stack import unstack
 
 IDS = np.arange(3, 15)
 

@@ -44,7 +44,9 @@ def test_validation_is_the_loss_of_the_whole_text_in_nats_and_bits(cli, text, tm
         nats -= np.take_along_axis(jax.nn.log_softmax(model.apply(model.params, batch)), ids[:, 1:, None], 2).sum()
         count += ids.size - 1
     assert line["valid/loss"] == line["valid/loss/valid.txt"] == pytest.approx(float(nats) / count, rel=1e-5)
-    assert line["valid/bits_per_byte"] == pytest.approx(float(nats) / math.log(2) / len("".join(documents).encode()), rel=1e-5)
+    assert line["valid/bits_per_byte"] == pytest.approx(
+        float(nats) / math.log(2) / len("".join(documents).encode()), rel=1e-5
+    )
 
 
 def test_a_mixture_with_a_length_in_tokens(cli, text, tmp_path):

@@ -1,0 +1,118 @@
+"""Resolves MODEL and TOKENIZER, and writes exports."""
+
+import dataclasses
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from bertgpt import checkpoint, runs, schema, sharding, storage, tokenizers
+from bertgpt.errors import UserError, require
+from bertgpt.framing import Framing, Generation
+from bertgpt.hf import exporting, importing, vocabulary
+from bertgpt.hf.files import Files
+from bertgpt.model.arch import Filled, Head
+from bertgpt.model.stack import Params
+from bertgpt.settings import MeshShape
+from bertgpt.stored import Stored
+
+FORMAT = 1
+RECORD, PARAMS = "bertgpt-model.json", "params.safetensors"
+
+
+def is_run(name: str) -> bool:
+    return not (
+        name.startswith("hf:") or any((storage.to_path(name) / file).is_file() for file in (RECORD, "config.json"))
+    )
+
+
+def find_model(name: str | os.PathLike[str]) -> Stored:
+    name = os.fspath(name)
+    if is_run(name):
+        run, step = runs.find(name)
+
+        def restore(like: Params) -> tuple[Params, int]:
+            restored = checkpoint.restore(run.checkpoints, {"params": like}, step)
+            return restored.trees["params"], restored.step
+
+        record, chosen = run.record(), checkpoint.pick(run.checkpoints, step)
+        return Stored(str(run.path), *shape(record), tokenizers.load(run.tokenizer), restore, step=chosen)
+    if name.startswith("hf:") or not (storage.to_path(name) / RECORD).is_file():
+        return importing.open_checkpoint(name)
+    return _open_export(storage.to_path(name))
+
+
+def find_tokenizer(name: str) -> tokenizers.Tokenizer:
+    """A tokenizer directory or any MODEL. It reads no weights."""
+    if not name.startswith("hf:"):
+        path = storage.to_path(name)
+        for folder in (path, path / "tokenizer"):
+            if tokenizers.exists(folder):
+                return tokenizers.load(folder)
+        if not path.is_dir():
+            return tokenizers.load(runs.find(name)[0].tokenizer)
+    with importing.naming(name):
+        found = vocabulary.read(Files(name))
+    if found is None:
+        raise UserError(f"{name} has no tokenizer.json, vocab.txt or vocab.json, and is not a run")
+    return found
+
+
+def shape(record: dict[str, Any]) -> tuple[Filled, tuple[Head, ...], Framing]:
+    """From a run's or an export's record: all that rebuilds the model, without the config or the task's code."""
+    heads = tuple(schema.build(Head, head) for head in record["heads"])
+    return schema.build(Filled, record["arch"]), heads, schema.build(Framing, record["framing"])
+
+
+def describe(arch: Filled, heads: tuple[Head, ...], framing: Framing) -> dict[str, Any]:
+    """The inverse of `shape`."""
+    return {"arch": vars(arch), "heads": [vars(head) for head in heads], "framing": vars(framing)}
+
+
+def _open_export(folder: Path) -> Stored:
+    record = storage.read_record(folder / RECORD, FORMAT)
+
+    def read(like: Params) -> tuple[Params, int | None]:
+        path, shapes = folder / PARAMS, flatten_dict(like, sep="/")
+        require(path.is_file() and storage.digest(path) == record["sha256"], f"{path} is missing or damaged")
+        with safetensors.safe_open(path, "numpy") as file:
+            flat = {name: jax.device_put(file.get_tensor(name), leaf.sharding) for name, leaf in shapes.items()}
+        return unflatten_dict(flat, sep="/"), record["step"]
+
+    tokenizer = tokenizers.load(folder / "tokenizer") if (folder / "tokenizer").exists() else None
+    return Stored(str(folder), *shape(record), tokenizer, read, schema.build(Generation, record["generation"]))
+
+
+def export(name: str, out: str, format: str = "hf") -> None:
+    """`out` appears whole or not at all, and nothing that exists is replaced."""
+    folder = storage.to_path(out)
+    require(
+        not folder.exists() or (folder.is_dir() and not os.listdir(folder)), f"{out} already exists: name a new folder"
+    )
+    stored = find_model(name)
+    if format == "hf":
+        exporting.describe(stored)  # Refuses before anything is read or written.
+    params, step = stored.params(sharding.make_mesh(MeshShape()))
+    flat = {path: np.ascontiguousarray(leaf) for path, leaf in flatten_dict(params, sep="/").items()}
+
+    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}{storage.PARTIAL}")
+    storage.make_directory(draft, "choose another --out")
+    try:
+        if format == "hf":
+            exporting.write(stored, flat, draft)
+        else:
+            safetensors.numpy.save_file(flat, draft / PARAMS)
+            record = describe(stored.arch, stored.heads, stored.framing)
+            record |= {"generation": dataclasses.asdict(stored.generation), "step": step}
+            storage.write_record(draft / RECORD, FORMAT, record | {"sha256": storage.digest(draft / PARAMS)})
+            if stored.tokenizer:
+                stored.tokenizer.save(draft / "tokenizer")
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

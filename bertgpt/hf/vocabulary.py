@@ -1,0 +1,84 @@
+"""A checkpoint's tokenizer files, to and from a `Tokenizer`."""
+
+import json
+from typing import Any
+
+import tokenizers
+from tokenizers import processors
+
+from bertgpt.errors import UserError
+from bertgpt.framing import Framing
+from bertgpt.hf.files import Files
+from bertgpt.model.arch import Filled
+from bertgpt.tokenizers import Tokenizer
+from bertgpt.tokenizers.huggingface import FILE, HuggingFace
+
+# Each role: the keys that may name it, and its usual spellings where none does.
+_ROLES = {
+    "start": (("cls_token", "bos_token"), ("[CLS]", "<s>")),
+    "end": (("eos_token",), ("</s>", "[SEP]", "<|endoftext|>")),
+    "separator": (("sep_token",), ("[SEP]",)),
+    "pad": (("pad_token",), ("[PAD]", "<pad>")),
+    "mask": (("mask_token",), ("[MASK]", "<mask>")),
+}
+
+
+def read(files: Files) -> HuggingFace | None:
+    settings = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
+    try:
+        backend = _backend(files, settings)
+    except UserError:
+        raise
+    except Exception as error:  # The library raises a bare Exception.
+        raise UserError(f"its tokenizer cannot be read: {error}") from None
+    if backend is None:
+        return None
+    roles, added = {}, {token.content for token in backend.get_added_tokens_decoder().values()}
+    for role, (keys, usual) in _ROLES.items():
+        named = [value["content"] if isinstance(value, dict) else value for key in keys if (value := settings.get(key))]
+        found = [name for name in named if backend.token_to_id(name) is not None] or [n for n in usual if n in added]
+        roles |= {role: found[0]} if found else {}
+    return HuggingFace(backend.to_str(), roles)
+
+
+def _backend(files: Files, settings: dict[str, Any]) -> Any:
+    if path := files.find(FILE):
+        return tokenizers.Tokenizer.from_file(str(path))
+    if path := files.find("vocab.txt"):
+        return tokenizers.BertWordPieceTokenizer(
+            str(path),
+            lowercase=settings.get("do_lower_case", True),
+            strip_accents=settings.get("strip_accents"),
+            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        )
+    if (path := files.find("vocab.json")) and (merges := files.find("merges.txt")):
+        backend = tokenizers.ByteLevelBPETokenizer(str(path), str(merges), settings.get("add_prefix_space", False))
+        ids = {name: backend.token_to_id(name) for name in ("<s>", "</s>", "<pad>", "<unk>", "<mask>", "<|endoftext|>")}
+        backend.add_special_tokens([name for name, token in ids.items() if token is not None])
+        if files.json("config.json").get("model_type") in ("roberta", "bart"):
+            backend.post_processor = processors.RobertaProcessing(("</s>", ids["</s>"]), ("<s>", ids["<s>"]))
+        return backend
+    return None
+
+
+def write(tokenizer: Tokenizer, framing: Framing, arch: Filled) -> dict[str, bytes]:
+    """Files for `AutoTokenizer`, which frame a text as the model was trained to see it."""
+    backend, special = tokenizers.Tokenizer.from_str(tokenizer.as_json()), tokenizer.special
+    if not isinstance(tokenizer, HuggingFace) or tokenizer.surroundings() != (framing.prefix, framing.suffix):
+        before, after = ([tokenizer.spelling(token) for token in ids] for ids in (framing.prefix, framing.suffix))
+        kind = int(arch.token_types > 1)
+        backend.post_processor = processors.TemplateProcessing(
+            single=[*before, "$A", *after],
+            pair=[*before, "$A", *after, *(f"{name}:{kind}" for name in ["$B", *after])],
+            special_tokens=[(tokenizer.spelling(token), token) for token in {*framing.prefix, *framing.suffix}],
+        )
+    roles = {"bos": special.start, "eos": special.end, "pad": special.pad, "mask": special.mask}
+    roles |= {"cls": special.start, "sep": special.separator} if arch.stacks == ("encoder",) else {}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": arch.context,
+        "model_input_names": ["input_ids", *["token_type_ids"] * (arch.token_types > 1), "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        **{f"{role}_token": tokenizer.spelling(token) for role, token in roles.items() if token >= 0},
+    }
+    return {FILE: backend.to_str().encode(), "tokenizer_config.json": json.dumps(settings, indent=2).encode()}

@@ -1,0 +1,83 @@
+"""A stack of blocks, with its positions and norms."""
+
+import dataclasses
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bertgpt.batch import Tokens
+from bertgpt.model.arch import Compute, Filled
+from bertgpt.model.block import Block
+from bertgpt.model.layers import Norm, dropout, fold_in, normal
+from bertgpt.model.positions import buckets
+from bertgpt.model.view import View
+
+Params = dict[str, Any]
+
+REMAT_POLICIES = {
+    "minimal": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,  # Keeps the projections' outputs.
+    "full": jax.checkpoint_policies.nothing_saveable,  # Keeps each layer's input.
+}
+
+
+class Stack(nn.Module):
+    """Adds positions to embedded tokens and runs the layers."""
+
+    arch: Filled
+    compute: Compute
+    depth: int
+
+    @nn.compact
+    def __call__(self, x_BLD: Array, tokens: Tokens, view: View, until: int | None = None) -> Array:
+        """`until` stops after that many layers, before any final norm. It needs unstacked parameters."""
+        arch, std = self.arch, self.arch.embedding_std
+        if arch.positions == "learned":
+            table = normal(self, "positions", std, table=arch.position_offset + arch.context, embed=arch.width)
+            x_BLD += table[arch.position_offset + tokens.positions]
+        if arch.positions == "buckets":
+            table = normal(self, "buckets", std, table=arch.buckets, classes=arch.heads)
+            L, S = tokens.ids.shape[1], (tokens.ids if tokens.segments is None else tokens.segments).shape[1]
+            found = buckets(view.distances(L, S), arch.buckets, arch.bucket_reach, view.causal)
+            view = dataclasses.replace(view, bias_HLS=table[found].transpose(2, 0, 1))
+        if arch.token_types:
+            table = normal(self, "types", std, table=arch.token_types, embed=arch.width)
+            x_BLD += table[0 if tokens.types is None else tokens.types]
+        if arch.embedding_norm:
+            x_BLD = Norm(arch, name="embedding_norm")(x_BLD)
+        x_BLD = dropout(x_BLD.astype(self.compute.dtype), arch.dropout, fold_in(view.keys_B, self.depth))
+        x_BLD = self.run_layers(nn.with_logical_constraint(x_BLD, ("batch", None, None)), view, until)
+        return Norm(arch, name="final_norm")(x_BLD) if arch.norm_position == "pre" and until is None else x_BLD
+
+    def run_layers(self, x_BLD: Array, view: View, until: int | None) -> Array:
+        def layer(block: Block, x_BLD: Array, index: int | Array) -> tuple[Array, None]:
+            return block(x_BLD, view.at(index)), None
+
+        unstacked = self.has_variable("params", "layer_0")
+        if policy := REMAT_POLICIES.get(self.compute.remat):
+            layer = nn.remat(layer, policy=policy, prevent_cse=unstacked, static_argnums=(2,) if unstacked else ())
+        if unstacked:
+            for index in range(self.depth)[:until]:
+                x_BLD, _ = layer(Block(self.arch, self.compute, name=f"layer_{index}"), x_BLD, index)
+            return x_BLD
+        assert until is None
+        scan = nn.scan(
+            layer,
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            metadata_params={nn.PARTITION_NAME: "layers"},
+        )
+        return scan(Block(self.arch, self.compute, name="layers"), x_BLD, jnp.arange(self.depth))[0]
+
+
+def unstack(params: Params) -> Params:
+    """Replaces each `[layers, ...]` stack by `layer_0`, `layer_1`, ..., which `Stack` runs unrolled."""
+    params = dict(params)
+    for name in params.keys() & {"encoder", "decoder"}:
+        stack = params[name] = dict(params[name])
+        leaves, tree = jax.tree.flatten(stack.pop("layers"))
+        for index, layer in enumerate(zip(*map(jnp.unstack, leaves), strict=True)):
+            stack[f"layer_{index}"] = jax.tree.unflatten(tree, layer)
+    return params

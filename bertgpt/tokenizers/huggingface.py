@@ -1,0 +1,112 @@
+"""Tokenizers in the `tokenizer.json` format of the `tokenizers` library."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from bertgpt import console
+from bertgpt.tokenizers.tokenizer import SENTINELS, Special, Tokenizer
+
+FILE, ROLES = "tokenizer.json", "roles.json"
+
+# Byte-level BPE spells printable bytes as themselves, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+
+class HuggingFace(Tokenizer):
+    kind = "huggingface"
+    lossless = False  # Some are, but nothing in the file promises it.
+
+    def __init__(self, definition: str, roles: dict[str, str]) -> None:
+        """`roles` spells the special tokens that it has: "start", "end", "separator", "pad" and "mask"."""
+        self._definition, self._roles = definition, roles
+        spec = json.loads(definition) | {"truncation": None, "padding": None}
+        self._prompts = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        self._prompts.add_special_tokens([name for name in roles.values() if name not in self._specials()])
+        self._texts = _for_plain_text(json.loads(self._prompts.to_str()), self._specials())
+
+        find = self._prompts.token_to_id
+        ids = {role: find(name) for role, name in roles.items()}
+        end = ids.get("end", ids.get("separator", ids.get("pad", 0)))
+        sentinels = tuple(map(find, SENTINELS)) if None not in map(find, SENTINELS) else ()
+        pad, start, separator = (ids.get(role, end) for role in ("pad", "start", "separator"))
+        self.special = Special(pad, start, end, separator, ids.get("mask", -1), sentinels)
+
+        size, specials, decoder = (
+            max(self._prompts.get_vocab().values()) + 1,
+            self._specials(),
+            json.dumps(spec["decoder"]),
+        )
+        names = (self._prompts.id_to_token(token) or "" for token in range(size))
+        self.pieces = [b"" if name in specials else _text(name, decoder) for name in names]
+
+    def _specials(self) -> set[str]:
+        return {token.content for token in self._prompts.get_added_tokens_decoder().values() if token.special}
+
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+        encoded = self._texts.encode_batch_fast(list(map(_well_formed, texts)), add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encoded]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return self._prompts.encode(_well_formed(text), add_special_tokens=False).ids
+
+    def decode(self, ids: Iterable[int], specials: bool = False) -> str:
+        return self._prompts.decode([int(token) for token in ids], skip_special_tokens=not specials)
+
+    def spelling(self, token: int) -> str:
+        return self._prompts.id_to_token(int(token))
+
+    def files(self) -> dict[str, bytes]:
+        return {FILE: self._definition.encode(), ROLES: json.dumps(self._roles, sort_keys=True).encode()}
+
+    def as_json(self) -> str:
+        return self._prompts.to_str()
+
+    def surroundings(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The ids that the file's own template puts before and after a text."""
+        encoding = self._prompts.encode("a")
+        text = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return tuple(encoding.ids[: text[0]]), tuple(encoding.ids[text[-1] + 1 :])
+
+    def having(self, needs: Sequence[str]) -> Tokenizer:
+        missing = {"mask": ["<mask>"] * (self.special.mask < 0), "sentinels": SENTINELS * (not self.special.sentinels)}
+        if not (added := [name for need in needs for name in missing[need]]):
+            return self
+        console.say(f"Appended {len(added)} special token(s) that the task needs and the tokenizer lacks.")
+        extended = tokenizers.Tokenizer.from_str(self.as_json())
+        extended.add_special_tokens(added)
+        return HuggingFace(extended.to_str(), {"mask": "<mask>"} | self._roles if "<mask>" in added else self._roles)
+
+
+def _for_plain_text(spec: dict[str, Any], specials: set[str]) -> tokenizers.Tokenizer:
+    """A copy under which text that spells a special token stays text."""
+    if spec["model"]["type"] == "Unigram":  # It would find them among its ordinary pieces too.
+        pieces = spec["model"]["vocab"]
+        spec["model"]["vocab"] = [["\uffff" * (name in specials) + name, score] for name, score in pieces]
+        spec["added_tokens"] = [
+            token for token in spec["added_tokens"] if not token["special"] or token["id"] >= len(pieces)
+        ]
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+def _text(name: str, decoder: str) -> bytes:
+    if "ByteLevel" in decoder and all(character in _BYTES for character in name):
+        return bytes(_BYTES[character] for character in name)
+    if "WordPiece" in decoder:
+        return (name[2:] if name.startswith("##") and name[2:] else f" {name}").encode()
+    if "ByteFallback" in decoder and re.fullmatch("<0x[0-9A-F]{2}>", name):
+        return bytes.fromhex(name[3:5])
+    return (name.replace("\u2581", " ") if "\\u2581" in decoder else name).encode()
+
+
+def _well_formed(text: str) -> str:
+    """The library refuses lone surrogates."""
+    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)

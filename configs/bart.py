@@ -1,0 +1,34 @@
+"""BART: an encoder-decoder trained to restore text whose spans were masked and whose sentences were shuffled.
+
+bertgpt train --config bart --workdir runs/bart
+bertgpt train --config bart:base --config.data.train=corpus/ --workdir runs/bart-base
+"""
+
+from ml_collections import ConfigDict
+
+from bertgpt.config import defaults, pick
+
+# Layers in each stack, width, heads.
+SIZES = {"tiny": (2, 128, 4), "base": (6, 768, 12), "large": (12, 1024, 16)}
+
+
+def get_config(size: str = "tiny") -> ConfigDict:
+    config = defaults("denoise")
+    model, optim = config.model, config.optim
+    layers, model.width, model.heads = pick(SIZES, size)
+    model.update(encoder_layers=layers, decoder_layers=layers, norm_position="post", embedding_norm=True)
+    model.update(activation="gelu", position_offset=2, residual_init="same")
+    optim.update(schedule="linear", weight_decay=0.01, beta2=0.98, eps=1e-6)
+
+    if size == "tiny":
+        config.update(steps=1500, batch_size=32, seq_len=64)
+        config.data.train = ["builtin"]
+        config.tokenizer.vocab_size = 2048
+        optim.update(lr=2e-3, warmup=100)
+        config.log.every, config.eval.every, config.checkpoint.every = 20, 200, 500
+    else:
+        config.update(steps=500_000, batch_size=8192, seq_len=512)
+        config.tokenizer.vocab_size = 50_265
+        model.update(context=1024, dropout=0.1)
+        optim.update(lr=4e-4, warmup=10_000)
+    return config
