@@ -120,8 +120,12 @@ class Saver:
 
     def _finish(self) -> None:
         self._writer.wait_until_finished()
-        for step in steps(self._directory)[: -self._settings.keep]:
-            if not (self._settings.keep_every and step % self._settings.keep_every == 0):
+        found, every = steps(self._directory), self._settings.keep_every
+        for step in found:
+            kept = self._directory / str(step) / "KEPT"  # It outlasts a resume with another `keep_every`.
+            if every and step % every == 0:
+                kept.touch()
+            if step not in found[-self._settings.keep :] and not kept.exists():
                 shutil.rmtree(self._rename(step, storage.PARTIAL))  # Half deleted, it must not look like a step.
 
     def _rename(self, step: int, suffix: str) -> Path:

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +16,7 @@ from bertgpt.schema import Flat
 from bertgpt.settings import Settings
 
 T = TypeVar("T")
+PATH_KEYS = ("init", "branch", "tokenizer.path", "task.name")
 
 
 class Resolved(NamedTuple):
@@ -50,11 +52,16 @@ def get_config(name: str | os.PathLike[str]) -> ConfigDict:
     try:
         config = function(size or "tiny") if size or needs_size else function()
     except (AttributeError, KeyError) as error:
-        if "config is locked" not in str(error):
+        if not (unknown := re.search(r'Key "(\w+)" does not exist.*config is locked', str(error))):
             raise
-        raise UserError(f"{path}: {' '.join(str(error).split())}") from None
+        closest = nearest(unknown[1], _defaults("masked"))
+        raise UserError(f"{path}: unknown config key {unknown[1]}: the nearest is {closest}") from None
     require(isinstance(config, ConfigDict), f"{path}: get_config must return a ConfigDict")
-    return _to_config(_with_defaults(to_flat(config)))
+    flat = to_flat(config)
+    task = str(flat.get("task.name"))
+    if tasks.file_of(task) and (path.parent / task.rpartition(":")[0]).is_file():  # Beside the config file.
+        flat["task.name"] = str(path.parent / task)
+    return _to_config(_with_defaults(flat))
 
 
 def locate(name: str) -> tuple[Path, str]:
@@ -91,11 +98,18 @@ def override(flat: Flat, overrides: Mapping[str, Any]) -> Flat:
 
 def resolve(flat: Flat) -> Resolved:
     flat = _with_defaults(flat)
-    for key in ("data.train", "data.valid"):  # Absolute, so that the stored config works from any folder.
-        names = schema.convert(key, flat[key], tuple[str, ...])
-        flat[key] = [name if name == "builtin" else str(storage.to_path(name)) for name in names]
+    # Paths become absolute, so that the stored config works from any folder.
+    for key in ("data.train", "data.valid"):
+        flat[key] = [_absolute(name, "builtin") for name in schema.convert(key, flat[key], tuple[str, ...])]
+    for key in PATH_KEYS:
+        name = schema.convert(key, flat[key], str | None)
+        flat[key] = name and _absolute(name, *tasks.BUILT_IN if key == "task.name" else ())
     settings, task = schema.build(Settings, flat), schema.build(tasks.find(flat["task.name"]), flat, "task.")
     return Resolved(settings, task, _values(settings, task, flat["task.name"]))
+
+
+def _absolute(name: str, *words: str) -> str:
+    return name if name in words or name.startswith("hf:") else str(storage.to_path(name))
 
 
 def _values(settings: Settings, task: tasks.Task, task_name: str) -> Flat:

@@ -55,6 +55,7 @@ def find_tokenizer(name: str) -> tokenizers.Tokenizer:
         for folder in (path, path / "tokenizer"):
             if tokenizers.exists(folder):
                 return tokenizers.load(folder)
+        require(not path.is_file(), f"{name} is a file: name the tokenizer's folder, or a model")
         if not path.is_dir():
             return tokenizers.load(runs.find(name)[0].tokenizer)
     with importing.naming(name):

@@ -11,6 +11,7 @@ class Framing:
     suffix: tuple[int, ...] = ()
     decoder_start: int | None = None  # What an encoder-decoder's decoder reads first.
     ends: tuple[int, ...] = ()  # Any of these ends a generated text.
+    pad: int | None = None  # What an imported checkpoint's config calls padding, kept for its export.
     sentinels: bool = False  # Whether gaps are numbered, as in T5, and not masks.
 
 

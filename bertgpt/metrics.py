@@ -45,7 +45,7 @@ class Writer:
         """Forgets the steps after `start`, which are about to be run again."""
         from tensorboardX import SummaryWriter
 
-        self._run, self._drawn = run, time.monotonic()
+        self._run, self._drawn, self._closed = run, time.monotonic(), False
         self._lines = [line for line in read(run) if line["step"] <= start]
         storage.write_whole(run / "metrics.jsonl", "".join(to_json(line) + "\n" for line in self._lines).encode())
         shutil.rmtree(run / "tensorboard", ignore_errors=True)
@@ -53,19 +53,24 @@ class Writer:
         for line in self._lines:
             self._show(line)
 
-    def write(self, line: Line) -> None:
+    def write(self, line: Line, last: bool = False) -> None:
+        """After the `last` line the views are complete, so that no kill leaves a finished run without them."""
         self._lines.append(line)
         with (self._run / "metrics.jsonl").open("a") as file:
             file.write(to_json(line) + "\n")
             file.flush()
             os.fsync(file.fileno())  # A checkpoint that follows must never be ahead of the metrics.
         self._show(line)
-        if time.monotonic() - self._drawn > _REDRAW_SECONDS:
+        if last:
+            self.close()
+        elif time.monotonic() - self._drawn > _REDRAW_SECONDS:
             self._draw()
 
     def close(self) -> None:
-        self._board.close()
-        self._draw()
+        if not self._closed:
+            self._closed = True
+            self._board.close()
+            self._draw()
 
     def _show(self, line: Line) -> None:
         for name, value in line.items():

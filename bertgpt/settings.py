@@ -29,7 +29,7 @@ class Data:
     isolate: bool = True  # Whether the documents packed in a row are hidden from each other.
 
     def __post_init__(self) -> None:
-        at_least(0, self, "data.", "seed")
+        require(0 <= (self.seed or 0) < 2**32, f"data.seed must be from 0 to {2**32 - 1}, not {self.seed}")
         require(0 < self.held_out <= 0.5, f"data.held_out must be above 0 and at most 0.5, not {self.held_out}")
         if self.weights:
             counts = f"{len(self.weights)} weights for {len(self.train)} sources"

@@ -2,6 +2,8 @@
 
 bertgpt train --config roberta --workdir runs/roberta
 bertgpt train --config roberta:base --config.data.train=corpus/ --workdir runs/roberta-base
+
+It has one token type, so `task.nsp=true` needs `model.token_types=2` as well.
 """
 
 from ml_collections import ConfigDict

@@ -18,6 +18,7 @@ from bertgpt.model.transformer import Transformer
 from bertgpt.training.job import Job
 
 RECIPES = ["gpt", "modern_gpt", "bert", "roberta", "modern_bert"]
+PAIRED = ["t5", "bart"]
 SMALL = {
     "tokenizer.vocab_size": 440,
     "model.width": 32,

@@ -1,9 +1,12 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
 from helpers import logits, make_job, random_model, rows
 
 import bertgpt
+from bertgpt.data.packing import pad_rows
 from bertgpt.decode.sampling import Sampling, sample
 
 PROMPTS = ["The", "", "The owl hoots at bokane. The dog barks at zu", "The frog"]
@@ -23,7 +26,7 @@ def test_the_cache_and_the_batch_change_no_greedy_token(tokenizer, recipe, field
     for prompt, result in zip(PROMPTS, model.generate(PROMPTS, 8), strict=True):
         ids = [tokenizer.special.start, *tokenizer.encode(prompt), *result["ids"]]
         whole = logits(model.module, model.params, rows(model, np.resize(ids, 32)))[0]
-        assert whole[len(ids) - 9 : len(ids) - 1].argmax(-1).tolist() == result["ids"]
+        assert whole[len(ids) - len(result["ids"]) - 1 : len(ids) - 1].argmax(-1).tolist() == result["ids"]
 
 
 def test_a_sample_depends_on_its_prompt_and_seed_alone(tokenizer):
@@ -98,3 +101,66 @@ def test_apply_is_pure(trained):
     model = bertgpt.load(f"{trained('modern_gpt')}@200")
     grads = jax.jit(jax.grad(lambda params: model.apply(params, rows(model, [5, 6, 7]))[0, -1, 9]))(model.params)
     assert model.step == 200 and all(leaf.any() for leaf in jax.tree.leaves(grads))
+
+
+def test_an_encoder_decoder_writes_the_same_with_its_caches_and_in_a_batch(tokenizer):
+    model = untrained("t5:tiny-v1.1", tokenizer)
+    for prompt, result in zip(PROMPTS, model.generate(PROMPTS, 8), strict=True):
+        source = [*tokenizer.encode(prompt), tokenizer.special.end]
+        target = np.resize([model.framing.decoder_start, *result["ids"]], (1, 8))
+        batch = bertgpt.Batch(pad_rows([source], 0), bertgpt.Tokens(target, np.arange(8)[None]))
+        assert logits(model.module, model.params, batch)[0].argmax(-1).tolist()[: len(result["ids"])] == result["ids"]
+    assert model.generate("The [MASK] at [MASK]", 8) == model.generate("The<extra_id_0> at <extra_id_1>", 8)
+
+
+def test_wide_beams_find_the_likeliest_text(tokenizer):
+    model, V = untrained("gpt", tokenizer), tokenizer.vocab_size
+    prompt = [tokenizer.special.start, *tokenizer.encode("The")]
+    log_p = jax.nn.log_softmax(logits(model.module, model.params, rows(model, [[*prompt, n] for n in range(V)])))
+    totals = np.array(log_p[0, -2][:, None] + log_p[:, -1])
+    totals[tokenizer.special.end] = -np.inf
+    found = model.generate("The", 2, beams=V, min_new_tokens=1, length_penalty=0)
+    assert found[0]["ids"] == list(np.unravel_index(totals.argmax(), totals.shape))
+    assert model.generate(PROMPTS, 6, beams=3)[3:] == model.generate(PROMPTS[3], 6, beams=3)
+
+
+def test_no_ngram_repeats(trained):
+    model = bertgpt.load(trained("modern_gpt"))
+
+    def repeats(**options):
+        ids = (
+            model.tokenizer.encode("The cat purrs at")
+            + model.generate("The cat purrs at", 24, min_new_tokens=24, **options)[0]["ids"]
+        )
+        return len(ids) - 1 - len(set(itertools.pairwise(ids)))
+
+    assert repeats() > 0 == repeats(no_repeat_ngram=2)
+
+
+def test_stop_strings_end_the_text_even_inside_a_token(trained):
+    model, pieces = bertgpt.load(trained("modern_gpt")), []
+    cow, owl = model.generate(["The cow", "The owl"], 20, stop=["s a", "oots"])
+    assert (cow["text"], len(cow["ids"]), owl["text"], len(owl["ids"])) == (" moo", 2, " h", 1)
+    assert model.generate("The cow", 20, stop="s a", stream=pieces.append) == [cow] and "".join(pieces) == " moo"
+
+
+def test_streaming_never_splits_a_character_or_loses_a_space(tokenizer, monkeypatch):
+    model, text, pieces = untrained("gpt", tokenizer), " The 東京 é🙂 cat", []
+    script = np.array([*tokenizer.encode(text), tokenizer.special.end])
+    monkeypatch.setattr(
+        "bertgpt.decode.rules.apply", lambda scores, _, __, count, *___: jax.nn.one_hot(script, 440)[count, None]
+    )
+    result = model.generate("a", 30, stream=pieces.append, min_new_tokens=7)  # A setting that no other test compiles.
+    assert result[0]["text"] == "".join(pieces) == text and {"東", "京", "🙂"} <= set(pieces)
+
+
+def test_embeddings_pool_a_layer_and_ignore_padding(tokenizer, capsys):
+    model = untrained("modern_gpt", tokenizer)
+    ids = [tokenizer.special.start, *tokenizer.encode(PROMPTS[3])]
+    last = model.module.apply({"params": model.params}, rows(model, ids))[0]
+    cases = {("mean", -1): last.mean(0), ("cls", 2): last[0], ("last", 0): model.params["embedding"][ids[-1]]}
+    for (pool, layer), expected in cases.items():
+        np.testing.assert_allclose(model.embed(PROMPTS, pool, layer)[3]["vector"], expected, atol=1e-5)
+    hits = model.search(PROMPTS[2], [*PROMPTS, "The cat " * 40], top=2)[0]["hits"]
+    assert hits[0] == {"index": 2, "text": PROMPTS[2], "score": pytest.approx(1)} and hits[1]["score"] < 0.999
+    assert "1 of 5 texts were cut" in capsys.readouterr().err

@@ -4,12 +4,13 @@ Those modules import JAX only inside `run`, so that `--help` answers at once.
 """
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import bertgpt
@@ -29,9 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the terminal cannot show.
     resumable = argv[:1] in (["train"], ["demo"])
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler if resumable else signal.SIG_DFL)
     try:
-        _dispatch(argv)
+        with _interruptible():
+            _dispatch(argv)
         sys.stdout.flush()
     except (UserError, Diverged) as error:
         console.say(f"error: {error}".replace("\n", "\\n"))
@@ -44,9 +45,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    finally:
-        signal.signal(signal.SIGTERM, before)
     return 0
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """SIGINT and SIGTERM end in KeyboardInterrupt, even where a native library's import turns it into another error."""
+    caught = []
+
+    def interrupt(number: int, _: object) -> None:
+        caught.append(number)
+        raise KeyboardInterrupt
+
+    before = {kind: signal.signal(kind, interrupt) for kind in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    except Exception:
+        if caught:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        for kind, handler in before.items():
+            signal.signal(kind, handler)
 
 
 def _dispatch(argv: list[str]) -> None:

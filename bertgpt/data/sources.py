@@ -84,6 +84,8 @@ def _walk(path: Path) -> Iterator[Path]:
         return
     with readers.reading(path):
         names = sorted(os.listdir(path))
+    if "run.json" in names:  # A workdir inside the corpus folder is not text.
+        return
     for name in names:
         if not name.startswith(".") and name not in ("__MACOSX", "Thumbs.db", "desktop.ini"):
             yield from _walk(path / name)

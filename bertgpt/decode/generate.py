@@ -33,8 +33,11 @@ def settle(own: Generation, given: dict[str, Any]) -> Generation:
     require(
         not (samples and given.get("beams", 1) > 1), "beam search does not sample: drop beams, or the sampling flags"
     )
-    implied = {"beams": 1, "temperature": own.temperature or 1.0} if samples else {}
-    found = dataclasses.replace(own, **({"temperature": 0.0} if given.get("beams", 1) > 1 else implied) | given)
+    if samples:
+        own = dataclasses.replace(own, beams=1, temperature=own.temperature or 1.0)
+    elif given.get("beams", 1) > 1:
+        own = dataclasses.replace(own, temperature=0.0)
+    found = dataclasses.replace(own, **given)
     for name in ("max_new_tokens", "min_new_tokens", "temperature", "top_k", "no_repeat_ngram"):
         value = getattr(found, name)
         require(0 <= value < math.inf, f"{name.replace('_', '-')} must be 0 or more, not {value}")
@@ -79,7 +82,7 @@ class Generator:
                 )
         if cut:
             console.say(
-                f"{len(cut)} of {len(prompts)} stopped early, at the end of the model's context of {arch.context} tokens."
+                f"{len(cut)} of {len(prompts)} stopped at the end of the model's context of {arch.context} tokens."
             )
         return results
 
@@ -119,7 +122,7 @@ class Generator:
         """Some tokenizers drop a text's first space, so a continuation is decoded after the end of its prompt."""
         before = [] if self.model.arch.encoder_layers else prompt[-8:]
         whole = self.tokenizer.decode(before + ids)
-        return whole[len(os.path.commonprefix([whole, self.tokenizer.decode(before)])) :]
+        return whole[len(os.path.commonprefix([whole, self.tokenizer.decode(before)])) :]  # noqa: RUF071
 
     def _stops(self, text: str) -> bool:
         return any(stop in text for stop in self.stop)

@@ -32,8 +32,8 @@ class Plan(NamedTuple):
 
 class Request(NamedTuple):
     batch: Batch  # The decoder's rows are padded on the left, so that all write to the same cache slot.
-    limits_B: Array
-    seeds_B: Array
+    limits_B: Any
+    seeds_B: Any
     sampling: Sampling | None
 
 

@@ -6,7 +6,7 @@ fused there, in the order listed.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bertgpt.errors import UserError, require
@@ -71,7 +71,7 @@ def _rotary_base(parameters: Config | None, config: Config, old_key: str, defaul
     parameters = parameters or config.get("rope_scaling") or {}
     kind = parameters.get("rope_type", parameters.get("type", "default"))
     require(kind == "default", f"rotary scaling of type {kind!r} is not supported")
-    return parameters.get("rope_theta", config.get(old_key, default))
+    return parameters.get("rope_theta") or config.get(old_key) or default
 
 
 def _rope(base: float) -> Config:
@@ -495,7 +495,7 @@ BART = Architecture(
 ARCHITECTURES = {
     "bert": BERT,
     "roberta": ROBERTA,
-    "xlm-roberta": Architecture(**vars(ROBERTA) | {"stem": "XLMRoberta"}),
+    "xlm-roberta": replace(ROBERTA, stem="XLMRoberta"),
     "distilbert": DISTILBERT,
     "modernbert": MODERNBERT,
     "gpt2": GPT2,

@@ -36,6 +36,7 @@ def to_arch(kind: Architecture, config: Config) -> Filled:
     fields = {name: config.get(key, default) for name, (key, default) in kind.keys.items()}
     for name in ("vocab_size", "context"):
         require(fields[name], f"config.json has no {kind.keys[name][0]}")
+    require(fields.get("token_types") != 0, "type_vocab_size=0 is not supported")
     if "activation" in fields:
         fields["activation"] = our_activation(fields["activation"])
     try:

@@ -93,7 +93,6 @@ def _token_ids(stored: Stored) -> Config:
         ids |= (
             {"cls_token_id": special.start, "sep_token_id": special.separator} if not stored.arch.decoder_layers else {}
         )
-    elif stored.arch.encoder_layers:
-        ids = {"pad_token_id": max(0, stored.arch.position_offset - 1)}
+    ids |= {} if framing.pad is None else {"pad_token_id": framing.pad}
     ids |= {"eos_token_id": list(framing.ends) if framing.ends[1:] else framing.ends[0]} if framing.ends else {}
     return ids | ({} if framing.decoder_start is None else {"decoder_start_token_id": framing.decoder_start})

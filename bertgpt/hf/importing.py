@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -40,10 +41,10 @@ def open_checkpoint(name: str) -> Stored:
     files = Files(name)
     with naming(name):
         config = files.json("config.json")
-        model_type = config.get("model_type")
+        model_type = str(config.get("model_type"))
         require(config, "there is no config.json")
         require(
-            model_type in list(ARCHITECTURES),
+            model_type in ARCHITECTURES,
             f"model type {model_type!r} is not supported; these are: {', '.join(ARCHITECTURES)}",
         )
         require(not config.get("quantization_config"), "quantised checkpoints are not supported")
@@ -89,7 +90,7 @@ def _shape(
         # `transformers` leaves the default two labels out of the file.
         labels = config.get("id2label") or {str(n): f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
         labels = ("start", "end") if task == "qa" else tuple(labels[key] for key in sorted(labels, key=int))
-        pooling = "mean" if (spec.pooling, config.get("classifier_pooling")) == ("first", "mean") else spec.pooling
+        pooling: Any = "mean" if (spec.pooling, config.get("classifier_pooling")) == ("first", "mean") else spec.pooling
         head = Head(task, len(labels), pooling, spec.through, spec.bias, labels)
         return Transformer(dataclasses.replace(arch, token_head=False, pooler=spec.pooler), (head,)), spec  # type: ignore[arg-type]
 
@@ -129,4 +130,6 @@ def _framing(config: Config, tokenizer: HuggingFace | None, arch: Filled) -> Fra
         ends if isinstance(ends, list) else [ends] if ends is not None else [tokenizer.special.end] if tokenizer else []
     )
     start = config.get("decoder_start_token_id", config.get("pad_token_id")) if len(arch.stacks) == 2 else None
-    return Framing(prefix, suffix, start, tuple(ends), sentinels=arch.positions == "buckets")
+    return Framing(
+        prefix, suffix, start, tuple(ends), config.get("pad_token_id"), sentinels=arch.positions == "buckets"
+    )

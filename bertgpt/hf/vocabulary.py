@@ -33,7 +33,8 @@ def read(files: Files) -> HuggingFace | None:
         raise UserError(f"its tokenizer cannot be read: {error}") from None
     if backend is None:
         return None
-    roles, added = {}, {token.content for token in backend.get_added_tokens_decoder().values()}
+    roles: dict[str, str] = {}
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
     for role, (keys, usual) in _ROLES.items():
         named = [value["content"] if isinstance(value, dict) else value for key in keys if (value := settings.get(key))]
         found = [name for name in named if backend.token_to_id(name) is not None] or [n for n in usual if n in added]

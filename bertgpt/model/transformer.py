@@ -107,7 +107,8 @@ class Transformer(nn.Module):
         """Random parameters, boxed with their logical axes."""
 
         def touch_all(model: Transformer) -> None:
-            x_BLD = model(Batch(**dict.fromkeys(self.arch.stacks, Tokens(*jnp.zeros((2, 1, 1), jnp.int32)))))
+            rows = dict.fromkeys(self.arch.stacks, Tokens(*jnp.zeros((2, 1, 1), jnp.int32)))
+            x_BLD = model(Batch(rows.get("encoder"), rows.get("decoder")))
             for name in ["tokens"] * self.arch.token_head + [head.name for head in self.heads]:
                 model.logits(x_BLD, name=name)
             if self.arch.pooler:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.struct
 import jax
@@ -15,7 +15,7 @@ from bertgpt.model.layers import fold_in
 class Memory(NamedTuple):
     """The encoder's output, for the decoder to read."""
 
-    x_BSD: Array | None
+    x_BSD: Any
     """None while decoding, once its keys and values are cached."""
     segments_BS: Array | None
 

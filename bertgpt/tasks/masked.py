@@ -41,6 +41,9 @@ class Masked(Task):
     def heads(self) -> tuple[Head, ...]:
         return (NEXT_SENTENCE,) if self.nsp else ()
 
+    def token_types(self) -> int:
+        return 2 if self.nsp else 1
+
     def predicted(self, seq_len: int) -> float:
         return int(self._count(np.array(seq_len))) / seq_len
 

@@ -56,6 +56,10 @@ class Task:
         """A head for each target other than `tokens`."""
         return ()
 
+    def token_types(self) -> int:
+        """How many values `Tokens.types` takes."""
+        return 1
+
     def predicted(self, seq_len: int) -> float:
         """The share of positions whose token logits are computed, for counting FLOPs."""
         return 1.0

@@ -27,7 +27,7 @@ class HuggingFace(Tokenizer):
         """`roles` spells the special tokens that it has: "start", "end", "separator", "pad" and "mask"."""
         self._definition, self._roles = definition, roles
         spec = json.loads(definition) | {"truncation": None, "padding": None}
-        self._prompts = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        self._prompts: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
         self._prompts.add_special_tokens([name for name in roles.values() if name not in self._specials()])
         self._texts = _for_plain_text(json.loads(self._prompts.to_str()), self._specials())
 

@@ -86,6 +86,7 @@ def train(passages: list[str], vocab_size: int) -> SentencePiece:
         vocab_size > RESERVED,
         f"tokenizer.vocab_size={vocab_size} is too small: special tokens and bytes alone take {RESERVED}",
     )
+    require(passages, "there is too little text to train a tokenizer on")
     result = Future[bytes]()
 
     def work() -> None:

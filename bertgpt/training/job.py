@@ -5,7 +5,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from bertgpt import formats, runs, tokenizers
+from bertgpt import formats, runs, schema, tokenizers
 from bertgpt.config import Resolved
 from bertgpt.data.order import Origin
 from bertgpt.data.prepare import Streams, Text
@@ -86,17 +86,43 @@ class Job:
     @functools.cached_property
     def batches(self) -> TrainBatches:
         origin = Origin(*self.record.get("order", {}).get("origin", ()))
-        if not self.record and self.trunk and self.parent:
+        if not self.record and self.trunk:
             order, batch_size = self.trunk.record()["order"], self.trunk.config()["batch_size"]
             origin = Origin(*order["origin"])
             if batch_size != self.settings.batch_size:
-                origin = origin.after(self.parent.step or 0, order["block"], batch_size)
+                origin = origin.after(self.first_step, order["block"], batch_size)
         return TrainBatches(self.streams.train, self.task, self.layout, self.settings, origin)
+
+    @property
+    def first_step(self) -> int:
+        if not self.settings.branch:
+            return 0
+        return self.record["parent"]["step"] if self.record else (self.parent and self.parent.step) or 0
+
+    @property
+    def pace(self) -> tuple[float, float]:
+        """(a, b), where a + b x step corpus tokens have been read. Only a branch that changes b has an a."""
+        if self.record:
+            return tuple(self.record["order"]["pace"])
+        per_step = self.batches.tokens_per_step
+        before, earlier_per_step = self.trunk.record()["order"]["pace"] if self.trunk else (0, 0)
+        return before + self.first_step * (earlier_per_step - per_step), per_step
 
     @property
     def steps(self) -> int:
         tokens = self.settings.tokens
-        return math.ceil(tokens / self.batches.tokens_per_step - 1e-9) if tokens else self.settings.steps
+        return math.ceil((tokens - self.pace[0]) / self.pace[1] - 1e-9) if tokens else self.settings.steps
+
+    @property
+    def flat(self) -> schema.Flat:
+        """The config as it is recorded: with what `init` or `tokenizer.path` put in place of the keys they override."""
+        flat = dict(self.config.flat)
+        if self.settings.init or self.settings.tokenizer.path:
+            flat["tokenizer.vocab_size"] = self.tokenizer.vocab_size
+        if self.settings.init:
+            arch = {name: value for name, value in vars(self.model.arch).items() if name not in (*_TUNABLE, "causal")}
+            flat |= {f"model.{name}": list(v) if isinstance(v, tuple) else v for name, v in arch.items()}
+        return flat
 
     @functools.cached_property
     def model(self) -> Transformer:
@@ -113,12 +139,14 @@ class Job:
             arch.stacks == self.task.stacks,
             f"task.name={self.config.flat['task.name']} needs "
             f"{' and '.join(f'model.{stack}_layers' for stack in self.task.stacks)} above 0 and no other stack, and "
-            f"this model has {arch.encoder_layers} encoder and {arch.decoder_layers} decoder layers: use another recipe",
+            f"this model has {arch.encoder_layers} encoder and {arch.decoder_layers} decoder layers",
         )
         require(arch.vocab_size >= pieces, f"model.vocab_size={arch.vocab_size} is below the tokenizer's {pieces}")
+        require(longest <= arch.context, f"rows of {longest} tokens are longer than model.context={arch.context}")
+        types = self.task.token_types()
         require(
-            longest <= arch.context,
-            f"rows of {longest} (seq_len, target_len) are longer than model.context={arch.context}",
+            not 0 < arch.token_types < types,
+            f"this task needs model.token_types={types} (or 0), not {arch.token_types}",
         )
         return Transformer(arch, self.task.heads())
 
@@ -128,8 +156,8 @@ class Job:
         if not self.trunk:
             causal = arch.causal if self.settings.model.causal is None else own.causal
             return dataclasses.replace(arch, causal=causal, token_head=True)
-        before, now = self.trunk.config(), self.config.flat
-        free = [f"model.{name}" for name in _TUNABLE]
+        before, now = self.trunk.config(), self.flat
+        free = [f"model.{name}" for name in (*_TUNABLE, "context")]
         fixed = [key for key in now if key.startswith(("model.", "tokenizer.", "optim.name")) and key not in free]
         changed = [key for key in fixed if before.get(key, now[key]) != now[key]]
         changed += ["the task's heads"] * (parent.heads != self.task.heads())

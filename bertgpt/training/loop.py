@@ -50,7 +50,7 @@ def run_job(config: Resolved, run: runs.Run, recipe: record.Recipe | None, allow
             except Diverged as error:
                 kept = checkpoint.steps(run.checkpoints)
                 saved = f"the last good checkpoint is step {kept[-1]}" if kept else "nothing was saved before it"
-                raise Diverged(f"{error}; {saved}. Try a lower optim.lr or a longer optim.warmup") from None
+                raise Diverged(f"{error}; {saved}. In a new workdir, try a lower optim.lr") from None
     return Model(job.model.arch, state.params, job.tokenizer, job.model.heads, job.framing, step=job.steps)
 
 
@@ -84,7 +84,7 @@ def _loop(job: Job, trainer: Trainer, run: runs.Run, first: int, state: State, p
                 if _due(step, steps, settings.eval.every):
                     line |= _validate(job, trainer, state.params)
                     valid = f"  valid {line['valid/loss']:.3f}"
-                log.write(line)
+                log.write(line, last=step == steps)
                 status = f"loss {line['train/loss']:.3f}  {line['tokens_per_second']:,.0f} tokens/s"
                 show(step, status + valid * ("valid/loss" in line or console.is_live()))
                 meter.restart_clock()

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import platform
+import re
 import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 import bertgpt
 from bertgpt import checkpoint, config, formats, runs, schema, storage, tasks, tokenizers
 from bertgpt.errors import UserError, require
-from bertgpt.settings import FREE_KEYS, Optim
+from bertgpt.settings import FREE_KEYS
 from bertgpt.training.job import Job
 from bertgpt.training.optimizer import learning_rate
 from bertgpt.training.step import Trainer
@@ -26,40 +27,42 @@ class Recipe(NamedTuple):
 
     name: str
     values: schema.Flat
+    file: Path | None  # If it is the user's own.
 
 
 def recipe(name: str, run: runs.Run) -> Recipe:
     """For the CONFIG that a run was started with, the values that it had then: a release may change a recipe."""
-    recorded, file = run.record() if run.exists() else {}, config.user_file(name)
-    if (recorded.get("recipe") or {}).get("name") == name and (
-        file is None or (file.is_file() and recorded["code"].get("config") == storage.fingerprint(file.read_bytes()))
-    ):
-        return Recipe(name, schema.flatten(recorded["recipe"]["values"]))
-    return Recipe(name, config.to_flat(config.get_config(name)))
+    record = run.record() if run.exists() else {}
+    recorded = record["recipe"] if record.get("recipe", {}).get("name") == name else None
+    file = None if recorded and not recorded["own"] else config.user_file(name)
+    unchanged = not file or (recorded and file.is_file() and record["code"]["config"] == storage.digest(file))
+    values = schema.flatten(recorded["values"]) if recorded and unchanged else config.to_flat(config.get_config(name))
+    return Recipe(name, values, file)
 
 
 def user_files(job: Job, recipe: Recipe | None) -> dict[str, Path]:
-    files = {"config": recipe and config.user_file(recipe.name), "task": tasks.file_of(job.config.flat["task.name"])}
+    files = {"config": recipe and recipe.file, "task": tasks.file_of(job.config.flat["task.name"])}
     return {role: path for role, path in files.items() if path}
 
 
 def check_resume(job: Job, files: dict[str, Path], allow_code_change: bool) -> None:
     """Refuses a job whose results would not be those of the run that it is about to continue."""
     assert job.existing
-    run, record, new = job.existing, job.record, job.config.flat
+    run, record, new = job.existing, job.record, job.flat
     for role, path in files.items():
-        now = storage.fingerprint(path.read_bytes())
+        now = storage.digest(path)
         require(
             allow_code_change or record["code"].get(role, now) == now,
             f"{path} has changed since {run.path} began (its copy is in code/): pass --allow-code-change to go on",
         )
 
-    old = config.to_flat(config.get_config(run.path)) if "task" not in files else {**new, **run.config()}
-    changed = [key for key in new if old.get(key, new[key]) != new[key] and not key.startswith(FREE_KEYS)]
+    old = config.to_flat(config.defaults(new["task.name"])) | run.config()
+    changed = [key for key in new if old[key] != new[key] and not key.startswith(FREE_KEYS)]
+    changed = [key for key in changed if not (key in config.PATH_KEYS and _has_moved(old[key], new[key]))]
 
     def refuse(keys: list[str], why: str = "") -> UserError:
         values = ", ".join(f"{key} (was {old[key]}, now {new[key]})" if key in changed else key for key in keys)
-        return UserError(f"{run.path} holds a different run: {values}{why}. Use a new workdir, or branch from it")
+        return UserError(f"{run.path} holds a different run: {values}{why}. Use a new workdir")
 
     if not set(changed) <= set(_JUDGED_BY_EFFECT):
         raise refuse(changed)
@@ -72,13 +75,14 @@ def check_resume(job: Job, files: dict[str, Path], allow_code_change: bool) -> N
         keys = [key for key in changed if key in ("steps", "tokens")]
         if job.steps < record["steps"]:
             raise refuse(keys, "; a run may grow but not shrink")
-        first = record["parent"]["step"] if job.settings.branch else 0
-        past, optim = (
-            np.arange(first, max([0, *checkpoint.steps(run.checkpoints)])),
-            schema.build(Optim, old, "optim."),
-        )
+        past, optim = np.arange(job.first_step, max([0, *checkpoint.steps(run.checkpoints)])), job.settings.optim
         if not np.array_equal(learning_rate(optim, record["steps"], past), learning_rate(optim, job.steps, past)):
             raise refuse(keys, f"; under optim.schedule={optim.schedule} that changes the rate of steps already taken")
+
+
+def _has_moved(old: str | None, new: str | None) -> bool:
+    """Whether a path has the same last part as one that no longer exists."""
+    return bool(old and new and Path(old).name == Path(new).name and not Path(re.sub(r"[@:]\w+$", "", old)).exists())
 
 
 def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe | None) -> None:
@@ -96,7 +100,7 @@ def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe 
         "devices": {"kind": trainer.mesh.devices.flat[0].device_kind, "count": trainer.mesh.size},
         "mesh": dict(trainer.mesh.shape),
         "compute": dataclasses.asdict(trainer.model.compute),
-        "code": job.record.get("code", {}) | {role: storage.fingerprint(text) for role, text in contents.items()},
+        "code": job.record.get("code", {}) | {role: storage.digest(path) for role, path in files.items()},
     }
     record = job.record or {
         **formats.describe(job.model.arch, job.model.heads, job.framing),
@@ -104,7 +108,7 @@ def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe 
         "precision": trainer.model.compute.dtype,
         "tokenizer": job.tokenizer.fingerprint,
         "data": _describe_data(job),
-        "order": {"block": job.batches.order.block, "origin": job.batches.order.origin},
+        "order": {"block": job.batches.order.block, "origin": job.batches.order.origin, "pace": job.pace},
         "flops_per_token": job.flops_per_token,
         "earlier": [],
     }
@@ -112,10 +116,10 @@ def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe 
     if before and before != conditions:
         record = record | {"earlier": [*record["earlier"], {"until_step": start, **before}]}
     if recipe:
-        record = record | {"recipe": {"name": recipe.name, "values": schema.nest(recipe.values)}}
-    run.write_record(
-        {"config": {}, **record, **conditions} | {"config": schema.nest(job.config.flat), "steps": job.steps}
-    )
+        record = record | {
+            "recipe": {"name": recipe.name, "own": bool(recipe.file), "values": schema.nest(recipe.values)}
+        }
+    run.write_record({"config": {}, **record, **conditions} | {"config": schema.nest(job.flat), "steps": job.steps})
 
     # Code that changed on a resume goes beside the original.
     folder = run.path / "code" / (f"from-step-{start}" if before and before["code"] != conditions["code"] else "")

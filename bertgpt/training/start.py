@@ -29,7 +29,8 @@ def make_trainer(job: Job) -> Trainer:
 
 
 def describe(job: Job, trainer: Trainer) -> None:
-    mesh, compute, steps, batches = trainer.mesh, trainer.model.compute, job.steps, job.batches
+    mesh, compute, steps, batches = trainer.mesh, trainer.model.compute, job.steps - job.first_step, job.batches
+    require(steps > 0, f"the run's length, {job.steps} steps, must be past the branch point, {job.first_step}")
     layout = " x ".join(f"{name} {size}" for name, size in mesh.shape.items())
     console.say(
         f"{sum(cost.parameters(job.model).values()):,} parameters on {mesh.size} {mesh.devices.flat[0].device_kind}"
@@ -52,8 +53,7 @@ def first_state(job: Job, trainer: Trainer, run: runs.Run) -> tuple[int, State, 
     if metrics.read(run.path):
         console.warn(f"{run.path} has no checkpoint, so it starts again from its first step")
     if job.trunk:
-        step, trees, progress = checkpoint.restore(job.trunk.checkpoints, like, job.parent and job.parent.step)
-        require(job.steps > step, f"steps={job.steps} must be past the branch point, {step}")
+        step, trees, progress = checkpoint.restore(job.trunk.checkpoints, like, job.first_step)
         return step, State(**trees), progress
 
     state = trainer.new_state(np.uint32(job.settings.seed))

@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from helpers import flags
 
@@ -40,6 +41,7 @@ assert not jax._src.xla_bridge.backends_are_initialized()
         ({"task__name": "masked"}, "needs model.encoder_layers"),
         ({"task__name": "nope"}, "task.name=nope is unknown"),
         ({"steps": "1.5"}, "steps must be a whole number"),
+        ({"data__seed": "1e20"}, "data.seed must be from 0"),
         ({"steps": 0}, "steps must be at least 1"),
         ({"optim__lr": "nan"}, "optim.lr must be a number"),
         ({"optim__schedule": "step"}, "one of constant, linear"),
@@ -68,6 +70,7 @@ def test_bad_input_gets_one_line_before_anything_is_compiled_or_written(
 
 
 def test_other_mistakes(cli, text, trained):
+    assert "model.token_types=2" in cli.refusal("info", "--config", "roberta", "--config.task.nsp=true")
     assert "nearest is train" in cli.refusal("trian")
     assert "--workdir" in cli.refusal("train", "--config", "gpt", "--work", "x")
     assert "tiny, base, large" in cli.refusal("info", "--config", "roberta:huge")
@@ -111,3 +114,20 @@ def test_the_demo_ends_with_fills_a_sample_and_a_plot(cli, tmp_path, monkeypatch
     shown = cli("demo", "--workdir", tmp_path).out
     assert all(text in shown for text in (*demo.GAPS, demo.PROMPT, "bertgpt train"))
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_embed_and_search(cli, trained, tmp_path):
+    run, texts = trained("modern_bert"), ["The cat purrs", "The owl hoots"]
+    found = cli.json("embed", run, *texts, "--out", tmp_path / "new/vectors.npy")["results"]
+    assert np.load(tmp_path / "new/vectors.npy").tolist() == [result["vector"] for result in found]
+    (tmp_path / "documents.txt").write_text("\n".join(texts))
+    (result,) = cli.json("search", run, "--documents", tmp_path / "documents.txt", "The owl hoots at")["results"]
+    assert [hit["index"] for hit in result["hits"]] == [1, 0]
+    assert "from 0 (the embeddings) to 2" in cli.refusal("embed", run, "The", "--layer", 3)
+
+
+def test_a_terminal_gets_the_same_text_as_a_pipe(cli, trained, monkeypatch):
+    command = "generate", trained("modern_gpt"), "The cow", "--max-new-tokens", 9
+    piped = cli(*command).out
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert cli(*command).out == piped

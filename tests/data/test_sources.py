@@ -11,7 +11,7 @@ def sides(path, share=0.02):
 
 
 def test_folders_and_globs_are_sorted_and_skip_hidden_files(tmp_path):
-    for name in ("b.txt", "a.txt", "sub/c.md", ".DS_Store", ".git/d.txt", "[x].txt"):
+    for name in ("b.txt", "a.txt", "sub/c.md", ".DS_Store", ".git/d.txt", "run/run.json", "[x].txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)
     assert list(Source(str(tmp_path)).documents()) == ["[x].txt", "a.txt", "b.txt", "sub/c.md"]

@@ -45,7 +45,7 @@ CASES = {
 }
 
 
-def make(case, folder, head=None, **options):
+def make(case, folder, head=None, std=0.15, **options):
     """Saves a model in which every parameter is random."""
     auto, fields = CASES[case]
     ids = {"vocab_size": 440, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
@@ -57,7 +57,7 @@ def make(case, folder, head=None, **options):
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             is_scale = tensor.ndim == 1 and name.endswith("weight")
-            tensor.normal_(float(is_scale), 0.15)
+            tensor.normal_(float(is_scale), std if tensor.ndim == 2 else 0.15)
     model.save_pretrained(folder)
     return model
 
@@ -206,16 +206,15 @@ SETTINGS = [
 @pytest.mark.parametrize("case", ["llama", "bart"])
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_generation_settings_mean_what_they_do_in_transformers(tokenizer, tmp_path, case, settings):
-    theirs = make(case, tmp_path)
+    theirs = make(case, tmp_path, std=0.5)  # Large enough for the next token to depend on the context.
     # With many end tokens, beams finish at different lengths.
     settings = {"eos_token_id": [2, *range(400, 440)], "pad_token_id": 1, "decoder_start_token_id": 2, **settings}
     settings = {key: value for key, value in settings.items() if case == "bart" or key != "forced_bos_token_id"}
+    theirs.generation_config = hf.GenerationConfig(**settings)
     (tmp_path / "generation_config.json").write_text(json.dumps(settings))
     (tmp_path / "tokenizer.json").write_text(tokenizer.as_json())
     prompts = ["The cat", "The owl hoots at bodega. The", "The frog croaks", "zy zy", "a", "The lion roars at"]
     for prompt, result in zip(prompts, bertgpt.load(tmp_path).generate(prompts, 12), strict=True):
         ids = torch.tensor([tokenizer.encode(prompt)])
-        expected = theirs.generate(
-            ids, generation_config=hf.GenerationConfig(max_new_tokens=12, **{"forced_eos_token_id": None, **settings})
-        )
+        expected = theirs.generate(ids, max_new_tokens=12)
         assert result["ids"] == expected[0, 1 if case == "bart" else ids.shape[1] :].tolist()

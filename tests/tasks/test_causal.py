@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import RECIPES, make_job
+from helpers import PAIRED, RECIPES, make_job
 
 
 def test_every_token_is_scored_once_an_epoch(text):
@@ -29,7 +29,7 @@ def test_without_isolation_a_row_is_one_document(text):
     assert tokens.segments is None and (tokens.positions == np.arange(32)).all()
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", RECIPES + PAIRED)
 def test_a_row_depends_only_on_seed_step_and_its_place(text, recipe):
     def flat(batch):
         return np.concatenate(jax.tree.leaves(batch), axis=1)

@@ -74,6 +74,7 @@ def test_python_trains_and_init_starts_from_a_model(trained, text, tmp_path):
     config.data.train, config.optim.lr = [text], 0
     model = bertgpt.train(config, tmp_path / "run")
     assert model.arch == bertgpt.load(parent).arch and "head_next_sentence" in model.params
+    assert bertgpt.get_config(tmp_path / "run").model.width == 32
     moved = shutil.move(tmp_path / "run", tmp_path / "moved")
     assert (
         model.score("The cat purrs")
@@ -111,6 +112,9 @@ def test_a_task_and_a_config_of_ones_own(cli, text, tmp_path, monkeypatch):
     assert "task.lag" in cli.refusal("batch", *options, "--config.task.lagg=1")
 
     cli("train", *options, "--workdir", "run")
+    monkeypatch.chdir("run")
+    assert cli.json("info", "--config", ".") == cli.json("info", *flags("../mine.py", text))
+    monkeypatch.chdir(tmp_path)
     assert Path("run/code/mine.py").read_text() == Path("mine.py").read_text()
     Path("mine.py").write_text(textwrap.dedent(source) + "# Changed.\n")
     assert "--allow-code-change" in cli.refusal("train", *options, "--workdir", "run")

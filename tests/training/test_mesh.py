@@ -9,21 +9,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import flags, results
+from helpers import PAIRED, RECIPES, flags, results
 
 from bertgpt import UserError, sharding
 from bertgpt.settings import MeshShape
 
 # Data, fsdp, tensor, accumulate.
 LAYOUTS = {
-    "bert": [(8, 1, 1, 2), (2, 2, 2, 1)],
+    "bert": [(8, 1, 1, 2)],
     "modern_gpt": [(1, 8, 1, 1), (1, 2, 4, 4)],
-    "gpt": [(1, 1, 8, 1)],
-    "modern_bert": [(2, 4, 1, 1)],
+    "t5": [(2, 2, 2, 1)],
 }
 if os.environ.get("BERTGPT_TEST_ALL_MESHES"):
     EVERY = [(a, b, 8 // a // b, 1 + (a == b)) for a in (1, 2, 4, 8) for b in (1, 2, 4, 8) if a * b <= 8]
-    LAYOUTS = dict.fromkeys(LAYOUTS, EVERY)
+    LAYOUTS = dict.fromkeys(RECIPES + PAIRED, EVERY)
 
 
 def losses(run):

@@ -7,7 +7,7 @@ import signal
 import time
 
 import pytest
-from helpers import flags, results, snapshot, start, wait_for, write_stories
+from helpers import flags, make_job, results, snapshot, start, wait_for, write_stories
 
 from bertgpt import checkpoint, load, metrics
 
@@ -156,8 +156,9 @@ def test_the_same_line_resumes_with_the_defaults_that_the_run_recorded(cli, comm
     assert (resumed["optim"]["clip"], resumed["checkpoint"]["minutes"]) == (1e9, 3)
 
 
-def test_a_branch_goes_on_as_its_parent_did_until_a_setting_differs(cli, command, finished, copy, tmp_path):
-    cli("train", "--config", copy, f"--config.branch={copy}@5", "--workdir", tmp_path / "same")
+def test_a_branch_goes_on_as_its_parent_did_until_a_setting_differs(cli, command, finished, copy, text, tmp_path):
+    same = "train", "--config", copy, f"--config.branch={copy}@5", "--workdir", tmp_path / "same"
+    cli(*same)
     assert results(tmp_path / "same") == results(finished)[2:]
 
     cooled = command(tmp_path / "cool", branch=f"{copy}@5", steps=8, checkpoint__keep=5)
@@ -169,7 +170,13 @@ def test_a_branch_goes_on_as_its_parent_did_until_a_setting_differs(cli, command
     assert "model.width" in cli.refusal(*command(tmp_path / "wide", branch=copy, model__width=64))
     assert "[5, 10, 12]" in cli.refusal(*command(tmp_path / "gone", branch=f"{copy}@7"))
     assert "past the branch point" in cli.refusal(*command(tmp_path / "late", branch=copy))
+    assert "tokenizer.vocab_size" in cli.refusal(*command(tmp_path / "big", branch=copy, tokenizer__vocab_size=450))
+    # Twice the batch reads the remaining tokens in half the steps.
+    per_step = results(finished)[-1]["tokens"] / 12
+    job = make_job("bert", text, branch=f"{copy}@10", batch_size=16, tokens=round(29.9 * per_step))
+    assert job.steps == 20
     shutil.rmtree(copy)
+    cli(*same)
     shutil.rmtree(tmp_path / "cool/checkpoints/8")
     cli(*cooled)
     assert results(tmp_path / "cool") == first
@@ -188,6 +195,9 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpo
 
 def test_checkpoints_by_the_clock_and_for_good(cli, command, tmp_path):
     cli(*command(tmp_path / "kept", checkpoint__keep=1, checkpoint__keep_every=4))
+    assert checkpoint.steps(tmp_path / "kept/checkpoints") == [4, 8, 12]
+    shutil.rmtree(tmp_path / "kept/checkpoints/12")
+    cli(*command(tmp_path / "kept", checkpoint__keep=1))
     assert checkpoint.steps(tmp_path / "kept/checkpoints") == [4, 8, 12]
     cli(*command(tmp_path / "clock", steps=3, checkpoint__minutes=1e-9, checkpoint__keep=9))
     assert checkpoint.steps(tmp_path / "clock/checkpoints") == [1, 2, 3]
