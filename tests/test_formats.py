@@ -129,9 +129,20 @@ def test_a_flag_wins_over_the_checkpoints_settings_and_plain_ignores_them(cli, e
     def ids(model, *options):
         return cli.json("generate", model, "The cow", *options)["results"][0]["ids"]
 
-    edit(copy / "generation_config.json", max_new_tokens=3, forced_bos_token_id=400, do_sample=True, temperature=50)
+    edit(
+        copy / "generation_config.json",
+        max_new_tokens=3,
+        min_new_tokens=3,
+        forced_bos_token_id=400,
+        do_sample=True,
+        temperature=50,
+    )
     assert len(ids(copy)) == 3 and ids(copy)[0] == 400
-    assert ids(copy, "--temperature", 0) == ids(exported, "--max-new-tokens", 3, "--forced-first", 400) != ids(copy)
+    assert (
+        ids(copy, "--temperature", 0)
+        == ids(exported, "--max-new-tokens", 3, "--min-new-tokens", 3, "--forced-first", 400)
+        != ids(copy)
+    )
     assert ids(copy, "--plain", "--max-new-tokens", 5) == ids(exported, "--max-new-tokens", 5)
     assert "does not sample" in cli.refusal("generate", copy, "The", "--beams", 2, "--top-k", 5)
 

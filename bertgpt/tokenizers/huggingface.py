@@ -31,7 +31,7 @@ class HuggingFace(Tokenizer):
         self._prompts.add_special_tokens([name for name in roles.values() if name not in self._specials()])
         self._texts = _for_plain_text(json.loads(self._prompts.to_str()), self._specials())
 
-        find = self._prompts.token_to_id
+        find: Any = self._prompts.token_to_id
         ids = {role: find(name) for role, name in roles.items()}
         end = ids.get("end", ids.get("separator", ids.get("pad", 0)))
         sentinels = tuple(map(find, SENTINELS)) if None not in map(find, SENTINELS) else ()
