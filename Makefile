@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+EXTRAS ?= dev
 BIN := $(VENV)/bin
 
 .PHONY: install demo test lint
@@ -9,11 +10,11 @@ install: $(VENV)/.installed
 demo: install
 	$(BIN)/bertgpt demo
 
-# Tests on the public corpora are skipped unless BERTGPT_TEST_DATA names their folder.
-test: $(VENV)/.installed-dev
+# docs/architecture.md says how to turn on the tests that need torch, the hub or public corpora.
+test: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
-lint: $(VENV)/.installed-dev
+lint: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -27,6 +28,6 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+$(VENV)/.installed-$(EXTRAS): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
 	@touch $@ $(VENV)/.installed
