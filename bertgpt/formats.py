@@ -92,7 +92,7 @@ def _open_export(folder: Path) -> Stored:
 
 def export(name: str, out: str, format: str = "hf") -> None:
     """`out` appears whole or not at all, and nothing that exists is replaced."""
-    folder = storage.to_path(out)
+    folder = storage.to_path(out).resolve()
     require(
         not folder.exists() or (folder.is_dir() and not os.listdir(folder)), f"{out} already exists: name a new folder"
     )
@@ -114,6 +114,8 @@ def export(name: str, out: str, format: str = "hf") -> None:
             storage.write_record(draft / RECORD, FORMAT, record | {"sha256": storage.digest(draft / PARAMS)})
             if stored.tokenizer:
                 stored.tokenizer.save(draft / "tokenizer")
+        for weights in draft.glob("*.safetensors"):  # The library makes them private, whatever the umask.
+            weights.chmod(draft.stat().st_mode & 0o666)
         draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

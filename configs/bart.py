@@ -21,10 +21,12 @@ def get_config(size: str = "tiny") -> ConfigDict:
     optim.update(schedule="linear", weight_decay=0.01, beta2=0.98, eps=1e-6)
 
     if size == "tiny":
-        config.update(steps=1500, batch_size=32, seq_len=64)
+        config.update(steps=1000, batch_size=32, seq_len=64)
         config.data.train = ["builtin"]
         config.tokenizer.vocab_size = 2048
-        optim.update(lr=2e-3, warmup=100)
+        # With the published start and optimizer, a model this small takes long to use its input at all.
+        model.update(guided_init=True, init_std=None, embedding_std=0.05)
+        optim.update(name="muon", lr=4e-3, muon_rms=0.5, warmup=20, schedule="wsd")
         config.log.every, config.eval.every, config.checkpoint.every = 20, 200, 500
     else:
         config.update(steps=500_000, batch_size=8192, seq_len=512)

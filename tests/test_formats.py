@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import bertgpt
 from bertgpt import formats
-from bertgpt.framing import Framing
+from bertgpt.decode.generate import settle
+from bertgpt.framing import Framing, Generation
 from bertgpt.hf import exporting
 from bertgpt.stored import Stored
 from bertgpt.tokenizers.huggingface import HuggingFace
@@ -43,6 +44,7 @@ def test_an_export_loads_as_the_same_model(cli, trained, tmp_path, recipe, forma
     texts = ["The cat purrs at bodega.", "Naïve </s> <mask>"]
     assert again.score(texts) == run.score(texts)
     assert cli.json("info", tmp_path / "out")["parameters"] == cli.json("info", trained(recipe))["parameters"]
+    assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir() if path.is_file()}) == 1
     assert "already exists" in cli.refusal("export", trained(recipe), "--out", tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
@@ -144,6 +146,8 @@ def test_a_flag_wins_over_the_checkpoints_settings_and_plain_ignores_them(cli, e
         != ids(copy)
     )
     assert ids(copy, "--plain", "--max-new-tokens", 5) == ids(exported, "--max-new-tokens", 5)
+    assert settle(Generation(beams=4), {"temperature": 0}) == Generation()
+    assert "440 ids" in cli.refusal("generate", copy, "The", "--forced-first", 440)
     assert "does not sample" in cli.refusal("generate", copy, "The", "--beams", 2, "--top-k", 5)
 
 
@@ -154,3 +158,9 @@ def test_init_from_a_checkpoint_continues_where_it_left_off(cli, trained, copy, 
     assert "use init" in cli.refusal("train", *flags("gpt", text, branch=copy), "--workdir", tmp_path / "other")
     shutil.rmtree(copy)
     assert cli.json("train", *options, "--workdir", tmp_path / "run") == line
+
+
+def test_special_tokens_that_a_task_needs_are_appended(converted):
+    extended = converted.having(["start", "mask"])
+    assert converted.special.start == converted.special.end != extended.special.start == 440
+    assert extended.encode_prompt("The <mask>") == [*converted.encode("The"), extended.special.mask]

@@ -40,7 +40,9 @@ def run(args: Namespace) -> None:
     model, texts = common.model_and_texts(args)
     options = {name: getattr(args, name) for name in (*_SETTINGS, "stop", "seed", "plain")}
     leads = ["" if model.arch.encoder_layers else text for text in texts]
-    if len(texts) == 1 and sys.stdout.isatty() and not args.json:
+    # Without its sentinels, T5's answer would not show which words fill which gap.
+    numbered = model.framing.sentinels and any("[MASK]" in text or "<extra_id_" in text for text in texts)
+    if len(texts) == 1 and sys.stdout.isatty() and not (args.json or numbered):
         model.generate(
             texts, stream=lambda new: print(leads.pop() + new if leads else new, end="", flush=True), **options
         )
@@ -48,4 +50,6 @@ def run(args: Namespace) -> None:
         return
     results = model.generate(texts, **options)
     whole = [lead + result["text"] for lead, result in zip(leads, results, strict=True)]
+    if numbered and model.tokenizer:
+        whole = [model.tokenizer.decode(result["ids"], specials=True) for result in results]
     common.emit(args, {"results": results}, ["\n\n".join(whole)])

@@ -35,8 +35,8 @@ def settle(own: Generation, given: dict[str, Any]) -> Generation:
     )
     if samples:
         own = dataclasses.replace(own, beams=1, temperature=own.temperature or 1.0)
-    elif given.get("beams", 1) > 1:
-        own = dataclasses.replace(own, temperature=0.0)
+    elif given.keys() & {"temperature", "beams"}:
+        own = dataclasses.replace(own, beams=1, temperature=0.0 if given.get("beams") != 1 else own.temperature)
     found = dataclasses.replace(own, **given)
     for name in ("max_new_tokens", "min_new_tokens", "temperature", "top_k", "no_repeat_ngram"):
         value = getattr(found, name)
@@ -61,6 +61,9 @@ class Generator:
         self, prompts: Sequence[list[int]], seed: int, stream: Callable[[str], Any] | None
     ) -> list[dict[str, Any]]:
         require(0 <= seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {seed}")
+        for token in {self.settings.forced_first, self.settings.forced_last} - {None}:
+            pieces = self.tokenizer.vocab_size
+            require(token in range(pieces), f"the forced token {token} is not among the tokenizer's {pieces} ids")
         require(all(self.stop), "a stop string must not be empty")
         require(not stream or len(prompts) == 1, "only one text at a time can be streamed")
         arch, wanted = self.model.arch, self.settings.max_new_tokens

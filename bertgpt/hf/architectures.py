@@ -350,7 +350,7 @@ def _llama(stem: str, qk_norm: bool, head_size: int | None, demands: Config) -> 
 
 
 def _read_t5(config: Config) -> dict[str, Any]:
-    kind = config.get("feed_forward_proj", "relu")
+    kind = config.get("feed_forward_proj") or "relu"
     tied = config.get("scale_decoder_outputs", True) and config.get("tie_word_embeddings") is not False
     return {
         "decoder_layers": config.get("num_decoder_layers") or config["num_layers"],

@@ -54,7 +54,16 @@ def differences(arch: Filled, other: Filled) -> list[str]:
     """The fields in which two bodies compute different functions."""
 
     def meaning(arch: Filled) -> dict[str, Any]:
-        idle = ["dropout", "attention_dropout", "init_std", "embedding_std", "residual_init", "pooler", "token_head"]
+        idle = [
+            "dropout",
+            "attention_dropout",
+            "init_std",
+            "embedding_std",
+            "residual_init",
+            "guided_init",
+            "pooler",
+            "token_head",
+        ]
         idle += ["rotary_bases"] * (arch.positions != "rotary") + ["position_offset"] * (arch.positions != "learned")
         idle += ["buckets", "bucket_reach"] * (arch.positions != "buckets")
         idle += ["output_transform", "output_bias", "tied", "scale_output"] * (not arch.token_head)

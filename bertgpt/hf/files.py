@@ -8,36 +8,44 @@ import ml_dtypes  # noqa: F401  It teaches NumPy the bfloat16 that safetensors a
 import numpy as np
 import safetensors
 
-from bertgpt import storage
+from bertgpt import console, storage
 from bertgpt.errors import UserError, require
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_SMALL = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+_SMALL += ["vocab.txt", "vocab.json", "merges.txt", INDEX]
 
 
 class Files:
-    """A hub file is downloaded, into the hub's own cache, when it is first asked for."""
+    """From the hub, the small files are downloaded at once and the weights only when they are asked for."""
 
     def __init__(self, name: str) -> None:
-        self.name = name if name.startswith("hf:") else str(storage.to_path(name))
+        self._on_hub = name.startswith("hf:")
+        self.name = name if self._on_hub else str(storage.to_path(name))
+        self._folder = self._download(_SMALL) if self._on_hub else Path(self.name)
 
-    def find(self, file: str) -> Path | None:
-        if not self.name.startswith("hf:"):
-            return path if (path := Path(self.name, file)).is_file() else None
-        import huggingface_hub
+    def _download(self, files: list[str], revision: str | None = None) -> Path:
+        import huggingface_hub.utils
         from huggingface_hub import errors
 
-        repository, _, revision = self.name.removeprefix("hf:").partition("@")
+        repository, _, asked = self.name.removeprefix("hf:").partition("@")
+        if not console.is_live():
+            huggingface_hub.utils.disable_progress_bars()
         try:
-            return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision or None))
-        except errors.LocalEntryNotFoundError as error:
-            # Offline, an optional file that was never there cannot be told from one that was never fetched.
-            if file != "config.json" and huggingface_hub.is_offline_mode():
-                return None
-            raise UserError(f"cannot download {file}: {_first_line(error)}") from None
-        except errors.EntryNotFoundError:
-            return None
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            raise UserError(f"the hub has no such model, or it needs `hf auth login`: {_first_line(error)}") from None
+            found = huggingface_hub.snapshot_download(
+                repository, revision=revision or asked or None, allow_patterns=files
+            )
+        except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+            reason = " ".join(str(error).split())[:120]
+            raise UserError(
+                f"cannot download it: check the name, your network, and `hf auth login` ({reason})"
+            ) from None
+        return Path(str(found))
+
+    def find(self, file: str) -> Path | None:
+        if self._on_hub and file not in _SMALL and not (self._folder / file).is_file():
+            self._download([file], self._folder.name)  # The folder is named for its commit, so all files are of one.
+        return path if (path := self._folder / file).is_file() else None
 
     def json(self, file: str) -> dict[str, Any]:
         """Empty if there is no such file."""
@@ -48,10 +56,6 @@ class Files:
             raise UserError(f"{file} is not JSON: {error}") from None
         require(isinstance(content, dict), f"{file} does not hold a JSON object")
         return content
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().splitlines()[0][:200]
 
 
 class Tensors:

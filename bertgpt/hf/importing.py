@@ -38,8 +38,8 @@ def naming(name: str) -> Iterator[None]:
 
 
 def open_checkpoint(name: str) -> Stored:
-    files = Files(name)
     with naming(name):
+        files = Files(name)
         config = files.json("config.json")
         model_type = str(config.get("model_type"))
         require(config, "there is no config.json")
@@ -94,6 +94,8 @@ def _shape(
         head = Head(task, len(labels), pooling, spec.through, spec.bias, labels)
         return Transformer(dataclasses.replace(arch, token_head=False, pooler=spec.pooler), (head,)), spec  # type: ignore[arg-type]
 
+    if arch.positions == "buckets" and not has("output"):  # `transformers` 5 ties a new T5 whatever its config says.
+        arch = dataclasses.replace(arch, tied=True)
     token_head = arch.token_head and (has("transform/dense") if arch.output_transform else arch.tied or has("output"))
     # RoBERTa's pretraining never reached the pooler that its files carry.
     pooler = has("pooler") and (has("head_next_sentence") or kind.stem == "Bert" or not token_head)

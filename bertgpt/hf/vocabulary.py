@@ -44,7 +44,12 @@ def read(files: Files) -> HuggingFace | None:
 
 def _backend(files: Files, settings: dict[str, Any]) -> Any:
     if path := files.find(FILE):
-        return tokenizers.Tokenizer.from_file(str(path))
+        backend = tokenizers.Tokenizer.from_file(str(path))
+        if str(settings.get("tokenizer_class")).startswith(("T5", "XLMRoberta")):
+            # Like SentencePiece, these classes drop outer whitespace, whatever the file says.
+            splits = tokenizers.pre_tokenizers
+            backend.pre_tokenizer = splits.Sequence([splits.WhitespaceSplit(), splits.Metaspace()])
+        return backend
     if path := files.find("vocab.txt"):
         return tokenizers.BertWordPieceTokenizer(
             str(path),
@@ -82,4 +87,5 @@ def write(tokenizer: Tokenizer, framing: Framing, arch: Filled) -> dict[str, byt
         "clean_up_tokenization_spaces": False,
         **{f"{role}_token": tokenizer.spelling(token) for role, token in roles.items() if token >= 0},
     }
+    settings["unk_token"] = next((name for name in ("<unk>", "[UNK]") if backend.token_to_id(name) is not None), None)
     return {FILE: backend.to_str().encode(), "tokenizer_config.json": json.dumps(settings, indent=2).encode()}

@@ -57,6 +57,7 @@ class Arch:
     attention_dropout: float = 0.0  # Fused kernels lack it.
     init_std: float | None = 0.02  # Of matrices. None is fan_in ** -0.5.
     embedding_std: float = 0.02
+    guided_init: bool = False  # Start buckets favouring neighbours, and cross-attention favouring like tokens.
     residual_init: Literal["same", "scaled", "zero"] = "scaled"  # "scaled" divides by sqrt(2 x layers).
 
     def __post_init__(self) -> None:

@@ -81,3 +81,25 @@ def unstack(params: Params) -> Params:
         for index, layer in enumerate(zip(*map(jnp.unstack, leaves), strict=True)):
             stack[f"layer_{index}"] = jax.tree.unflatten(tree, layer)
     return params
+
+
+def guide(arch: Filled, params: Params) -> Params:
+    """Points new attention at what it would take a small model many steps to find.
+
+    A gap is predicted by finding its sentinel in the encoder, which must by then have read its neighbours. From a
+    random start, neither step has a gradient until the other works.
+    """
+    params = jax.tree.map(lambda leaf: leaf, params)
+    for name in arch.stacks:
+        stack, heads = params[name], jnp.arange(arch.heads)
+        if arch.positions == "buckets":
+            causal = arch.causal and name == arch.stacks[-1]
+            favourites = heads if causal else (1 + heads // 2) * (1 - 2 * (heads % 2))  # 1, -1, 2, -2, ...
+            chosen = buckets(favourites, arch.buckets, arch.bucket_reach, causal)
+            stack["buckets"] = stack["buckets"].at[chosen, heads].add(5.0)
+        if cross := stack["layers"].get("cross"):
+            # Equal matrices give a token's own kind the highest score (Trockman and Kolter 2023).
+            keys = cross["key"]["kernel"].reshape(arch.decoder_layers, arch.width, arch.kv_heads, -1)
+            keys = keys.repeat(arch.heads // arch.kv_heads, axis=2).reshape(cross["query"]["kernel"].shape)
+            cross["query"]["kernel"] = keys * arch.head_size**-0.5 / arch.attention_scale
+    return params

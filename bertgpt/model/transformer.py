@@ -12,7 +12,7 @@ from bertgpt.batch import Batch, Target, Tokens
 from bertgpt.model import loss
 from bertgpt.model.arch import Compute, Filled, Head
 from bertgpt.model.layers import ACTIVATIONS, Dense, Norm, fold_in, normal, vector
-from bertgpt.model.stack import Params, Stack
+from bertgpt.model.stack import Params, Stack, guide
 from bertgpt.model.view import Memory, self_view
 
 
@@ -115,7 +115,8 @@ class Transformer(nn.Module):
                 model.pooler(x_BLD)
 
         with nn.logical_axis_rules(()):
-            return self.clone(compute=Compute()).init(key, method=touch_all)["params"]
+            boxed = self.clone(compute=Compute()).init(key, method=touch_all)["params"]
+        return nn.meta.replace_boxed(boxed, guide(self.arch, nn.unbox(boxed))) if self.arch.guided_init else boxed
 
     @nn.nowrap
     def abstract_params(self) -> Params:

@@ -28,7 +28,7 @@ class Denoise(Task):
     rotate_rate: float = 0.0  # Rotation: the chance that a document starts from a random token.
 
     stacks = ("encoder", "decoder")
-    needs = ("mask",)
+    needs = ("start", "mask")
 
     def __post_init__(self) -> None:
         for name in ("mask_rate", "delete_rate", "token_mask_rate", "rotate_rate"):

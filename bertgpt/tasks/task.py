@@ -29,7 +29,7 @@ class Task:
     stacks: ClassVar[tuple[str, ...]] = ("decoder",)
     """Those that its batches have rows for: "encoder", "decoder" or both."""
     needs: ClassVar[tuple[str, ...]] = ()
-    """The roles "mask" and "sentinels", if it uses them. They are added to a tokenizer that lacks them."""
+    """Special tokens to append to a tokenizer that lacks them: see `Tokenizer.having`."""
     scores_all_text: ClassVar[bool] = False
     """Whether each token is predicted once, which gives bits per byte a meaning."""
 

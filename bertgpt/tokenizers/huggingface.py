@@ -75,13 +75,17 @@ class HuggingFace(Tokenizer):
         return tuple(encoding.ids[: text[0]]), tuple(encoding.ids[text[-1] + 1 :])
 
     def having(self, needs: Sequence[str]) -> Tokenizer:
-        missing = {"mask": ["<mask>"] * (self.special.mask < 0), "sentinels": SENTINELS * (not self.special.sentinels)}
-        if not (added := [name for need in needs for name in missing[need]]):
+        special = self.special
+        lacks = {"start": special.start == special.end, "mask": special.mask < 0, "sentinels": not special.sentinels}
+        spellings = {"start": ["<|start|>"], "mask": ["<mask>"], "sentinels": SENTINELS}
+        if not (added := {need: spellings[need] for need in needs if lacks[need]}):
             return self
-        console.say(f"Appended {len(added)} special token(s) that the task needs and the tokenizer lacks.")
         extended = tokenizers.Tokenizer.from_str(self.as_json())
-        extended.add_special_tokens(added)
-        return HuggingFace(extended.to_str(), {"mask": "<mask>"} | self._roles if "<mask>" in added else self._roles)
+        for need, names in added.items():  # A gap includes the space before it.
+            extended.add_special_tokens([tokenizers.AddedToken(name, lstrip=need != "start") for name in names])
+        console.say(f"Appended {sum(map(len, added.values()))} special token(s) that the task needs to the tokenizer.")
+        roles = self._roles | {need: names[0] for need, names in added.items() if need != "sentinels"}
+        return HuggingFace(extended.to_str(), roles)
 
 
 def _for_plain_text(spec: dict[str, Any], specials: set[str]) -> tokenizers.Tokenizer:

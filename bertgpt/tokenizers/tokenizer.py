@@ -58,7 +58,7 @@ class Tokenizer(abc.ABC):
         """All that defines the tokenizer, by file name."""
 
     def having(self, needs: Sequence[str]) -> "Tokenizer":
-        """With the "mask" or "sentinels" appended, if it lacks them."""
+        """With a "mask", "sentinels", or a "start" other than its end token appended, if it lacks them."""
         return self
 
     def encode(self, text: str) -> list[int]:

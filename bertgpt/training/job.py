@@ -5,7 +5,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from bertgpt import formats, runs, schema, tokenizers
+from bertgpt import console, formats, runs, schema, tokenizers
 from bertgpt.config import Resolved
 from bertgpt.data.order import Origin
 from bertgpt.data.prepare import Streams, Text
@@ -59,6 +59,8 @@ class Job:
         path = self.settings.tokenizer.path
         found = (self.parent and self.parent.tokenizer) or (formats.find_tokenizer(path) if path else None)
         require(found or not self.parent, f"init={self.settings.init} has no tokenizer: set tokenizer.path")
+        if path and self.settings.init and self.parent and self.parent.tokenizer:
+            console.warn(f"tokenizer.path is not used, because {self.settings.init} has a tokenizer")
         return found and found.having(self.task.needs)
 
     @functools.cached_property
@@ -81,7 +83,8 @@ class Job:
 
     @property
     def framing(self) -> Framing:
-        return self.task.framing(self.tokenizer)
+        own, inherited = self.task.framing(self.tokenizer), self.parent.framing.ends if self.parent else ()
+        return dataclasses.replace(own, ends=tuple(dict.fromkeys(own.ends + inherited))) if own.ends else own
 
     @functools.cached_property
     def batches(self) -> TrainBatches:
@@ -141,12 +144,17 @@ class Job:
             f"{' and '.join(f'model.{stack}_layers' for stack in self.task.stacks)} above 0 and no other stack, and "
             f"this model has {arch.encoder_layers} encoder and {arch.decoder_layers} decoder layers",
         )
-        require(arch.vocab_size >= pieces, f"model.vocab_size={arch.vocab_size} is below the tokenizer's {pieces}")
+        advice = (
+            "it lacks special tokens that this task needs; use its own family's recipe" if self.parent else "raise it"
+        )
+        require(
+            arch.vocab_size >= pieces, f"model.vocab_size={arch.vocab_size} is below the tokenizer's {pieces}: {advice}"
+        )
         require(longest <= arch.context, f"rows of {longest} tokens are longer than model.context={arch.context}")
         types = self.task.token_types()
         require(
             not 0 < arch.token_types < types,
-            f"this task needs model.token_types={types} (or 0), not {arch.token_types}",
+            f"this task needs model.token_types={types}, and the model has {arch.token_types}: change it, or task.nsp",
         )
         return Transformer(arch, self.task.heads())
 

@@ -60,7 +60,7 @@ def check_fills(ours, theirs, tokenizer):
         ("google/flan-t5-small", "ForSeq2SeqLM", 76_961_152, TRANSLATE),
         ("facebook/bart-base", "ForSeq2SeqLM", 139_420_416, ["The chief says there is no <mask> in Syria", TEXTS[1]]),
     ],
-    ids=lambda value: value.partition("/")[2] if isinstance(value, str) else "",
+    ids=["gpt2", "SmolLM2", "t5", "flan-t5", "bart"],
 )
 def test_greedy_and_beam_outputs(cli, name, auto, parameters, prompts):
     ours, theirs, tokenizer = open_both(cli, name, auto, parameters)

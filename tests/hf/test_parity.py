@@ -157,6 +157,11 @@ def test_gradients_agree(tmp_path, case):
         np.testing.assert_allclose(found[name], parameter.grad, atol=1e-5, rtol=1e-3, err_msg=name)
 
 
+def test_a_new_t5_that_says_it_is_untied_and_has_no_output_matrix(tmp_path):
+    theirs = make("t5", tmp_path, tie_word_embeddings=False)
+    assert difference(bertgpt.load(tmp_path), theirs, inputs_for(theirs)) < 1e-4
+
+
 def test_sharded_bfloat16_weights(tmp_path):
     make("llama", tmp_path / "whole").to(torch.bfloat16).save_pretrained(tmp_path / "sharded", max_shard_size="30KB")
     assert len(list(tmp_path.glob("sharded/*.safetensors"))) > 2
