@@ -38,10 +38,14 @@ def get_config(size: str = "tiny") -> ConfigDict:
         model.update(gated=True, activation="gelu_tanh", tied=False, scale_output=False)
 
     if size.startswith("tiny"):
-        config.update(steps=1500, batch_size=32, seq_len=64)
+        config.update(steps=1000, batch_size=32, seq_len=64)
         config.data.train = ["builtin"]
         config.tokenizer.vocab_size = 2048
-        optim.update(lr=1e-2, warmup=50, schedule="wsd", decay=0.4, weight_decay=0.01)
+        # Only a few tokens in a row depend on the encoder, and a model this small learns to ignore it, unless it is
+        # guided there and its layers move slowly. A tied embedding is scaled down at the output, so it moves fast.
+        model.update(guided_init=True, embedding_std=2.0)
+        optim.update(name="muon", lr=0.06 if model.tied else 0.006, muon_rms=0.006 if model.tied else 0.06)
+        optim.update(beta2=0.99, warmup=50, schedule="wsd", decay=0.4, weight_decay=0.01)
         config.log.every, config.eval.every, config.checkpoint.every = 20, 200, 500
     else:
         config.update(steps=1_000_000, batch_size=2048, seq_len=512)

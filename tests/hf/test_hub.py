@@ -33,7 +33,7 @@ def open_both(cli, name, auto, parameters=None):
     with torch.no_grad():
         output = theirs(**inputs)
     expected = torch.stack(output[:2], -1) if "start_logits" in output else output[0]
-    batch = batch_of(ours, inputs)
+    batch = batch_of(ours, {key: value.numpy() for key, value in inputs.items()})
     gap = np.abs(jax.jit(ours.apply)(ours.params, batch) - expected.numpy())
     gap = (gap[batch.last.segments > 0] if gap.ndim == 3 else gap).max()
     print(f"parity {name}: {gap:.1e} on outputs up to {expected.abs().max():.0f}")
@@ -120,7 +120,7 @@ def test_fine_tuned_heads(cli, name, auto, label):
     "recipe, name, limit", [("t5", "google-t5/t5-small", 6), ("roberta", "sentence-transformers/all-MiniLM-L6-v2", 12)]
 )
 def test_pretraining_continues_from_a_checkpoint(cli, text, tmp_path, recipe, name, limit):
-    options = flags(recipe, text, init=f"hf:{name}", steps=2, batch_size=2, optim__lr=1e-4, eval__tokens=60)
+    options = flags(recipe, text, init=f"hf:{name}", steps=2, batch_size=2, optim__name="adamw", optim__lr=1e-4, eval__tokens=60)
     assert cli.json("train", *options, "--workdir", tmp_path / "run")["valid/loss"] < limit
     cli("export", tmp_path / "run", "--out", tmp_path / "out")
     assert (
