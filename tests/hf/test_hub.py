@@ -120,7 +120,9 @@ def test_fine_tuned_heads(cli, name, auto, label):
     "recipe, name, limit", [("t5", "google-t5/t5-small", 6), ("roberta", "sentence-transformers/all-MiniLM-L6-v2", 12)]
 )
 def test_pretraining_continues_from_a_checkpoint(cli, text, tmp_path, recipe, name, limit):
-    options = flags(recipe, text, init=f"hf:{name}", steps=2, batch_size=2, optim__name="adamw", optim__lr=1e-4, eval__tokens=60)
+    options = flags(
+        recipe, text, init=f"hf:{name}", steps=2, batch_size=2, optim__name="adamw", optim__lr=1e-4, eval__tokens=60
+    )
     assert cli.json("train", *options, "--workdir", tmp_path / "run")["valid/loss"] < limit
     cli("export", tmp_path / "run", "--out", tmp_path / "out")
     assert (
