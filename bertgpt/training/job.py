@@ -83,6 +83,8 @@ class Job:
 
     @property
     def framing(self) -> Framing:
+        if self.existing:
+            return formats.shape(self.record)[2]
         own, inherited = self.task.framing(self.tokenizer), self.parent.framing.ends if self.parent else ()
         return dataclasses.replace(own, ends=tuple(dict.fromkeys(own.ends + inherited))) if own.ends else own
 

@@ -54,7 +54,7 @@ assert not jax._src.xla_bridge.backends_are_initialized()
         ({"tokenizer__vocab_size": 50_000}, "too large for this text"),
         ({"tokenizer__path": "nowhere"}, "nowhere"),
         ({"attention_kernel": "cudnn"}, "needs an NVIDIA GPU"),
-        ({"branch": "nowhere@5"}, "no such run"),
+        ({"branch": "nowhere@5"}, "no such directory"),
     ],
     ids=str,
 )
