@@ -106,10 +106,10 @@ def test_logits_agree_in_and_out(cli, tmp_path, case):
     ours, inputs = bertgpt.load(tmp_path / "in"), inputs_for(theirs)
     cli("export", tmp_path / "in", "--out", tmp_path / "out")
     gaps = difference(ours, theirs, inputs), difference(ours, reopen(CASES[case][0], tmp_path / "out"), inputs)
-    print(f"parity {case}: {max(gaps):.1e}")
     assert max(gaps) < 1e-4
     buffers = 440 * (case == "bart")  # Its output bias is a parameter here, unless it is all zeros.
     assert cli.json("info", tmp_path / "in")["parameters"] == theirs.num_parameters() + buffers
+    print(f"parity {case}: {max(gaps):.1e}")
 
 
 HEADS = ["SequenceClassification", "TokenClassification", "QuestionAnswering"]

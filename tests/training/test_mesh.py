@@ -48,9 +48,10 @@ def test_every_layout_gives_the_one_device_losses_and_splits_the_state(cli, text
 
     assert json.loads(done.stdout.splitlines()[-1]) == [[fsdp * tensor] for _, fsdp, tensor, _ in cases.values()]
     for name in cases:
-        print(recipe, name, np.abs(np.subtract(losses(tmp_path / name), losses(tmp_path / "one"))).max())
         np.testing.assert_allclose(losses(tmp_path / name), losses(tmp_path / "one"), atol=1e-4, rtol=0, err_msg=name)
-    assert cli.json("score", tmp_path / "resumed", "The cat")["results"][0]["log_probability"] < 0
+    assert cli.json("embed", tmp_path / "resumed", "The cat")["results"][0]["vector"] == pytest.approx(
+        cli.json("embed", tmp_path / "one", "The cat")["results"][0]["vector"], abs=0.02
+    )
 
 
 @pytest.mark.parametrize(
