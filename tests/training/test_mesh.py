@@ -50,7 +50,7 @@ def test_every_layout_gives_the_one_device_losses_and_splits_the_state(cli, text
     for name in cases:
         np.testing.assert_allclose(losses(tmp_path / name), losses(tmp_path / "one"), atol=1e-4, rtol=0, err_msg=name)
     assert cli.json("embed", tmp_path / "resumed", "The cat")["results"][0]["vector"] == pytest.approx(
-        cli.json("embed", tmp_path / "one", "The cat")["results"][0]["vector"], abs=0.02
+        cli.json("embed", tmp_path / "one", "The cat")["results"][0]["vector"], abs=1e-3
     )
 
 
