@@ -19,6 +19,7 @@ LAYOUTS = {
     "bert": [(8, 1, 1, 2)],
     "modern_gpt": [(1, 8, 1, 1), (1, 2, 4, 4)],
     "t5": [(2, 2, 2, 1)],
+    "bart": [(2, 4, 1, 2)],
 }
 if os.environ.get("BERTGPT_TEST_ALL_MESHES"):
     EVERY = [(a, b, 8 // a // b, 1 + (a == b)) for a in (1, 2, 4, 8) for b in (1, 2, 4, 8) if a * b <= 8]
