@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
+from typing import Any
 
 CASES = ["gpt:small batch_size=64 data.isolate=false", "gpt:small batch_size=64", "bert:base batch_size=128"]
 CHECKED = [
@@ -74,8 +75,9 @@ def peer() -> None:
     gpt = hf.GPT2Config(vocab_size=50_304, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
     bert = hf.BertConfig(vocab_size=30_528, attention_probs_dropout_prob=0)  # Padded sizes are faster.
     print(f"| transformers {hf.__version__}, torch {torch.__version__} | Tokens/s: median (range) |\n|---|---|")
-    for build, settings, shape in ((hf.GPT2LMHeadModel, gpt, (64, 1024)), (hf.BertForMaskedLM, bert, (128, 512))):
-        model = torch.compile(build(settings).cuda().train())
+    cases: list[Any] = [(hf.GPT2LMHeadModel, gpt, (64, 1024)), (hf.BertForMaskedLM, bert, (128, 512))]
+    for build, settings, shape in cases:
+        model: Any = torch.compile(build(settings).cuda().train())
         optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
         ids = torch.randint(2048, shape, device="cuda")
         labels = ids if settings is gpt else torch.where(torch.rand(shape, device="cuda") < 0.15, ids, -100)
