@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shutil
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,12 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
+from etils import epath
 
-from bertgpt import console, storage
+from bertgpt import console, hosts, runs, storage
 from bertgpt.errors import Diverged, UserError, require
 from bertgpt.settings import Checkpointing
 
 FORMAT = 1
+FEW_DEVICES = 8
 
 logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns about its own internals.
 
@@ -27,14 +28,9 @@ class Restored(NamedTuple):
     progress: dict[str, Any]
 
 
-def steps(directory: Path) -> list[int]:
-    """The steps whose save finished, oldest first. Orbax names a folder for its step only then."""
-    return sorted(int(path.name) for path in directory.glob("*") if path.name.isdecimal())
-
-
 def pick(directory: Path, step: int | None) -> int:
     """`step` if it was kept, or the newest for None."""
-    found, run = steps(directory), directory.parent
+    found, run = runs.saved_steps(directory), directory.parent
     require(found, f"{run} has no checkpoint yet")
     require(step is None or step in found, f"{run} has no checkpoint at step {step}; it has {found}")
     return found[-1] if step is None else step
@@ -59,17 +55,22 @@ def restore(directory: Path, like: dict[str, Any], step: int | None = None) -> R
     """
     newest = pick(directory, step)
     faults = []
-    for candidate in [newest] if step is not None else steps(directory)[::-1]:
+    for candidate in [newest] if step is not None else runs.saved_steps(directory)[::-1]:
+        path, fault = directory / str(candidate), None
         try:
-            restored = Restored(candidate, *_read(directory / str(candidate), like))
+            trees, record = _read(path, like)
         except (UserError, MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax raises a bare Exception for a truncated file.
-            faults.append(f"{directory / str(candidate)} is damaged ({' '.join(str(error).split())[:100]})")
-        else:
-            for fault in faults:
-                console.warn(f"{fault}; using step {candidate}")
-            return restored
+            fault = " ".join(str(error).split())[:100] or repr(error)
+        # Each host reads only its own part, so only one may see the damage.
+        if fault := next(filter(None, hosts.gather(fault)), None) or _wrong_checksum(trees, record):
+            faults.append(f"{path} is damaged ({fault})")
+            trees = {}  # Frees the devices for the next try.
+            continue
+        for fault in faults:
+            console.warn(f"{fault}; using step {candidate}")
+        return Restored(candidate, trees, record["progress"])
     raise UserError(f"no checkpoint could be read: {'; '.join(faults)}")
 
 
@@ -78,12 +79,13 @@ def _read(path: Path, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
     if record.pop("fingerprint") != storage.fingerprint(record):
         raise ValueError("its progress record has changed")
     require(record["format"] <= FORMAT, f"{path} has format {record['format']}, newer than this bertgpt: upgrade it")
-    reader = ocp.Checkpointer(ocp.StandardCheckpointHandler())
-    trees = {name: reader.restore(path / name, args=ocp.args.StandardRestore(tree)) for name, tree in like.items()}
-    for name, checksum in _audit(trees)[0].items():
-        if int(checksum) != record["checksums"][name]:
-            raise ValueError(f"the checksum of {name} is wrong")
-    return trees, record["progress"]
+    read = ocp.StandardCheckpointHandler().restore  # A `Checkpointer` would wait for a host that has failed.
+    return {name: read(epath.Path(path / name), args=ocp.args.StandardRestore(like[name])) for name in like}, record
+
+
+def _wrong_checksum(trees: dict[str, Any], record: dict[str, Any]) -> str | None:
+    wrong = [name for name, checksum in _audit(trees)[0].items() if int(checksum) != record["checksums"][name]]
+    return f"the checksum of {wrong[0]} is wrong" if wrong else None
 
 
 class Saver:
@@ -91,13 +93,17 @@ class Saver:
 
     def __init__(self, directory: Path, settings: Checkpointing, start: int) -> None:
         self._directory, self._settings = directory, settings
-        directory.mkdir(exist_ok=True)
-        for unfinished in [*directory.glob("*.orbax-checkpoint-tmp*"), *directory.glob(f"*{storage.PARTIAL}")]:
-            shutil.rmtree(unfinished)
-        for step in steps(directory):
-            if step > start:  # `restore` passed over it.
-                self._rename(step, ".damaged")
-        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        with hosts.first_then_others():
+            if hosts.is_first():
+                self._clear(start)
+        # OCDBT packs shards into a few files, which a pod needs. Its manifests need a store with true generations,
+        # which emulators lack, so a few devices write a plain object for each shard.
+        packed = not storage.is_remote(directory) or jax.device_count() > FEW_DEVICES
+        handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        for name in ("params", "optimizer"):
+            handlers.add(name, ocp.args.StandardSave, ocp.StandardCheckpointHandler(use_ocdbt=packed))
+        handlers.add("progress", ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers))
         self._background = ThreadPoolExecutor(1, "checkpoint")
         self._finished = self._background.submit(self._finish)
 
@@ -118,15 +124,36 @@ class Saver:
             self._finished.result()
         self._writer.close()
 
+    def _clear(self, start: int) -> None:
+        """Removes what a kill left half written, and sets aside the steps that `restore` passed over."""
+        storage.make_directory(self._directory, "choose another workdir")
+        whole = runs.saved_steps(self._directory)
+        for name in storage.names(self._directory):
+            unfinished = name.isdecimal() and int(name) not in whole
+            if unfinished or ".orbax-checkpoint-tmp" in name or name.endswith(storage.PARTIAL):
+                storage.remove_tree(self._directory / name)
+        for step in whole:
+            if step > start:
+                self._retire(step, keep_as=".damaged")
+
     def _finish(self) -> None:
         self._writer.wait_until_finished()
-        found, every = steps(self._directory), self._settings.keep_every
+        found, every = runs.saved_steps(self._directory) if hosts.is_first() else [], self._settings.keep_every
         for step in found:
             kept = self._directory / str(step) / "KEPT"  # It outlasts a resume with another `keep_every`.
+            if kept.exists():
+                continue
             if every and step % every == 0:
-                kept.touch()
-            if step not in found[-self._settings.keep :] and not kept.exists():
-                shutil.rmtree(self._rename(step, storage.PARTIAL))  # Half deleted, it must not look like a step.
+                storage.write_whole(kept, b"")
+            elif step not in found[-self._settings.keep :]:
+                self._retire(step)
 
-    def _rename(self, step: int, suffix: str) -> Path:
-        return (self._directory / str(step)).rename(self._directory / f"{step}-{uuid.uuid4().hex[:6]}{suffix}")
+    def _retire(self, step: int, keep_as: str = "") -> None:
+        """Half deleted, it must not look like a step. A bucket cannot rename, so there it is never kept."""
+        path = self._directory / str(step)
+        if storage.is_remote(path):
+            (path / runs.COMMITTED).unlink()
+        else:
+            path = path.rename(self._directory / f"{step}-{uuid.uuid4().hex[:6]}{keep_as or storage.PARTIAL}")
+        if storage.is_remote(path) or not keep_as:
+            storage.remove_tree(path)

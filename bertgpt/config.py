@@ -66,13 +66,14 @@ def get_config(name: str | os.PathLike[str]) -> ConfigDict:
 
 def locate(name: str) -> tuple[Path, str]:
     """The Python file or run directory that a CONFIG names, and its size or ""."""
-    stem, _, size = name.rpartition(":") if ":" in name and not os.path.exists(name) else (name, "", "")
+    sized = re.fullmatch(r"(.*):([^/:]*)", name)
+    stem, size = sized.groups() if sized and not os.path.exists(name) else (name, "")
     recipes = {path.stem: path for path in sorted(usercode.built_in("configs").glob("[a-z]*.py"))}
     if stem in recipes:
         return recipes[stem], size
-    path = storage.to_path(name if "://" in name else stem)
+    path = storage.to_path(stem)
     known = f"{name} is not a config: name one of {', '.join(recipes)}, a .py file or a run directory"
-    require(path.suffix == ".py" or path.is_dir(), known)
+    require(path.suffix == ".py" or (storage.exists(path) and path.is_dir()), known)
     return path, size
 
 
@@ -101,7 +102,7 @@ def resolve(flat: Flat) -> Resolved:
     # Paths become absolute, so that the stored config works from any folder.
     for key in ("data.train", "data.valid"):
         flat[key] = [_absolute(name, "builtin") for name in schema.convert(key, flat[key], tuple[str, ...])]
-    for key in PATH_KEYS:
+    for key in (*PATH_KEYS, "data.tfds_dir"):
         name = schema.convert(key, flat[key], str | None)
         flat[key] = name and _absolute(name, *tasks.BUILT_IN if key == "task.name" else ())
     settings, task = schema.build(Settings, flat), schema.build(tasks.find(flat["task.name"]), flat, "task.")
@@ -109,7 +110,7 @@ def resolve(flat: Flat) -> Resolved:
 
 
 def _absolute(name: str, *words: str) -> str:
-    return name if name in words or name.startswith("hf:") else str(storage.to_path(name))
+    return name if name in words or name.startswith(("hf:", "tfds:")) else str(storage.to_path(name))
 
 
 def _values(settings: Settings, task: tasks.Task, task_name: str) -> Flat:

@@ -1,12 +1,25 @@
 """Notices and progress. All of it goes to stderr, so that stdout holds only results."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 
+muted = False  # On every host but the first.
+
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if not muted:
+        print(message, file=sys.stderr, flush=True)
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    say(message)
+
+
+def error(message: object) -> None:
+    print(f"error: {message}".replace("\n", "\\n"), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
@@ -14,14 +27,14 @@ def warn(message: str) -> None:
 
 
 def is_live() -> bool:
-    return sys.stderr.isatty()
+    return sys.stderr.isatty() and not muted
 
 
 @contextlib.contextmanager
-def progress(start: int, total: int) -> Iterator[Callable[[int, str], None]]:
+def progress(start: int, total: int, unit: str = "step") -> Iterator[Callable[[int, str], None]]:
     """Yields `update(done, status)`, which draws a live bar on a terminal and plain lines elsewhere."""
     if not is_live():
-        yield lambda done, status: say(f"step {done}/{total}  {status}")
+        yield lambda done, status: say(f"{unit} {done}/{total}  {status}")
         return
 
     from rich import progress as bars
@@ -34,5 +47,5 @@ def progress(start: int, total: int) -> Iterator[Callable[[int, str], None]]:
         bars.TextColumn("{task.description}", markup=False),
     )
     with bars.Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
-        line = bar.add_task("compiling", total=total, completed=start)
+        line = bar.add_task("starting", total=total, completed=start)
         yield lambda done, status: bar.update(line, completed=done, description=status)

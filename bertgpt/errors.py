@@ -8,7 +8,11 @@ class UserError(Exception):
     """The user's input is wrong. The message is one line: what, where, and what to do."""
 
 
-class Diverged(Exception):
+class Failed(Exception):
+    """The work failed for a known reason, which the message gives in one line."""
+
+
+class Diverged(Failed):
     """Training produced a number that is not finite."""
 
 

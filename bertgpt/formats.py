@@ -2,12 +2,9 @@
 
 import dataclasses
 import os
-import shutil
-import uuid
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -28,7 +25,7 @@ RECORD, PARAMS = "bertgpt-model.json", "params.safetensors"
 
 def is_run(name: str) -> bool:
     return not (
-        name.startswith("hf:") or any((storage.to_path(name) / file).is_file() for file in (RECORD, "config.json"))
+        name.startswith("hf:") or any(storage.exists(storage.to_path(name) / file) for file in (RECORD, "config.json"))
     )
 
 
@@ -49,15 +46,11 @@ def find_model(name: str | os.PathLike[str]) -> Stored:
 
 
 def find_tokenizer(name: str) -> tokenizers.Tokenizer:
-    """A tokenizer directory or any MODEL. It reads no weights."""
-    if not name.startswith("hf:"):
-        path = storage.to_path(name)
-        for folder in (path, path / "tokenizer"):
-            if tokenizers.exists(folder):
-                return tokenizers.load(folder)
-        require(not path.is_file(), f"{name} is a file: name the tokenizer's folder, or a model")
-        if not path.is_dir():
-            return tokenizers.load(runs.find(name)[0].tokenizer)
+    """Any TOKENIZER. It reads no weights."""
+    if own := tokenizers.find(name):
+        return own
+    if not name.startswith("hf:") and not storage.to_path(name).is_dir():
+        return tokenizers.load(runs.find(name)[0].tokenizer)
     with importing.naming(name):
         found = vocabulary.read(Files(name))
     if found is None:
@@ -81,9 +74,11 @@ def _open_export(folder: Path) -> Stored:
 
     def read(like: Params) -> tuple[Params, int | None]:
         path, shapes = folder / PARAMS, flatten_dict(like, sep="/")
-        require(path.is_file() and storage.digest(path) == record["sha256"], f"{path} is missing or damaged")
-        with safetensors.safe_open(path, "numpy") as file:
-            flat = {name: jax.device_put(file.get_tensor(name), leaf.sharding) for name, leaf in shapes.items()}
+        require(path.is_file(), f"{path} is missing or damaged")
+        with storage.on_disk(path) as local:
+            require(storage.digest(local) == record["sha256"], f"{path} is missing or damaged")
+            with safetensors.safe_open(local, "numpy") as file:
+                flat = {name: sharding.put(file.get_tensor(name), leaf) for name, leaf in shapes.items()}
         return unflatten_dict(flat, sep="/"), record["step"]
 
     tokenizer = tokenizers.load(folder / "tokenizer") if (folder / "tokenizer").exists() else None
@@ -92,19 +87,14 @@ def _open_export(folder: Path) -> Stored:
 
 def export(name: str, out: str, format: str = "hf") -> None:
     """`out` appears whole or not at all, and nothing that exists is replaced."""
-    folder = storage.to_path(out).resolve()
-    require(
-        not folder.exists() or (folder.is_dir() and not os.listdir(folder)), f"{out} already exists: name a new folder"
-    )
+    folder = storage.vacant(out)
     stored = find_model(name)
     if format == "hf":
         exporting.describe(stored)  # Refuses before anything is read or written.
     params, step = stored.params(sharding.make_mesh(MeshShape()))
     flat = {path: np.ascontiguousarray(leaf) for path, leaf in flatten_dict(params, sep="/").items()}
 
-    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}{storage.PARTIAL}")
-    storage.make_directory(draft, "choose another --out")
-    try:
+    with storage.drafting(folder, last="config.json" if format == "hf" else RECORD) as draft:
         if format == "hf":
             exporting.write(stored, flat, draft)
         else:
@@ -116,6 +106,3 @@ def export(name: str, out: str, format: str = "hf") -> None:
                 stored.tokenizer.save(draft / "tokenizer")
         for weights in draft.glob("*.safetensors"):  # The library makes them private, whatever the umask.
             weights.chmod(draft.stat().st_mode & 0o666)
-        draft.rename(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

@@ -13,22 +13,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
-from bertgpt import console, storage
-from bertgpt.errors import require
+from bertgpt import console, sharding, storage, tpus
+from bertgpt.errors import UserError, require
+from bertgpt.model import cost
 from bertgpt.model.arch import Compute, Filled
+from bertgpt.model.transformer import Transformer
 from bertgpt.settings import Settings
 
-# Dense bfloat16 TFLOP/s per JAX device, from the makers' data sheets, by the start of `device_kind`.
-PEAK_TFLOPS = {
-    "TPU v4": 275,
-    "TPU v5 lite": 197,
-    "TPU v5": 459,
-    "TPU v6 lite": 918,
-    "TPU7x": 2307 / 2,
-    "NVIDIA H100 80GB HBM3": 989,
-}
+GPU_TFLOPS = {"NVIDIA H100 80GB HBM3": 989}  # Dense bfloat16, from the data sheet.
 
 
 def has_fast_bfloat16(device: Any) -> bool:
@@ -39,54 +34,71 @@ def has_fast_bfloat16(device: Any) -> bool:
     return jax.__version_info__ >= (0, 12) and ("avx512_bf16" in flags or "amx_bf16" in flags)
 
 
-def choose(settings: Settings, arch: Filled, mesh: Mesh) -> Compute:
-    """Settles each `auto`."""
-    device, row_shards = mesh.devices.flat[0], mesh.size // mesh.shape["tensor"]
+def choose(settings: Settings, model: Transformer, target_len: int, mesh: Mesh) -> Compute:
+    """Settles each `auto`. For a TPU it asks the devices nothing, so a plan chooses what the run will."""
+    device, arch = mesh.devices.flat[0], model.arch
     dtype: str = settings.precision
     if dtype == "auto":
         dtype = "bfloat16" if has_fast_bfloat16(device) else "float32"
-    kernel = _choose_kernel(settings, arch, mesh, dtype)
+    kernel, cross_kernel = _choose_kernels(settings, arch, (settings.seq_len, target_len), mesh, dtype)
 
     remat: str = settings.remat
     if remat == "auto":
         # Rough bytes that the backward pass keeps per device under each policy (Korthikanti et al. 2022).
         tokens = settings.batch_size // settings.accumulate * settings.seq_len / mesh.size
         unit = tokens * arch.layers * jnp.dtype(dtype).itemsize
-        projections = 6 * arch.width + (1 + arch.gated) * arch.mlp_width
+        projections = 2 * arch.width + 4 * arch.heads * arch.head_size + (1 + arch.gated) * arch.mlp_width
         scores = 3 * arch.heads * settings.seq_len * (kernel == "xla")
         needs = {"none": unit * (3 * projections + scores), "minimal": unit * projections}
-        memory = 8e9 if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit", 16e9)
-        remat = next((name for name, size in needs.items() if size < memory / 2), "full")
+        state = 16 * sum(cost.parameters(model).values()) * mesh.shape["data"] / mesh.size  # With Adam and gradients.
+        remat = next((name for name, size in needs.items() if size < (_memory(device) - state) / 2), "full")
 
     unroll = arch.layers <= 4 if settings.unroll is None else settings.unroll
     chunk = settings.loss_chunk or {"cpu": 512, "gpu": 8192}.get(device.platform, 2048)
-    return Compute(dtype, remat, kernel, unroll, chunk * row_shards)
+    return Compute(dtype, remat, kernel, unroll, chunk * sharding.row_shards(mesh), cross_kernel)
 
 
-def _choose_kernel(settings: Settings, arch: Filled, mesh: Mesh, dtype: str) -> str:
-    device = mesh.devices.flat[0]
-    if settings.attention_kernel == "xla" or (settings.attention_kernel == "auto" and device.platform != "gpu"):
-        return "xla"
-    obstacles = {
-        "it needs an NVIDIA GPU, Ampere or later": device.platform != "gpu" or not has_fast_bfloat16(device),
-        "it needs bfloat16": dtype != "bfloat16",
-        "it is not used for T5's buckets or cross-attention": arch.positions == "buckets" or len(arch.stacks) > 1,
+def _memory(device: Any) -> float:
+    if chip := tpus.BY_KIND.get(device.device_kind):
+        return chip.gigabytes * 2**30 / chip.devices
+    return 8e9 if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit", 16e9)
+
+
+def _choose_kernels(
+    settings: Settings, arch: Filled, lengths: tuple[int, int], mesh: Mesh, dtype: str
+) -> tuple[str, str]:
+    """For self-attention and for cross-attention."""
+    device, asked = mesh.devices.flat[0], settings.attention_kernel
+    kernel = {"tpu": "splash", "gpu": "cudnn"}.get(device.platform, "xla") if asked == "auto" else asked
+    if kernel == "xla":
+        return "xla", "xla"
+    multiple, rows = 128 if kernel == "splash" else 2, " and ".join(["seq_len", "target_len"][: len(arch.stacks)])
+    obstacles: dict[str, Any] = {
         "it has no attention dropout": arch.attention_dropout > 0,
-        "it needs a head size that is a multiple of 8, up to 128": arch.head_size % 8 or arch.head_size > 128,
-        "it needs an even seq_len": settings.seq_len % 2,
-        "it needs mesh.tensor to divide the heads": arch.kv_heads % mesh.shape["tensor"],
+        f"it needs {rows} to be divisible by {multiple}": any(length % multiple for length in lengths),
+        "it has no bias for T5's buckets": arch.positions == "buckets" and len(arch.stacks) == 1,
     }
+    if kernel == "cudnn":
+        obstacles |= {
+            "it needs an NVIDIA GPU, Ampere or later": device.platform != "gpu" or not has_fast_bfloat16(device),
+            "it needs bfloat16": dtype != "bfloat16",
+            "it needs a head size that is a multiple of 8, up to 128": arch.head_size % 8 or arch.head_size > 128,
+            "it needs mesh.tensor to divide the heads": arch.kv_heads % mesh.shape["tensor"],
+        }
     if reason := next((reason for reason, applies in obstacles.items() if applies), None):
-        require(settings.attention_kernel == "auto", f"attention_kernel=cudnn cannot be used: {reason}")
-        console.say(f"Using XLA's attention, not cuDNN's: {reason}.")
-        return "xla"
-    return "cudnn"
+        require(asked == "auto", f"attention_kernel={kernel} cannot be used: {reason}")
+        console.say_once(f"Using XLA's attention, not {kernel}: {reason}.")
+        return "xla", "xla"
+    if arch.positions == "buckets":
+        console.say_once(f"Using XLA's self-attention, and {kernel} only across: it has no bias for T5's buckets.")
+    kernel += "-interpreted" * (kernel == "splash" and device.platform != "tpu")
+    return "xla" if arch.positions == "buckets" else kernel, kernel
 
 
 @functools.cache
 def measured_peak(dtype: str, size: int = 1024) -> float:
     """The FLOP/s of the fastest of several large matrix products on one device."""
-    x = jax.random.normal(jax.random.key(0), (size, size), dtype)
+    x = jax.device_put(np.random.default_rng(0).standard_normal((size, size), "float32")).astype(dtype)
     multiply, seconds = jax.jit(jnp.matmul), []
     for _ in range(12):
         start = time.perf_counter()
@@ -100,19 +112,20 @@ def peak_flops(mesh: Mesh, dtype: str) -> float:
     device = mesh.devices.flat[0]
     if device.platform == "cpu":
         return measured_peak(dtype)  # Simulated devices share the same cores.
-    listed = [tflops * 1e12 for kind, tflops in PEAK_TFLOPS.items() if device.device_kind.startswith(kind)]
-    return mesh.size * (listed[0] if listed else measured_peak(dtype, 8192))
+    chip = tpus.BY_KIND.get(device.device_kind)
+    tflops = chip.tflops / chip.devices if chip else GPU_TFLOPS.get(device.device_kind)
+    return mesh.size * (tflops * 1e12 if tflops else measured_peak(dtype, 8192))
 
 
 @functools.cache
 def prepare_process() -> None:
     """Turns on the persistent compilation cache, and tunes the allocator for XLA on a CPU."""
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        with contextlib.suppress(OSError):  # With a read-only home, compile each time.
+        with contextlib.suppress(UserError):  # With a read-only home, compile each time.
             cache = storage.default_cache() / "xla"
-            cache.mkdir(parents=True, exist_ok=True)
+            storage.make_directory(cache, "")
             jax.config.update("jax_compilation_cache_dir", str(cache))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 1 if storage.is_remote(cache) else 0.1)
     # This must come before JAX starts its threads, so JAX cannot be asked which backend it will choose.
     has_accelerator = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
     on_cpu = jax.config.jax_platforms == "cpu" or not has_accelerator  # type: ignore[attr-defined]
@@ -134,7 +147,7 @@ def mending_compilation_cache() -> Iterator[None]:
         torn = re.match(r"Error reading persistent compilation cache entry for '([\w.-]+)'", str(message))
         if not torn:
             return show(message, *args, **kwargs)
-        for entry in Path(jax.config.jax_compilation_cache_dir).glob(f"{torn[1]}-*"):  # type: ignore[attr-defined]
+        for entry in storage.to_path(jax.config.jax_compilation_cache_dir).glob(f"{torn[1]}-*"):  # type: ignore[attr-defined]
             entry.unlink(missing_ok=True)
 
     warnings.showwarning = mend

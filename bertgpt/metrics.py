@@ -4,13 +4,13 @@ import io
 import json
 import math
 import os
-import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from bertgpt import storage
+from bertgpt.mirror import Mirror
 
 Line = dict[str, Any]
 _REDRAW_SECONDS = 300
@@ -45,11 +45,12 @@ class Writer:
         """Forgets the steps after `start`, which are about to be run again."""
         from tensorboardX import SummaryWriter
 
-        self._run, self._drawn, self._closed = run, time.monotonic(), False
+        self._name, self._drawn, self._closed, self._mirror = run.name, time.monotonic(), False, Mirror(run)
+        self._run = self._mirror.folder
         self._lines = [line for line in read(run) if line["step"] <= start]
-        storage.write_whole(run / "metrics.jsonl", "".join(to_json(line) + "\n" for line in self._lines).encode())
-        shutil.rmtree(run / "tensorboard", ignore_errors=True)
-        self._board = SummaryWriter(str(run / "tensorboard"), flush_secs=30, max_queue=10_000)
+        storage.write_whole(self._run / "metrics.jsonl", "".join(to_json(line) + "\n" for line in self._lines).encode())
+        storage.remove_tree(run / "tensorboard")
+        self._board = SummaryWriter(str(self._run / "tensorboard"), flush_secs=30, max_queue=10_000)
         for line in self._lines:
             self._show(line)
 
@@ -59,18 +60,24 @@ class Writer:
         with (self._run / "metrics.jsonl").open("a") as file:
             file.write(to_json(line) + "\n")
             file.flush()
-            os.fsync(file.fileno())  # A checkpoint that follows must never be ahead of the metrics.
+            os.fsync(file.fileno())
         self._show(line)
         if last:
             self.close()
         elif time.monotonic() - self._drawn > _REDRAW_SECONDS:
             self._draw()
 
+    def flush(self) -> None:
+        """Before a checkpoint, which must never be ahead of the metrics."""
+        if not self._closed:
+            self._mirror.flush()
+
     def close(self) -> None:
         if not self._closed:
             self._closed = True
             self._board.close()
             self._draw()
+            self._mirror.close()
 
     def _show(self, line: Line) -> None:
         for name, value in line.items():
@@ -79,8 +86,18 @@ class Writer:
 
     def _draw(self) -> None:
         if self._lines:
-            plot({self._run.name: self._lines}, self._run / "loss.png")
+            plot({self._name: self._lines}, self._run / "loss.png")
         self._drawn = time.monotonic()
+
+
+class Silent:
+    """In place of a `Writer`, on every host but the first."""
+
+    def write(self, line: Line, last: bool = False) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 def plot(runs: Mapping[str, list[Line]], path: Path) -> None:

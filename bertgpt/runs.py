@@ -1,18 +1,17 @@
 """The run directory: where its parts are, its record, and the guard against a second writer."""
 
 import contextlib
-import fcntl
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bertgpt import console, schema, storage
-from bertgpt.errors import UserError, require
+from bertgpt import guards, schema, storage
+from bertgpt.errors import require
 
 FORMAT = 1
+COMMITTED = "commit_success.txt"  # What Orbax writes last to a checkpoint in a bucket.
 
 
 @dataclass(frozen=True)
@@ -27,8 +26,13 @@ class Run:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
+    @property
+    def cache(self) -> Path:
+        """For what several hosts must share, or what must outlast a host."""
+        return self.path / ".cache"
+
     def exists(self) -> bool:
-        return (self.path / "run.json").is_file()
+        return storage.exists(self.path / "run.json")
 
     def record(self) -> dict[str, Any]:
         record = storage.read_record(self.path / "run.json", FORMAT)
@@ -43,42 +47,29 @@ class Run:
 
     def check_usable(self) -> None:
         """Refuses a directory that holds something other than a run."""
-        if self.path.exists() and not self.exists():
-            require(self.path.is_dir(), f"the workdir {self.path} is a file: name a folder")
-            others = [name for name in os.listdir(self.path) if not name.startswith(".") and name != "lost+found"]
-            require(not others, f"the workdir {self.path} is not empty and holds no run: name a new folder")
+        require(
+            self.exists() or storage.is_vacant(self.path),
+            f"the workdir {self.path} is not empty and holds no run: name a new folder",
+        )
 
-    @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
-        """Makes the directory if need be, and keeps other writers out.
-
-        The kernel holds the lock and drops it when the process ends, however that happens. If the work ends
-        with nothing written, the folders made for it are removed.
-        """
+    def guard(self) -> contextlib.AbstractContextManager[None]:
+        """Makes the directory if need be, and keeps other writers out."""
         self.check_usable()
-        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        storage.make_directory(self.path, "choose another workdir")
-        handle = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                made = []
-                raise UserError(f"another process is training in {self.path}: wait for it, or stop it") from None
-            except OSError as error:
-                console.warn(f"cannot lock {self.path} ({error.strerror}), so a second process would not be refused")
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                for folder in made:
-                    folder.rmdir()
-            os.close(handle)
+        return guards.guard(self.path, f"another process is training in {self.path}: wait for it, or stop it")
+
+
+def saved_steps(checkpoints: Path) -> list[int]:
+    """The steps whose save finished, oldest first. On a disk, Orbax names a folder for its step only then."""
+    found = sorted(int(name) for name in storage.names(checkpoints) if name.isdecimal())
+    if storage.is_remote(checkpoints):
+        return [step for step in found if (checkpoints / str(step) / COMMITTED).exists()]
+    return found
 
 
 def find(name: str | os.PathLike[str]) -> tuple[Run, int | None]:
     """The run and the step that `RUN`, `RUN@last`, `RUN@best` or `RUN@8000` names. None is the last step."""
     name, which = os.fspath(name), "last"
-    if not storage.to_path(name).exists() and (parts := re.fullmatch(r"(.+)@([^/]*)", name)):
+    if not storage.exists(storage.to_path(name)) and (parts := re.fullmatch(r"(.+)@([^/]*)", name)):
         name, which = parts.groups()
     run = Run(storage.to_path(name))
     require(run.path.exists(), f"{name}: no such directory (a model on the hub is written hf:NAME)")

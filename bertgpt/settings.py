@@ -18,13 +18,14 @@ def at_least(least: float, section: object, prefix: str, names: str) -> None:
 
 @dataclass(frozen=True)
 class Data:
-    train: tuple[str, ...] = ()  # Sources: files, folders, globs or `builtin`.
+    train: tuple[str, ...] = ()  # Sources: files, folders, globs, prepared corpora, `tfds:NAME` or `builtin`.
     valid: tuple[str, ...] = ()  # With none, `held_out` of each training source.
     held_out: float = 0.02
     weights: tuple[float, ...] = ()  # Each source's share of tokens; with none, in proportion to size.
     seed: int | None = None  # Data order and masks; follows `seed`.
-    text: str | None = None  # The JSONL field; with none, the first of the usual names.
+    text: str | None = None  # The field or column; with none, the first of the usual names.
     encoding: str | None = None  # With none, UTF-8 or what a byte-order mark says.
+    tfds_dir: str | None = None  # With none, `$TFDS_DATA_DIR` or `~/tensorflow_datasets`.
     cache: str | None = None  # Where tokenizers and corpora are kept for other runs.
     isolate: bool = True  # Whether the documents packed in a row are hidden from each other.
 
@@ -39,12 +40,15 @@ class Data:
 
 @dataclass(frozen=True)
 class TokenizerSettings:
-    kind: Literal["unigram"] = "unigram"
+    kind: Literal["unigram", "sp-bpe", "bpe", "byte-bpe", "wordpiece"] = "unigram"
     vocab_size: int = 32768  # Special tokens included.
+    normalize: Literal["none", "nfc", "nfkc"] = "none"  # The Unicode form that text is put in first.
+    lowercase: bool = False
+    special: tuple[str, ...] = ()  # More special tokens.
     path: str | None = None  # A TOKENIZER to use instead of training one.
 
     def __post_init__(self) -> None:
-        at_least(1, self, "tokenizer.", "vocab_size")
+        require(0 < self.vocab_size < 2**22, f"tokenizer.vocab_size must be at least 1 and below {2**22:,}")
 
 
 @dataclass(frozen=True)
@@ -125,7 +129,7 @@ class Settings:
     branch: str | None = None  # A RUN@STEP to continue, with its optimizer state and data position.
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # Of matrix products and activations.
     remat: Literal["auto", "none", "minimal", "full"] = "auto"  # What the backward pass recomputes.
-    attention_kernel: Literal["auto", "xla", "cudnn"] = "auto"
+    attention_kernel: Literal["auto", "xla", "cudnn", "splash"] = "auto"
     unroll: bool | None = None  # Compile each layer by itself: faster steps, slower compilation.
     loss_chunk: int | None = None  # Predictions per device whose logits exist at one time.
     model: Arch = field(default_factory=Arch)

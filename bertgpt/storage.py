@@ -1,20 +1,158 @@
-"""Paths, whole-file writes and versioned JSON: what every stored format shares."""
+"""Paths on a disk or in a bucket, whole-file writes and versioned JSON: what every stored format shares."""
 
+import contextlib
 import hashlib
 import json
 import os
+import re
+import shutil
+import tempfile
 import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from bertgpt.errors import UserError, require
 
 PARTIAL = ".partial"  # Ends the name of a file that is still being written.
 
 
+class File(NamedTuple):
+    path: Path
+    size: int
+    stamp: str
+    """Changes with the content: a bucket's checksum, or a disk's times."""
+
+
+def is_remote(name: str | os.PathLike[str]) -> bool:
+    return str(name).startswith("gs://")
+
+
 def to_path(name: str | os.PathLike[str]) -> Path:
-    require("://" not in str(name), f"{name}: only local paths are supported")
-    return Path(os.path.abspath(os.path.expanduser(name)))
+    """It contacts nothing. For `gs://` it is an `epath.Path`, which reads like a `Path`; write with this module."""
+    name = os.fspath(name)
+    if not is_remote(name):
+        require("://" not in name, f"{name}: a path must be local or start with gs://")
+        return Path(os.path.abspath(os.path.expanduser(name)))
+    require(re.match(r"gs://[\w.-]+(/|$)", name), f"{name} names no bucket: write gs://BUCKET/FOLDER")
+    import fsspec.config
+    from etils import epath
+
+    # Other hosts and TensorStore write to the same folders, so a remembered listing would be stale.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("cache_timeout", 0)
+    return cast(Path, epath.Path(name))
+
+
+def _bucket() -> Any:
+    import fsspec
+
+    return fsspec.filesystem("gcs")
+
+
+def key_values(folder: Path) -> Any:
+    """The folder as a TensorStore `KvStore`, for concurrent range reads and for compare-and-swap."""
+    import tensorstore
+
+    if not is_remote(folder):
+        return tensorstore.KvStore.open({"driver": "file", "path": f"{folder}/"}).result()
+    bucket, _, path = f"{folder}/".removeprefix("gs://").partition("/")
+    retries = {"max_retries": 8, "initial_delay": "1s", "max_delay": "16s"}  # By default an outage is a long hang.
+    spec = {"driver": "gcs", "bucket": bucket, "path": path, "gcs_request_retries": retries}
+    return tensorstore.KvStore.open(spec).result()
+
+
+def names(folder: Path) -> list[str]:
+    """What is directly in a folder, sorted. A missing folder is empty."""
+    try:
+        if not is_remote(folder):
+            return sorted(os.listdir(folder))
+        found = {f"gs://{name}".rstrip("/") for name in _bucket().ls(str(folder), detail=False)}
+        return sorted(name.rpartition("/")[2] for name in found - {str(folder)})
+    except FileNotFoundError:
+        return []
+
+
+def is_vacant(folder: Path) -> bool:
+    """Whether it is missing, or holds only hidden entries."""
+    with reaching(folder):
+        require(not folder.is_file(), f"{folder} is a file: name a folder")
+        return all(name.startswith(".") or name == "lost+found" for name in names(folder))
+
+
+def objects(path: Path) -> list[File]:
+    """The objects at or under a path in a bucket, from one listing, in the order of a sorted walk."""
+    found = _bucket().find(str(path), detail=True)
+    return [
+        File(to_path(f"gs://{name}"), int(info["size"]), f"{info.get('crc32c') or info['generation']}")
+        for name, info in sorted(found.items(), key=lambda item: item[0].split("/"))
+        if info["type"] == "file" and not name.endswith("/")
+    ]
+
+
+def files(folder: Path) -> list[File]:
+    """Those directly in a folder."""
+    if is_remote(folder):
+        return [file for file in objects(folder) if file.path.parent == folder]
+    return [
+        describe(path) for name in names(folder) if not name.endswith(PARTIAL) and (path := folder / name).is_file()
+    ]
+
+
+def describe(path: Path) -> File:
+    if is_remote(path):
+        info = _bucket().info(str(path))
+        return File(path, int(info["size"]), f"{info.get('crc32c') or info['generation']}")
+    stat = path.stat()
+    return File(path, stat.st_size, f"{stat.st_mtime_ns} {stat.st_ctime_ns}")
+
+
+def remove_tree(folder: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if not is_remote(folder):
+            shutil.rmtree(folder)
+        else:
+            with ThreadPoolExecutor(16) as pool:  # By name, since `rm` would take a name for a pattern.
+                list(pool.map(_bucket().rm_file, _bucket().find(str(folder))))
+
+
+def copy(source: Path, target: Path) -> None:
+    """To or from a bucket, in bounded memory."""
+    with source.open("rb") as reader, target.open("wb") as writer:
+        shutil.copyfileobj(reader, writer, 2**24)
+
+
+@contextlib.contextmanager
+def on_disk(path: Path) -> Iterator[Path]:
+    """The file itself or a temporary copy, for a library that opens only local files."""
+    if not is_remote(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy(path, Path(folder, path.name))
+        yield Path(folder, path.name)
+
+
+@contextlib.contextmanager
+def reaching(path: Path) -> Iterator[None]:
+    """Around the first contact with a bucket, where a fault is most likely its name or the user's credentials."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # Each of Google's clients has errors of its own.
+        if not is_remote(path):
+            raise
+        reason = " ".join(str(error).split())[:160] or type(error).__name__
+        raise UserError(
+            f"cannot reach {path}: check that the bucket exists and that you may use it, and run "
+            f"`gcloud auth application-default login` ({reason})"
+        ) from None
+
+
+def exists(path: Path) -> bool:
+    with reaching(path):
+        return path.exists()
 
 
 def default_cache() -> Path:
@@ -23,6 +161,8 @@ def default_cache() -> Path:
 
 
 def make_directory(path: Path, hint: str) -> None:
+    if is_remote(path):  # A bucket has no folders.
+        return
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -32,6 +172,10 @@ def make_directory(path: Path, hint: str) -> None:
 
 def write_whole(path: Path, content: bytes) -> None:
     """Whenever the process dies, `path` holds either what it held before or all of `content`."""
+    if is_remote(path):  # An object appears only once its upload is complete.
+        with reaching(path):
+            _bucket().pipe_file(str(path), content)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
     with draft.open("wb") as file:
@@ -39,6 +183,32 @@ def write_whole(path: Path, content: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
+
+
+def vacant(name: str) -> Path:
+    """A folder to write a result to. It must be missing or empty."""
+    folder = to_path(name).resolve() if not is_remote(name) else to_path(name)
+    with reaching(folder):
+        require(not folder.is_file() and not names(folder), f"{name} already exists: name a new folder")
+    return folder
+
+
+@contextlib.contextmanager
+def drafting(folder: Path, last: str) -> Iterator[Path]:
+    """Yields a local folder to fill, which then becomes `folder`. In a bucket, the file `last` marks it as whole."""
+    beside = Path(tempfile.gettempdir()) if is_remote(folder) else folder.parent
+    draft = beside / f".{folder.name}.{uuid.uuid4().hex[:8]}{PARTIAL}"
+    make_directory(draft, "choose another --out")
+    try:
+        yield draft
+        if not is_remote(folder):
+            draft.rename(folder)
+            return
+        for file in sorted(filter(Path.is_file, draft.rglob("*")), key=lambda file: file == draft / last):
+            with reaching(folder):
+                copy(file, folder / str(file.relative_to(draft)))
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
@@ -51,7 +221,7 @@ def read_record(path: Path, version: int) -> dict[str, Any]:
         record = json.loads(path.read_bytes())
         found = int(record["format"])
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
+        raise UserError(f"cannot read {path}: {error.strerror or 'no such file'}") from None
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged, or was not written by bertgpt") from None
     require(found <= version, f"{path} has format {found} and this bertgpt reads up to {version}: upgrade it")
@@ -66,5 +236,5 @@ def fingerprint(content: Any) -> str:
 
 
 def digest(path: Path) -> str:
-    with path.open("rb") as file:
+    with on_disk(path) as local, local.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

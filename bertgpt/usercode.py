@@ -1,5 +1,7 @@
-"""Runs the Python files that configs and users' own tasks live in."""
+"""Runs the Python files that configs and users' own tasks live in, and says which version they are."""
 
+import os
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -32,3 +34,18 @@ def load_object(path: Path, name: str) -> Any:
             raise
     require(hasattr(sys.modules[key], name), f"{path} does not define {name}")
     return getattr(sys.modules[key], name)
+
+
+def git_state(folder: Path) -> tuple[str | None, bytes]:
+    """The commit and uncommitted changes of the repository around `folder`, if there is one."""
+    if shipped := os.environ.get("BERTGPT_LAUNCHED_FROM"):  # A launched host has no repository.
+        return Path(shipped, "commit").read_text() or None, Path(shipped, "uncommitted.diff").read_bytes()
+
+    def git(*arguments: str) -> bytes:
+        command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+        return subprocess.run(command, capture_output=True, check=True, timeout=30).stdout
+
+    try:
+        return git("rev-parse", "HEAD").decode().strip(), git("diff", "--no-ext-diff", "--no-color", "HEAD")
+    except (OSError, subprocess.SubprocessError):
+        return None, b""

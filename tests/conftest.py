@@ -1,5 +1,9 @@
 import json
 import os
+import socket
+import subprocess
+import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -7,10 +11,16 @@ import pytest
 # Before JAX loads: stay on the CPU, and keep Google's clients from looking for a metadata server.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", GCSFS_NO_TELEMETRY="1")
 os.environ.update(dict.fromkeys(("GCE_METADATA_ROOT", "GCE_METADATA_HOST", "GCE_METADATA_IP"), "127.0.0.1:9"))
+# Every gs:// path goes to loopback, where the `bucket` fixture starts an emulator.
+with socket.create_server(("127.0.0.1", 0)) as probe:
+    PORT = probe.getsockname()[1]
+os.environ.update(dict.fromkeys(("STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"), f"http://127.0.0.1:{PORT}"))
+os.environ.update(TENSORSTORE_GCS_BACKEND="gcs", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false", FSSPEC_GCS_TOKEN="anon")
+os.environ.update(CLOUDSDK_CONFIG=os.devnull, GOOGLE_APPLICATION_CREDENTIALS="")  # The user's stay unused.
 
 import helpers
 
-from bertgpt import hardware
+from bertgpt import hardware, storage
 from bertgpt.cli import main
 
 
@@ -45,6 +55,25 @@ def trained(text, tmp_path_factory):
         return root / recipe
 
     return run
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    """A file to which the storage emulator adds a line for each request."""
+    requests = tmp_path_factory.mktemp("emulator") / "requests"
+    command = [sys.executable, Path(__file__).with_name("emulator.py"), str(PORT), requests]
+    with subprocess.Popen(command, cwd=requests.parent) as process:
+        try:
+            helpers.wait_for(requests.exists, process)
+            yield requests
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def bucket(emulator):
+    """A new folder on the emulator."""
+    return storage.to_path(f"gs://bucket/{uuid.uuid4().hex[:8]}")
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+import socket
 import subprocess
 import sys
 import time
@@ -12,12 +13,13 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from bertgpt import config, metrics
+from bertgpt import config, metrics, storage
 from bertgpt.batch import Batch, Tokens
 from bertgpt.model.transformer import Transformer
 from bertgpt.training.job import Job
 
 RECIPES = ["gpt", "modern_gpt", "bert", "roberta", "modern_bert"]
+KINDS = ["unigram", "sp-bpe", "bpe", "byte-bpe", "wordpiece"]
 PAIRED = ["t5", "bart"]
 SMALL = {
     "tokenizer.vocab_size": 440,
@@ -95,9 +97,16 @@ def logits(model: Transformer, params, batch):
     return bound.logits(bound(batch))
 
 
+def losses(run):
+    return [line[key] for line in results(run) for key in line if "loss" in key]
+
+
 def results(run):
     """A run's metrics, without what the clock decides."""
-    return [{key: value for key, value in line.items() if key not in _TIMINGS} for line in metrics.read(Path(run))]
+    return [
+        {key: value for key, value in line.items() if key not in _TIMINGS}
+        for line in metrics.read(storage.to_path(run))
+    ]
 
 
 def snapshot(folder):
@@ -112,12 +121,17 @@ def start(*arguments, devices=1):
     return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
-def wait_for(condition, process, seconds=300):
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, process, seconds=300, every=0.002):
     deadline = time.monotonic() + seconds
     while not condition():
         assert process.poll() is None, process.communicate()
         assert time.monotonic() < deadline
-        time.sleep(0.002)
+        time.sleep(every)
 
 
 def padded(ids, mask, types=None):

@@ -8,16 +8,30 @@ import contextlib
 import importlib
 import io
 import os
-import signal
 import sys
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import bertgpt
-from bertgpt import console
-from bertgpt.errors import Diverged, Stopped, UserError, nearest, require
+from bertgpt import console, signals
+from bertgpt.errors import Failed, Stopped, UserError, nearest, require
 
-COMMANDS = ("demo", "train", "info", "batch", "generate", "fill", "score", "embed", "search", "export")
+COMMANDS: tuple[str, ...] = (
+    "demo",
+    "train",
+    "tokenizer",
+    "prepare",
+    "info",
+    "batch",
+    "generate",
+    "fill",
+    "score",
+    "embed",
+    "search",
+    "export",
+    "plan",
+    "launch",
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,13 +43,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the terminal cannot show.
-    resumable = argv[:1] in (["train"], ["demo"])
+    resumable = argv[:1] in (["train"], ["demo"], ["prepare"], ["launch"])
     try:
         with _interruptible():
             _dispatch(argv)
         sys.stdout.flush()
-    except (UserError, Diverged) as error:
-        console.say(f"error: {error}".replace("\n", "\\n"))
+    except (UserError, Failed) as error:
+        console.error(error)
         return 2 if isinstance(error, UserError) else 1
     except Stopped:
         return 75
@@ -53,33 +67,38 @@ def _interruptible() -> Iterator[None]:
     """SIGINT and SIGTERM end in KeyboardInterrupt, even where a native library's import turns it into another error."""
     caught = []
 
-    def interrupt(number: int, _: object) -> None:
-        caught.append(number)
+    def interrupt() -> None:
+        caught.append(True)
         raise KeyboardInterrupt
 
-    before = {kind: signal.signal(kind, interrupt) for kind in (signal.SIGINT, signal.SIGTERM)}
     try:
-        yield
+        with signals.handled(interrupt):
+            yield
     except Exception:
         if caught:
             raise KeyboardInterrupt from None
         raise
-    finally:
-        for kind, handler in before.items():
-            signal.signal(kind, handler)
 
 
 def _dispatch(argv: list[str]) -> None:
     if not argv or argv[0] in ("-h", "--help", "--version"):
         print(f"bertgpt {bertgpt.__version__}" if argv[:1] == ["--version"] else _overview())
         return
-    name = argv[0]
-    require(name in COMMANDS, f"there is no command {name!r}: the nearest is {nearest(name, COMMANDS)}")
-    command = importlib.import_module(f"bertgpt.cli.{name}")
+    module, words, choices = "bertgpt.cli", ["bertgpt"], COMMANDS
+    while choices:  # A package is a group of commands.
+        name, *argv = argv
+        known = f"there is no command {' '.join([*words[1:], name])!r}: the nearest is {nearest(name, choices)}"
+        require(name in choices, known)
+        command = importlib.import_module(module := f"{module}.{name}")
+        words, choices = [*words, name], getattr(command, "COMMANDS", ())
+        if choices and argv[:1] in ([], ["-h"], ["--help"]):
+            print(f"usage: {' '.join(words)} COMMAND [--help]\n\n{command.__doc__}\n{_listing(module, choices)}")
+            return
     formatter = argparse.RawDescriptionHelpFormatter
-    parser = _Parser(f"bertgpt {name}", description=command.__doc__, formatter_class=formatter, allow_abbrev=False)
+    parser = _Parser(" ".join(words), description=command.__doc__, formatter_class=formatter, allow_abbrev=False)
     command.add_arguments(parser)
-    overrides, rest = _split_overrides(argv[1:]) if parser.get_default("overrides") is not None else ({}, argv[1:])
+    overrides, rest = _split_overrides(argv) if parser.get_default("overrides") is not None else ({}, argv)
+    rest = _join_values(rest, "--apache-beam")
     # Python's intermixed parsing loses track of `--`, and plain parsing needs the texts in one stretch.
     args = parser.parse_args(rest) if "--" in rest else parser.parse_intermixed_args(rest)
     args.overrides = overrides
@@ -99,10 +118,19 @@ def _split_overrides(argv: list[str]) -> tuple[dict[str, str], list[str]]:
     return overrides, rest
 
 
+def _join_values(argv: list[str], flag: str) -> list[str]:
+    """For a flag whose value is itself flags, which argparse would take for ours."""
+    words = iter(argv)
+    return [f"{flag}={next(words, '')}" if word == flag else word for word in words]
+
+
+def _listing(package: str, commands: Sequence[str]) -> str:
+    summaries = {name: str(importlib.import_module(f"{package}.{name}").__doc__) for name in commands}
+    return "commands:" + "".join(f"\n  {name:11}{summary.splitlines()[0]}" for name, summary in summaries.items())
+
+
 def _overview() -> str:
-    summaries = {name: str(importlib.import_module(f"bertgpt.cli.{name}").__doc__) for name in COMMANDS}
-    listing = "\n".join(f"  {name:10}{summary.splitlines()[0]}" for name, summary in summaries.items())
     return (
-        f"usage: bertgpt COMMAND [--help]\n\n{bertgpt.__doc__}\n\ncommands:\n{listing}\n\nexample:\n"
+        f"usage: bertgpt COMMAND [--help]\n\n{bertgpt.__doc__}\n\n{_listing(__name__, COMMANDS)}\n\nexample:\n"
         "  bertgpt train --config modern_gpt --config.data.train=corpus/ --workdir runs/gpt"
     )

@@ -64,4 +64,4 @@ def _lines(rows: list[dict[str, Any]]) -> Iterator[str]:
             shown["inputs"] = marked
             del shown["targets"]
         for key, value in shown.items():
-            yield f"  {key + ':':9}" + "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+            yield f"  {key + ':':9}" + common.visible(str(value))

@@ -10,10 +10,13 @@ from bertgpt import storage
 from bertgpt.errors import require
 
 if TYPE_CHECKING:
+    from bertgpt.data.sources import Source
     from bertgpt.pretrained import Model
+    from bertgpt.tokenizers import Tokenizer
     from bertgpt.training.job import Job
 
 MODEL_HELP = "a run directory (RUN@8000 chooses a checkpoint), an export, a Hugging Face folder, or hf:NAME"
+TOKENIZER_HELP = "a tokenizer's folder, any model, or a .model, tokenizer.json or vocab.txt file"
 
 
 def add_json(parser: ArgumentParser) -> None:
@@ -31,13 +34,33 @@ def add_config(parser: ArgumentParser, required: bool = True) -> None:
     add_json(parser)
 
 
+def add_reading(parser: ArgumentParser) -> None:
+    parser.add_argument("--text", metavar="FIELD", help="the field or column that holds the text")
+    parser.add_argument("--encoding", metavar="NAME", help="of the text files (default: UTF-8)")
+    parser.add_argument("--tfds-dir", metavar="DIR", help="where TFDS sets are (default: ~/tensorflow_datasets)")
+
+
+def add_sources(parser: ArgumentParser, held_out: float) -> None:
+    described = "a file, folder or glob of text, JSONL or Parquet; tfds:NAME; a prepared corpus; or builtin"
+    parser.add_argument("sources", metavar="SOURCE", nargs="+", help=described)
+    parser.add_argument(
+        "--held-out", type=float, default=held_out, metavar="SHARE", help=f"kept for validation (default: {held_out})"
+    )
+    add_reading(parser)
+    add_json(parser)
+
+
 def add_model_and_texts(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
+    add_texts(parser)
+
+
+def add_texts(parser: ArgumentParser) -> None:
     parser.add_argument("texts", metavar="TEXT", nargs="*", default=[])
     parser.add_argument("--input", metavar="FILE", help="one text a line, or JSONL; - is stdin")
     parser.add_argument("--text", metavar="FIELD", help="the JSONL field of --input")
     parser.add_argument("--encoding", metavar="NAME", help="the encoding of --input (default: UTF-8)")
-    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
     add_json(parser)
 
 
@@ -51,12 +74,41 @@ def job(args: Namespace) -> "Job":
     return Job(resolved, runs.Run(path) if path.is_dir() and not args.overrides else None)
 
 
+def sources(args: Namespace) -> list["Source"]:
+    from bertgpt.data.sources import Source
+
+    require(0 <= args.held_out <= 0.5, f"--held-out must be from 0 to 0.5, not {args.held_out}")
+    found = [Source(name, args.text, args.encoding, args.held_out, args.tfds_dir) for name in args.sources]
+    return [source for source in found if source.units]  # So a missing one is refused before any work.
+
+
+def tokenizer(name: str) -> "Tokenizer":
+    """Any TOKENIZER. Only a model's needs JAX, which is slow to import."""
+    from bertgpt import tokenizers
+
+    if found := tokenizers.find(name):
+        return found
+    from bertgpt import formats
+
+    return formats.find_tokenizer(name)
+
+
+def texts(args: Namespace) -> list[str]:
+    found = [*args.texts, *(read_texts(args.input, args.text, args.encoding) if args.input else [])]
+    require(found, "there is no text: give TEXT, or --input FILE")
+    return found
+
+
 def model_and_texts(args: Namespace) -> tuple["Model", list[str]]:
-    texts = [*args.texts, *(read_texts(args.input, args.text, args.encoding) if args.input else [])]
-    require(texts, "there is no text: give TEXT, or --input FILE")
+    found = texts(args)
     from bertgpt.pretrained import load
 
-    return load(args.model, precision=args.precision), texts
+    return load(args.model, precision=args.precision), found
+
+
+def visible(text: str) -> str:
+    """With line ends, escapes and other control characters spelt out, so that text cannot steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def read_texts(name: str, field: str | None, encoding: str | None) -> list[str]:

@@ -36,7 +36,7 @@ def run(args: Namespace) -> None:
     else:
         run, step = runs.find(args.model)
         model, flops = Transformer(*formats.shape(run.record())[:2]), run.record()["flops_per_token"]
-        unsaved = step is None and not checkpoint.steps(run.checkpoints)
+        unsaved = step is None and not runs.saved_steps(run.checkpoints)
         extra = {"step": None if unsaved else checkpoint.pick(run.checkpoints, step)}
     arch, parts = model.arch, cost.parameters(model)
     info: dict[str, Any] = {

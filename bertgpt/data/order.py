@@ -55,9 +55,15 @@ class Order:
             windows[sources == source] = self._shuffle(source, positions[sources == source])
         return sources, windows
 
+    def round(self, step: int) -> int:
+        """All rows change blocks together, when this does."""
+        return (step - self.origin.step) // self.block
+
     def _shuffle(self, source: int, positions: np.ndarray) -> np.ndarray:
         """Permutes whole blocks, and the windows in each. The few past the last whole block stay in place."""
         epochs, windows = np.divmod(positions, self.windows[source])
+        # An epoch seldom ends with a turn. Counting from its first whole turn keeps each turn inside one block.
+        windows = (windows - (-epochs * self.windows[source]) % self.block) % self.windows[source]
         blocks, offsets = np.divmod(windows, self.block)
         count = self.windows[source] // self.block
         inside = blocks < count

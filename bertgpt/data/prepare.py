@@ -1,12 +1,13 @@
 """Gets a run's tokenizer and token streams, making each only if no earlier run left it in the cache."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import NamedTuple
 
 from bertgpt import console, storage, tokenizers
-from bertgpt.data import corpus
-from bertgpt.data.sources import Source
+from bertgpt.data import corpus, writing
+from bertgpt.data.sources import Source, training_text
 from bertgpt.errors import require
 from bertgpt.settings import Data, TokenizerSettings
 from bertgpt.tokenizers import Tokenizer
@@ -20,48 +21,82 @@ class Streams(NamedTuple):
 
 
 class Text:
-    """The sources that `data` names. Missing ones are refused here, before any work is done."""
+    """The sources that `data` names."""
 
-    def __init__(self, data: Data) -> None:
-        require(data.train, "data.train is not set: name your text, as in --config.data.train=corpus/")
-        held_out = 0.0 if data.valid else data.held_out
-        self._train = [Source(name, data.text, data.encoding, held_out) for name in data.train]
-        self._valid = [Source(name, data.text, data.encoding) for name in data.valid]
-        self._keys = {source: source.key for source in self._train + self._valid}
-        self._cache = storage.to_path(data.cache) if data.cache else storage.default_cache()
+    def __init__(self, data: Data, shared_cache: Path | None = None) -> None:
+        held_out, own = 0.0 if data.valid else data.held_out, storage.default_cache()
+        self._train = [Source(name, data.text, data.encoding, held_out, data.tfds_dir) for name in data.train]
+        self._valid = [Source(name, data.text, data.encoding, 0.0, data.tfds_dir) for name in data.valid]
+        self._cache = own if storage.is_remote(own) else shared_cache or own
+        self._cache = storage.to_path(data.cache) if data.cache else self._cache
+
+    @functools.cached_property
+    def carried(self) -> Tokenizer | None:
+        """The tokenizer of the first source that is a prepared corpus."""
+        folder = next(filter(None, (source.prepared for source in self._train + self._valid)), None)
+        return corpus.Corpus(folder).tokenizer() if folder else None
+
+    def check(self, tokenizer: Tokenizer | None) -> None:
+        """Refuses a source that is missing, or is in another tokenizer's ids, before any work is done."""
+        require(self._train, "data.train is not set: name your text, as in --config.data.train=corpus/")
+        for source in self._train + self._valid:
+            if not source.prepared:
+                assert source.units
+            elif tokenizer:
+                found = corpus.Corpus(source.prepared)
+                own = found.tokenizer()
+                require(
+                    # The run's may have special tokens appended.
+                    own.pieces == tokenizer.pieces[: own.vocab_size] and own.special.end == tokenizer.special.end,
+                    f"{source.name} was prepared with another tokenizer than this run's: prepare it with that one",
+                )
+                require(
+                    found.manifest["valid"] or (self._valid and source.name not in self._shared),
+                    f"{source.name} has no held-out text: set data.valid, or prepare it with --held-out",
+                )
+
+    @property
+    def _shared(self) -> set[str]:
+        return {source.name for source in self._train} & {source.name for source in self._valid}
 
     def tokenizer(self, settings: TokenizerSettings) -> Tokenizer:
-        key = storage.fingerprint(
-            [tokenizers.TRAINER, [self._keys[source] for source in self._train], dataclasses.asdict(settings)]
-        )
-        directory = self._cache / "tokenizers" / key
+        self.check(None)
+        key = [tokenizers.TRAINER, [source.key for source in self._train], dataclasses.asdict(settings)]
+        directory = self._cache / "tokenizers" / storage.fingerprint(key)
         if not tokenizers.exists(directory):
-            documents = (text for source in self._train for side, text in source.split() if side == "train")
-            tokenizer = tokenizers.train(documents, settings)
+            tokenizer = tokenizers.train(training_text(self._train), settings)
             console.say(f"Trained a {settings.kind} tokenizer of {tokenizer.vocab_size:,} pieces.")
             self._make(directory)
             tokenizer.save(directory)
         return tokenizers.load(directory)
 
     def streams(self, tokenizer: Tokenizer) -> Streams:
-        train = self._open(self._train, "train", tokenizer)
-        if self._valid:
-            return Streams(train, self._open(self._valid, "train", tokenizer))
-        return Streams(train, self._open(self._train, "valid", tokenizer))
+        self.check(tokenizer)
+        opened = {source: self._open(source, tokenizer) for source in self._train + self._valid}
 
-    def _open(self, sources: list[Source], side: str, tokenizer: Tokenizer) -> dict[str, corpus.Stream]:
-        streams: dict[str, corpus.Stream] = {}
-        for index, source in enumerate(sources):
-            directory = self._cache / "corpora" / storage.fingerprint([self._keys[source], tokenizer.fingerprint])
-            if not corpus.is_whole(directory):
-                self._make(directory)
-                corpus.write(directory, source.split(), tokenizer)
-            stream = corpus.open_stream(directory, side)
-            require(stream.tokens, f"{source.name} is too short to hold some out: add text, or set data.valid")
-            path = Path(source.name)
-            name = path.parent.name if "*" in path.name else path.name
-            streams[f"{name}-{index + 1}" if name in streams else name] = stream
-        return streams
+        def side(sources: list[Source], name: str) -> dict[str, corpus.Stream]:
+            streams: dict[str, corpus.Stream] = {}
+            for index, source in enumerate(sources):
+                # With validation text of its own, a run uses all of each source, unless both keys name one corpus.
+                halved = not self._valid or (source.prepared and source.name in self._shared)
+                stream = opened[source].stream(*[name] if halved else corpus.SIDES)
+                require(stream.tokens, f"{source.name} is too short to hold some out: add text, or set data.valid")
+                path = Path(
+                    source.name.replace("tfds:", "").replace("/", "-" if source.name.startswith("tfds:") else "/")
+                )
+                short = path.parent.name if "*" in path.name else path.name
+                streams[f"{short}-{index + 1}" if short in streams else short] = stream
+            return streams
+
+        return Streams(side(self._train, "train"), side(self._valid or self._train, "valid"))
+
+    def _open(self, source: Source, tokenizer: Tokenizer) -> corpus.Corpus:
+        if source.prepared:
+            return corpus.Corpus(source.prepared)
+        directory = self._cache / "corpora" / writing.key([source], tokenizer)
+        if not storage.exists(directory / corpus.MANIFEST):
+            self._make(directory)
+        return writing.write(directory, [source], tokenizer)
 
     def _make(self, directory: Path) -> None:
         storage.make_directory(directory, "set data.cache to a folder that you can write to")

@@ -1,4 +1,4 @@
-"""Reads the documents in one text or JSONL file."""
+"""Reads the documents in one text, JSONL or Parquet file."""
 
 import codecs
 import contextlib
@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -37,10 +37,49 @@ Lines = Iterable[tuple[int, str]]
 
 
 def documents(path: Path, field: str | None = None, encoding: str | None = None) -> Iterator[str]:
-    """Each JSONL record, or each stretch of plain text between separators. Blank ones are skipped."""
+    """Each record's text, even if blank; or each stretch of plain text between separators that is not."""
     with reading(path), open_bytes(path) as stream:
+        if path.suffix.lower() == ".parquet" or stream.peek(5)[:5] == b"PAR1\x15":
+            yield from _parquet(stream, str(path), field)
+            return
         is_json, numbered = sniff(lines(stream, str(path), encoding), path.name)
-        yield from filter(str.strip, records(numbered, str(path), field) if is_json else _plain(numbered))
+        yield from records(numbered, str(path), field) if is_json else filter(str.strip, _plain(numbered))
+
+
+def text_field(names: Collection[str], field: str | None, where: str) -> str:
+    """`field`, or else the first of the usual names that is there."""
+    field = field or next((name for usual in TEXT_FIELDS for name in names if name.lower() == usual), None)
+    if field is None or field not in names:
+        raise UserError(
+            f"{where}: no field {field or 'text'!r} among {', '.join(map(repr, list(names)[:20]))}; "
+            "name the text's field with --text (in a config, data.text)"
+        )
+    return field
+
+
+def as_text(value: Any, field: str, where: str) -> str:
+    if isinstance(value, bytes):
+        try:
+            value = value.decode()
+        except UnicodeDecodeError:
+            raise UserError(f"{where}: field {field!r} is not UTF-8 text") from None
+    if not isinstance(value, str | None):
+        raise UserError(f"{where}: field {field!r} holds {type(value).__name__}, not text")
+    if value and len(value) >= LONGEST_RECORD:
+        raise UserError(f"{where}: a record must be under {LONGEST_RECORD:,} characters")
+    return value or ""
+
+
+def _parquet(stream: Any, name: str, field: str | None) -> Iterator[str]:
+    import pyarrow.parquet
+
+    try:
+        table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**22, pre_buffer=False)
+        field = text_field(table.schema_arrow.names, field, name)
+        values = (value for batch in table.iter_batches(256, columns=[field]) for value in batch[0].to_pylist())
+        yield from (as_text(value, field, f"{name}, row {number}") for number, value in enumerate(values, 1))
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise UserError(f"cannot read {name} as Parquet: {' '.join(str(error).split())[:160]}") from None
 
 
 @contextlib.contextmanager
@@ -52,18 +91,27 @@ def reading(name: str | Path) -> Iterator[None]:
         raise UserError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def open_bytes(path: Path) -> IO[bytes]:
-    if path.suffix == ".gz":
-        return gzip.open(path)  # type: ignore[return-value]
-    return io.BufferedReader(_Zstd(path)) if path.suffix == ".zst" else path.open("rb")
+@contextlib.contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """A buffered stream, unpacked if the file begins as gzip or Zstandard do."""
+    with path.open("rb") as file:
+        stream: Any = file if hasattr(file, "peek") else io.BufferedReader(file, 2**22)
+        if stream.peek(2).startswith(b"\x1f\x8b"):
+            stream = gzip.GzipFile(fileobj=stream)
+        elif stream.peek(4).startswith(b"\x28\xb5\x2f\xfd") or path.suffix == ".zst":
+            stream = io.BufferedReader(_Zstd(stream))
+        yield stream
 
 
 class _Zstd(io.RawIOBase):
     """`zstandard.open` takes a truncated file for a short one. This raises."""
 
-    def __init__(self, path: Path) -> None:
-        self._file, self._ready = path.open("rb"), memoryview(b"")
-        self._frame = zstandard.ZstdDecompressor().decompressobj()
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._ready = file, memoryview(b"")
+        self._frame = self._new_frame()
+
+    def _new_frame(self) -> Any:
+        return zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()  # Large dumps use `zstd --long=31`.
 
     def readable(self) -> bool:
         return True
@@ -76,15 +124,11 @@ class _Zstd(io.RawIOBase):
                     raise EOFError("the compressed data ends early")
                 return 0
             if self._frame.eof:
-                self._frame = zstandard.ZstdDecompressor().decompressobj()
+                self._frame = self._new_frame()
             self._ready = memoryview(self._frame.decompress(packed))
         size = min(len(buffer), len(self._ready))
         buffer[:size], self._ready = self._ready[:size], self._ready[size:]
         return size
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()
 
 
 def lines(stream: Any, name: str, encoding: str | None = None) -> Iterator[tuple[int, str]]:
@@ -96,7 +140,7 @@ def lines(stream: Any, name: str, encoding: str | None = None) -> Iterator[tuple
         text = io.TextIOWrapper(stream, encoding, errors="bertgpt.mark")
     except LookupError:
         raise UserError(f"{name}: there is no text encoding called {encoding!r}") from None
-    hint = "give its encoding, as in --config.data.encoding=cp1252 (--encoding=cp1252 with --input)"
+    hint = "give its encoding, as in --encoding=cp1252 (in a config, data.encoding)"
     number = 1
     try:
         while line := text.readline(LONGEST_RECORD):
@@ -137,16 +181,10 @@ def records(numbered: Lines, name: str, field: str | None = None) -> Iterator[st
             raise UserError(f"{where}: not JSON ({reason}); JSONL has one whole object on each line") from None
         require(isinstance(record, dict), f"{where}: not a JSON object; JSONL has one object on each line")
         if not record:
+            yield ""
             continue
-        field = field or next((key for usual in TEXT_FIELDS for key in record if key.lower() == usual), None)
-        if field not in record:
-            raise UserError(
-                f"{where}: no field {field or 'text'!r} among {', '.join(map(repr, list(record)[:20]))}; "
-                "name the text's field with --config.data.text (--text with --input)"
-            )
-        text = record[field]
-        require(isinstance(text, str | None), f"{where}: field {field!r} holds {type(text).__name__}, not text")
-        yield text or ""
+        field = text_field(record, field, where)
+        yield as_text(record[field], field, where)
 
 
 def _plain(numbered: Lines) -> Iterator[str]:

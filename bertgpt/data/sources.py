@@ -1,21 +1,35 @@
-"""Turns a SOURCE into documents, and holds some out for validation."""
+"""Turns a SOURCE into documents."""
 
+import contextlib
+import fnmatch
 import functools
 import glob
-import hashlib
 import os
+import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from bertgpt import storage
-from bertgpt.data import builtin, readers
-from bertgpt.errors import require
+from bertgpt.data import builtin, corpus, holding, readers, tfds
+from bertgpt.errors import UserError, require
+from bertgpt.storage import File
 
 BUILTIN = "builtin"
-LONG = 2**16  # A document of this many characters gives a passage to validation, and is never held out whole.
 _READING = 1  # Part of every cache key. Raise it when the same files would give other documents.
+_SETTLED_SECONDS = 3  # A newer file could change again within one tick of the disk's clock.
+_LITTER = ("__MACOSX", "Thumbs.db", "desktop.ini")
+_OURS = {"run.json", corpus.BEGUN, "bertgpt-tokenizer.json"}  # A folder with one of these is a result, not text.
+
+
+class Unit(NamedTuple):
+    """What can be read by itself, on any machine."""
+
+    file: File | None
+    read: Callable[[], Iterable[str]]
 
 
 @dataclass(frozen=True)
@@ -24,57 +38,85 @@ class Source:
     field: str | None = None
     encoding: str | None = None
     held_out: float = 0.0
+    tfds_dir: str | None = None
 
     @functools.cached_property
-    def files(self) -> list[Path]:
-        """In a fixed order, without hidden files."""
-        if self.name == BUILTIN:
-            return []
+    def prepared(self) -> Path | None:
+        """Its folder, if it is a corpus that `prepare` wrote."""
+        if self.name == BUILTIN or self.name.startswith(tfds.PREFIX):
+            return None
         path = storage.to_path(self.name)
-        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
-        require(matches, f"{self.name}: no such file or folder, and no file matches it")
-        files = dict.fromkeys(file for match in matches for file in _walk(match))
-        require(
-            any(any(readers.documents(file, self.field, self.encoding)) for file in files), f"{self.name} holds no text"
-        )
-        return list(files)
+        if storage.exists(path / corpus.MANIFEST) and storage.exists(path / corpus.BEGUN):
+            return path
+        require(not storage.exists(path / corpus.BEGUN), f"{self.name} is unfinished: run its `bertgpt prepare` again")
+        return None
+
+    @functools.cached_property
+    def units(self) -> list[Unit]:
+        """In a fixed order."""
+        if self.name == BUILTIN:
+            units = [Unit(None, _builtin)]
+        elif self.name.startswith(tfds.PREFIX):
+            shards = tfds.shards(self.name, self.tfds_dir)
+            units = [Unit(shard.file, functools.partial(tfds.documents, shard, self.field)) for shard in shards]
+        elif self.prepared:
+            units = [
+                Unit(
+                    storage.describe(self.prepared / corpus.MANIFEST),
+                    functools.partial(corpus.documents, self.prepared),
+                )
+            ]
+        else:
+            read = functools.partial(readers.documents, field=self.field, encoding=self.encoding)
+            units = [Unit(file, functools.partial(read, file.path)) for file in _files(self.name)]
+        require(any(text.strip() for unit in units for text in unit.read()), f"{self.name} holds no text")
+        return units
 
     @functools.cached_property
     def key(self) -> str:
         """Changes whenever the documents or their split might."""
-        content = [sys.version] if self.name == BUILTIN else [(path.suffix, _digest(path)) for path in self.files]
-        return storage.fingerprint([_READING, content, self.field, self.encoding, self.held_out])
+        files = [unit.file for unit in self.units if unit.file]
+        split = self.name.startswith(tfds.PREFIX) and self.name
+        content = _content(files) if files else sys.version
+        return storage.fingerprint([_READING, content, split, self.field, self.encoding, self.held_out])
+
+    @functools.cached_property
+    def hold_out(self) -> holding.HoldOut:
+        return holding.choose(self.documents(), self.held_out)
 
     def documents(self) -> Iterator[str]:
-        if self.name == BUILTIN:
-            yield from _builtin()
-        for path in self.files:
-            yield from readers.documents(path, self.field, self.encoding)
+        """Without the blank ones."""
+        return (text for unit in self.units for text in unit.read() if text.strip())
 
     def split(self) -> Iterator[tuple[str, str]]:
-        """Each document, with "train" or "valid". A document's own text decides, so copies land together."""
-        threshold = self._threshold()
-        for document in self.documents():
-            if not self.held_out:
-                yield "train", document
-            elif len(document) >= LONG or threshold is None:
-                yield from _hold_out_passage(document, self.held_out)
-            else:
-                yield "valid" if _rank(document) <= threshold else "train", document
+        """Each document, with "train" or "valid"."""
+        return (part for document in self.documents() for part in self.hold_out.split(document))
 
-    def _threshold(self) -> float | None:
-        """`held_out`, moved just enough to leave a document on each side. None if there is only one."""
-        ranks: set[float] = set()
-        for document in self.documents():
-            ranks.add(_rank(document))
-            if not self.held_out or len(document) >= LONG or min(ranks) <= self.held_out < max(ranks):
-                return self.held_out
-        return min(ranks) if len(ranks) > 1 else None
+
+def training_text(sources: Sequence[Source]) -> Iterator[str]:
+    return (text for source in sources for side, text in source.split() if side == "train")
 
 
 @functools.cache
 def _builtin() -> list[str]:
     return list(builtin.documents())
+
+
+def _files(name: str) -> list[File]:
+    path = storage.to_path(name)
+    if storage.is_remote(path):
+        with storage.reaching(path):
+            files = _objects(path)
+        require(files, f"{name}: no such file or folder, and no file matches it")
+        return files
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+    require(matches, f"{name}: no such file or folder, and no file matches it")
+    with readers.reading(name):
+        return [storage.describe(file) for file in dict.fromkeys(file for match in matches for file in _walk(match))]
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _LITTER
 
 
 def _walk(path: Path) -> Iterator[Path]:
@@ -84,32 +126,39 @@ def _walk(path: Path) -> Iterator[Path]:
         return
     with readers.reading(path):
         names = sorted(os.listdir(path))
-    if "run.json" in names:  # A workdir inside the corpus folder is not text.
-        return
-    for name in names:
-        if not name.startswith(".") and name not in ("__MACOSX", "Thumbs.db", "desktop.ini"):
-            yield from _walk(path / name)
+    if not _OURS.intersection(names):
+        yield from (file for name in names if not _is_hidden(name) for file in _walk(path / name))
 
 
-def _digest(path: Path) -> str:
-    with readers.reading(path):
-        return storage.digest(path)
+def _objects(pattern: Path) -> list[File]:
+    """The same choice as on a disk, from one listing of all below the pattern's fixed part."""
+    fixed = re.sub(r"/[^/]*[*?[].*", "", str(pattern))
+    wanted, found = str(pattern).removeprefix(fixed).split("/")[1:], storage.objects(storage.to_path(fixed))
+    results = tuple(f"{file.path.parent}/" for file in found if file.path.name in _OURS)
+
+    def matches(parts: list[str], wanted: list[str]) -> bool:
+        if not (wanted and parts):
+            return not wanted
+        if wanted[0] == "**":
+            return matches(parts, wanted[1:]) or matches(parts[1:], wanted)
+        return fnmatch.fnmatchcase(parts[0], wanted[0]) and matches(parts[1:], wanted[1:])
+
+    below = ((file, str(file.path).removeprefix(fixed).split("/")[1:]) for file in found)
+    shown = ((file, parts) for file, parts in below if not any(map(_is_hidden, parts)))
+    return [file for file, parts in shown if matches(parts, wanted) and not str(file.path).startswith(results)]
 
 
-def _rank(document: str) -> float:
-    """Uniform in [0, 1)."""
-    return int.from_bytes(hashlib.sha256(document.encode(errors="surrogatepass")).digest()[:6]) / 2**48
-
-
-def _hold_out_passage(document: str, share: float) -> Iterator[tuple[str, str]]:
-    """From a random place, since the ends of books and dumps are seldom typical."""
-    size = max(1, int(share * len(document)))
-
-    def cut(near: int) -> int:
-        found = (document.find(space, near, near + size // 2) for space in "\n ")
-        return next((place + 1 for place in found if place >= 0), near)
-
-    start = cut(int(_rank(document) * (len(document) - size)))
-    end = cut(start + size)
-    parts = ("train", document[:start]), ("valid", document[start:end]), ("train", document[end:])
-    return ((side, text) for side, text in parts if text)
+def _content(files: list[File]) -> str:
+    """A name for the files' bytes. A bucket knows their checksums; on a disk they are read once for each change."""
+    if storage.is_remote(files[0].path):
+        return storage.fingerprint([(file.path.suffix, file.size, file.stamp) for file in files])
+    seen = storage.default_cache() / "sources" / storage.fingerprint([(str(f.path), f.size, f.stamp) for f in files])
+    if storage.exists(seen):
+        return seen.read_text()
+    with readers.reading(files[0].path.parent):
+        settled = time.time() - max(file.path.stat().st_ctime for file in files) > _SETTLED_SECONDS
+        content = storage.fingerprint([(file.path.suffix, storage.digest(file.path)) for file in files])
+    if settled:
+        with contextlib.suppress(OSError, UserError):  # With a read-only home, read them each time.
+            storage.write_whole(seen, content.encode())
+    return content

@@ -24,6 +24,8 @@ class Windows:
     """Likewise, but the same whenever this window comes round."""
     reader: "Reader"
     sources_B: np.ndarray
+    block_keys_B: np.ndarray | None = None
+    """In a large corpus, these stay the same for as many steps as a row stays in one block."""
 
     @property
     def real_BW(self) -> np.ndarray:
@@ -31,15 +33,33 @@ class Windows:
 
     def elsewhere(self, keys_B: np.ndarray, length: int) -> "Windows":
         """For each row, `length` tokens from a random place in the same source."""
-        room = np.array([max(1, stream.tokens - length) for stream in self.reader.streams], np.uint64)
-        starts = (mix(keys_B) % room[self.sources_B]).astype(np.int64)
-        return self.reader.read(self.sources_B, starts, [length] * len(room), keys_B, keys_B)
+        tokens_B = np.array([stream.tokens for stream in self.reader.streams])[self.sources_B]
+        first_B: np.ndarray | int = 0
+        if self.block_keys_B is not None:  # Then in one other block, which costs one request.
+            spans_B = np.array(self.reader.spans)[self.sources_B]
+            first_B, tokens_B = _below(self.block_keys_B, tokens_B // spans_B) * spans_B, np.minimum(tokens_B, spans_B)
+        starts_B = first_B + _below(keys_B, tokens_B - length)
+        return self.reader.read(self.sources_B, starts_B, [length] * len(self.reader.streams), keys_B, keys_B)
 
 
-@dataclass(frozen=True)
+def _below(keys_B: np.ndarray, limits_B: np.ndarray) -> np.ndarray:
+    return (mix(keys_B) % np.maximum(1, limits_B).astype(np.uint64)).astype(np.int64)
+
+
+@dataclass
 class Reader:
     streams: Sequence[Stream]
     end: int  # The id that closes a document.
+    spans: Sequence[int] = ()
+    """For a large corpus, the tokens in each source's blocks. A block is read whole, and kept while it is in use."""
+
+    def __post_init__(self) -> None:
+        self._blocks: dict[tuple[int, int], np.ndarray] = {}
+        self._earlier = self._blocks
+
+    def next_batch(self) -> None:
+        """Forgets the blocks that the last batch did not use."""
+        self._earlier, self._blocks = self._blocks, {}
 
     def read(
         self,
@@ -52,12 +72,24 @@ class Reader:
         """`sizes` has each source's window length."""
         ids = np.full((len(sources_B), 1 + max(sizes)), self.end, np.int32)
         lengths_B = np.zeros(len(ids), np.int64)
-        for source in np.unique(sources_B):
-            rows, size = np.flatnonzero(sources_B == source), sizes[source]
-            found = self.streams[source].read(np.maximum(starts_B[rows] - 1, 0), size + 1)
-            for row, tokens in zip(rows, found, strict=True):
-                first = int(starts_B[row] == 0)  # Nothing precedes a stream, and the end token stands for that.
-                tokens = tokens[: size + 1 - first]
-                ids[row, first : first + len(tokens)] = tokens
-                lengths_B[row] = max(0, first + len(tokens) - 1)
+        for source in np.unique(sources_B).tolist():
+            rows = np.flatnonzero(sources_B == source)
+            fetch = self._from_blocks if self.spans else self._with_previous
+            for row, tokens in zip(rows, fetch(source, starts_B[rows].tolist(), sizes[source]), strict=True):
+                ids[row, : len(tokens)], lengths_B[row] = tokens, max(0, len(tokens) - 1)
         return Windows(ids[:, 1:], lengths_B, ids[:, 0], keys_B, static_keys_B, self, sources_B)
+
+    def _with_previous(self, source: int, starts: list[int], size: int) -> list[np.ndarray]:
+        """The token before each start, and `size` more. The end token stands for what precedes a stream."""
+        found = self.streams[source].read([max(0, start - 1) for start in starts], size + 1)
+        return [ids if start else np.append(self.end, ids[:size]) for start, ids in zip(starts, found, strict=True)]
+
+    def _from_blocks(self, source: int, starts: list[int], size: int) -> list[np.ndarray]:
+        span = self.spans[source]
+        if any(start % span + size > span for start in starts):  # A task of the user's asks for more than a block.
+            return self._with_previous(source, starts, size)
+        keys = [(source, start // span) for start in starts]
+        self._blocks |= {key: self._earlier[key] for key in keys if key in self._earlier}
+        new = [key for key in dict.fromkeys(keys) if key not in self._blocks]
+        self._blocks |= zip(new, self._with_previous(source, [block * span for _, block in new], span), strict=True)
+        return [self._blocks[key][start % span :][: size + 1] for key, start in zip(keys, starts, strict=True)]

@@ -1,5 +1,6 @@
 """The files of a checkpoint, in a folder or on the hub."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ class Files:
     def __init__(self, name: str) -> None:
         self._on_hub = name.startswith("hf:")
         self.name = name if self._on_hub else str(storage.to_path(name))
-        self._folder = self._download(_SMALL) if self._on_hub else Path(self.name)
+        self._folder = self._download(_SMALL) if self._on_hub else storage.to_path(name)
+        self._copies = contextlib.ExitStack()  # Of files in a bucket. They go when this object does.
 
     def _download(self, files: list[str], revision: str | None = None) -> Path:
         import huggingface_hub.utils
@@ -45,7 +47,8 @@ class Files:
     def find(self, file: str) -> Path | None:
         if self._on_hub and file not in _SMALL and not (self._folder / file).is_file():
             self._download([file], self._folder.name)  # The folder is named for its commit, so all files are of one.
-        return path if (path := self._folder / file).is_file() else None
+        path = self._folder / file
+        return self._copies.enter_context(storage.on_disk(path)) if path.is_file() else None
 
     def json(self, file: str) -> dict[str, Any]:
         """Empty if there is no such file."""
@@ -62,7 +65,11 @@ class Tensors:
     """The tensors in one or several safetensors files, each read when asked for."""
 
     def __init__(self, files: Files) -> None:
-        shards = [WEIGHTS] if files.find(WEIGHTS) else sorted(set(files.json(INDEX).get("weight_map", {}).values()))
+        shards = (
+            [WEIGHTS]
+            if (single := files.find(WEIGHTS))
+            else sorted(set(files.json(INDEX).get("weight_map", {}).values()))
+        )
         require(
             shards,
             f"there is no {WEIGHTS}. Pickled weights (pytorch_model.bin) are not supported, because loading them "
@@ -70,7 +77,7 @@ class Tensors:
         )
         self._homes: dict[str, Any] = {}
         for shard in shards:
-            path = files.find(shard) if Path(shard).name == shard else None
+            path = single or (files.find(shard) if Path(shard).name == shard else None)
             require(path, f"{INDEX} lists {shard}, which is missing")
             try:
                 handle = safetensors.safe_open(str(path), "numpy")

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from bertgpt import sharding
 from bertgpt.errors import UserError, require
 from bertgpt.framing import Framing
 from bertgpt.hf import configs, tensors, vocabulary
@@ -67,7 +67,7 @@ def open_checkpoint(name: str) -> Stored:
                 for link in links
             )
             # One at a time, so that the host never holds the whole model.
-            flat = {path: jax.device_put(array, shapes[path].sharding) for path, array in arrays}
+            flat = {path: sharding.put(array, shapes[path]) for path, array in arrays}
         return unflatten_dict(flat, sep="/"), None
 
     framing = _framing(config | settings, tokenizer, model.arch)

@@ -10,17 +10,8 @@ from bertgpt.errors import UserError
 from bertgpt.framing import Framing
 from bertgpt.hf.files import Files
 from bertgpt.model.arch import Filled
-from bertgpt.tokenizers import Tokenizer
+from bertgpt.tokenizers import Tokenizer, foreign
 from bertgpt.tokenizers.huggingface import FILE, HuggingFace
-
-# Each role: the keys that may name it, and its usual spellings where none does.
-_ROLES = {
-    "start": (("cls_token", "bos_token"), ("[CLS]", "<s>")),
-    "end": (("eos_token",), ("</s>", "[SEP]", "<|endoftext|>")),
-    "separator": (("sep_token",), ("[SEP]",)),
-    "pad": (("pad_token",), ("[PAD]", "<pad>")),
-    "mask": (("mask_token",), ("[MASK]", "<mask>")),
-}
 
 
 def read(files: Files) -> HuggingFace | None:
@@ -31,15 +22,7 @@ def read(files: Files) -> HuggingFace | None:
         raise
     except Exception as error:  # The library raises a bare Exception.
         raise UserError(f"its tokenizer cannot be read: {error}") from None
-    if backend is None:
-        return None
-    roles: dict[str, str] = {}
-    added = {token.content for token in backend.get_added_tokens_decoder().values()}
-    for role, (keys, usual) in _ROLES.items():
-        named = [value["content"] if isinstance(value, dict) else value for key in keys if (value := settings.get(key))]
-        found = [name for name in named if backend.token_to_id(name) is not None] or [n for n in usual if n in added]
-        roles |= {role: found[0]} if found else {}
-    return HuggingFace(backend.to_str(), roles)
+    return backend and foreign.with_roles(backend, settings)
 
 
 def _backend(files: Files, settings: dict[str, Any]) -> Any:
@@ -51,12 +34,7 @@ def _backend(files: Files, settings: dict[str, Any]) -> Any:
             backend.pre_tokenizer = splits.Sequence([splits.WhitespaceSplit(), splits.Metaspace()])
         return backend
     if path := files.find("vocab.txt"):
-        return tokenizers.BertWordPieceTokenizer(
-            str(path),
-            lowercase=settings.get("do_lower_case", True),
-            strip_accents=settings.get("strip_accents"),
-            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-        )
+        return foreign.word_list(path.read_bytes(), {"do_lower_case": True} | settings)
     if (path := files.find("vocab.json")) and (merges := files.find("merges.txt")):
         backend = tokenizers.ByteLevelBPETokenizer(str(path), str(merges), settings.get("add_prefix_space", False))
         ids = {name: backend.token_to_id(name) for name in ("<s>", "</s>", "<pad>", "<unk>", "<mask>", "<|endoftext|>")}

@@ -150,3 +150,4 @@ class Compute:
     kernel: str = "xla"
     unroll: bool = False
     loss_chunk: int = 512  # Predictions, over all devices, whose logits exist at one time.
+    cross_kernel: str = "xla"  # `kernel` is self-attention's.

@@ -35,9 +35,8 @@ class Attention(nn.Module):
             new, windows = self.keys_and_values(x_BLD, view), arch.windows
             k, v = self.remember(new, view) if decoding else new
 
-        kernel = functools.partial(
-            KERNELS[self.compute.kernel], view=view, scale=arch.attention_scale, rate=arch.attention_dropout
-        )
+        chosen = KERNELS[self.compute.cross_kernel if self.cross else self.compute.kernel]
+        kernel = functools.partial(chosen, view=view, scale=arch.attention_scale, rate=arch.attention_dropout)
         kinds = [functools.partial(kernel, window=window) for window in windows]
         kind = view.layer % len(kinds)
         out_BHLK = kinds[kind](q, k, v) if isinstance(kind, int) else jax.lax.switch(kind, kinds, q, k, v)

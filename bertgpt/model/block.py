@@ -48,4 +48,4 @@ class Block(nn.Module):
             y_BLD = jnp.where(view.layer == 0, x_BLD, y_BLD)
         x_BLD += dropout(sublayer(y_BLD, view), arch.dropout, fold_in(view.keys_B, site))
         x_BLD = norm(x_BLD) if arch.norm_position == "post" else x_BLD
-        return nn.with_logical_constraint(x_BLD, ("batch", None, None))
+        return nn.with_logical_constraint(x_BLD, ("batch", None, "stream"))

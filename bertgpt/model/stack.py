@@ -11,6 +11,7 @@ from jax import Array
 from bertgpt.batch import Tokens
 from bertgpt.model.arch import Compute, Filled
 from bertgpt.model.block import Block
+from bertgpt.model.kernels import SAVED
 from bertgpt.model.layers import Norm, dropout, fold_in, normal
 from bertgpt.model.positions import buckets
 from bertgpt.model.view import View
@@ -18,7 +19,9 @@ from bertgpt.model.view import View
 Params = dict[str, Any]
 
 REMAT_POLICIES = {
-    "minimal": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,  # Keeps the projections' outputs.
+    "minimal": jax.checkpoint_policies.save_from_both_policies(  # Keeps the projections' outputs, and Splash's.
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable, jax.checkpoint_policies.save_only_these_names(SAVED)
+    ),
     "full": jax.checkpoint_policies.nothing_saveable,  # Keeps each layer's input.
 }
 
@@ -48,7 +51,7 @@ class Stack(nn.Module):
         if arch.embedding_norm:
             x_BLD = Norm(arch, name="embedding_norm")(x_BLD)
         x_BLD = dropout(x_BLD.astype(self.compute.dtype), arch.dropout, fold_in(view.keys_B, self.depth))
-        x_BLD = self.run_layers(nn.with_logical_constraint(x_BLD, ("batch", None, None)), view, until)
+        x_BLD = self.run_layers(nn.with_logical_constraint(x_BLD, ("batch", None, "stream")), view, until)
         return Norm(arch, name="final_norm")(x_BLD) if arch.norm_position == "pre" and until is None else x_BLD
 
     def run_layers(self, x_BLD: Array, view: View, until: int | None) -> Array:

@@ -9,9 +9,11 @@ import numpy as np
 import tokenizers
 
 from bertgpt import console
-from bertgpt.tokenizers.tokenizer import SENTINELS, Special, Tokenizer
+from bertgpt.tokenizers.tokenizer import SENTINELS, Special, Tokenizer, encode_around
 
-FILE, ROLES = "tokenizer.json", "roles.json"
+FILE, ROLES, MERGES = "tokenizer.json", "roles.json", "merges.json"
+INSIDE = "##"  # Marks a piece that continues a word.
+_SURROGATE = re.compile("([\ud800-\udfff])")  # The library refuses a lone one.
 
 # Byte-level BPE spells printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -20,12 +22,12 @@ _BYTES |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(
 
 
 class HuggingFace(Tokenizer):
-    kind = "huggingface"
-    lossless = False  # Some are, but nothing in the file promises it.
+    def __init__(self, definition: str, roles: dict[str, str], merges: Sequence[Sequence[str]] = ()) -> None:
+        """`roles` spells the special tokens that it has: "start", "end", "separator", "pad" and "mask".
 
-    def __init__(self, definition: str, roles: dict[str, str]) -> None:
-        """`roles` spells the special tokens that it has: "start", "end", "separator", "pad" and "mask"."""
-        self._definition, self._roles = definition, roles
+        `merges` are a WordPiece vocabulary's, for which the format has no place.
+        """
+        self._definition, self._roles, self._merges = definition, roles, merges
         spec = json.loads(definition) | {"truncation": None, "padding": None}
         self._prompts: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
         self._prompts.add_special_tokens([name for name in roles.values() if name not in self._specials()])
@@ -36,7 +38,7 @@ class HuggingFace(Tokenizer):
         end = ids.get("end", ids.get("separator", ids.get("pad", 0)))
         sentinels = tuple(map(find, SENTINELS)) if None not in map(find, SENTINELS) else ()
         pad, start, separator = (ids.get(role, end) for role in ("pad", "start", "separator"))
-        self.special = Special(pad, start, end, separator, ids.get("mask", -1), sentinels)
+        self.special = Special(pad, start, end, separator, ids.get("mask", -1), sentinels, _unknown(spec["model"]))
 
         size, specials, decoder = (
             max(self._prompts.get_vocab().values()) + 1,
@@ -45,25 +47,50 @@ class HuggingFace(Tokenizer):
         )
         names = (self._prompts.id_to_token(token) or "" for token in range(size))
         self.pieces = [b"" if name in specials else _text(name, decoder) for name in names]
+        self.kind = _kind(spec)
+        self._byte_ids = np.array(
+            [-1 if find(name) is None else find(name) for name in sorted(_BYTES, key=_BYTES.__getitem__)], np.int32
+        )
+        self.lossless = self.kind == "byte-bpe" and _changes_nothing(spec) and bool(self._byte_ids.min() >= 0)
 
     def _specials(self) -> set[str]:
         return {token.content for token in self._prompts.get_added_tokens_decoder().values() if token.special}
 
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
-        encoded = self._texts.encode_batch_fast(list(map(_well_formed, texts)), add_special_tokens=False)
-        return [np.array(encoding.ids, np.int32) for encoding in encoded]
+        def encode(texts: list[str]) -> Iterable[list[int]]:
+            return (encoding.ids for encoding in self._texts.encode_batch_fast(texts, add_special_tokens=False))
+
+        return encode_around(
+            texts if self.lossless else list(map(well_formed, texts)), _SURROGATE, self._byte_ids, encode
+        )
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        if self.lossless:
+            return super().encode_with_offsets(text)
+        encoding = self._texts.encode(well_formed(text), add_special_tokens=False)
+        return encoding.ids, encoding.offsets
 
     def encode_prompt(self, text: str) -> list[int]:
-        return self._prompts.encode(_well_formed(text), add_special_tokens=False).ids
+        return self._prompts.encode(well_formed(text), add_special_tokens=False).ids
 
     def decode(self, ids: Iterable[int], specials: bool = False) -> str:
+        if self.lossless:  # A model's table may be longer than the vocabulary.
+            return super().decode((token for token in ids if token < self.vocab_size), specials)
         return self._prompts.decode([int(token) for token in ids], skip_special_tokens=not specials)
 
     def spelling(self, token: int) -> str:
         return self._prompts.id_to_token(int(token))
 
     def files(self) -> dict[str, bytes]:
-        return {FILE: self._definition.encode(), ROLES: json.dumps(self._roles, sort_keys=True).encode()}
+        files = {FILE: self._definition.encode(), ROLES: json.dumps(self._roles, sort_keys=True).encode()}
+        return files | ({MERGES: json.dumps(self._merges).encode()} if self._merges else {})
+
+    def merges(self) -> list[tuple[str, str]] | None:
+        model = json.loads(self._prompts.to_str())["model"]
+        if "merges" not in model:
+            return [(left, right) for left, right in self._merges] or None
+        inside = model["continuing_subword_prefix"] or ""  # The right side always continues a word.
+        return [(left, right.removeprefix(inside)) for left, right in model["merges"]]
 
     def as_json(self) -> str:
         return self._prompts.to_str()
@@ -85,7 +112,27 @@ class HuggingFace(Tokenizer):
             extended.add_special_tokens([tokenizers.AddedToken(name, lstrip=need != "start") for name in names])
         console.say(f"Appended {sum(map(len, added.values()))} special token(s) that the task needs to the tokenizer.")
         roles = self._roles | {need: names[0] for need, names in added.items() if need != "sentinels"}
-        return HuggingFace(extended.to_str(), roles)
+        return HuggingFace(extended.to_str(), roles, self._merges)
+
+
+def _kind(spec: dict[str, Any]) -> str:
+    if "merges" not in spec["model"]:
+        return "unigram" if isinstance(spec["model"]["vocab"], list) else "wordpiece"
+    if "ByteLevel" in json.dumps(spec["decoder"]):
+        return "byte-bpe"
+    return "sp-bpe" if "ByteFallback" in json.dumps(spec["decoder"]) else "bpe"
+
+
+def _unknown(model: dict[str, Any]) -> int:
+    found = model.get("unk_id") if isinstance(model["vocab"], list) else model["vocab"].get(model.get("unk_token"))
+    return -1 if found is None else found
+
+
+def _changes_nothing(spec: dict[str, Any]) -> bool:
+    """Whether every byte of a text reaches the model."""
+    splitter = spec["pre_tokenizer"] or {}
+    plain = splitter.get("type") == "ByteLevel" and not splitter["add_prefix_space"]
+    return plain and not spec["normalizer"] and all(token["special"] for token in spec["added_tokens"])
 
 
 def _for_plain_text(spec: dict[str, Any], specials: set[str]) -> tokenizers.Tokenizer:
@@ -105,12 +152,12 @@ def _text(name: str, decoder: str) -> bytes:
     if "ByteLevel" in decoder and all(character in _BYTES for character in name):
         return bytes(_BYTES[character] for character in name)
     if "WordPiece" in decoder:
-        return (name[2:] if name.startswith("##") and name[2:] else f" {name}").encode()
+        return (name[2:] if name.startswith(INSIDE) and name[2:] else f" {name}").encode()
     if "ByteFallback" in decoder and re.fullmatch("<0x[0-9A-F]{2}>", name):
         return bytes.fromhex(name[3:5])
     return (name.replace("\u2581", " ") if "\\u2581" in decoder else name).encode()
 
 
-def _well_formed(text: str) -> str:
+def well_formed(text: str) -> str:
     """The library refuses lone surrogates."""
-    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

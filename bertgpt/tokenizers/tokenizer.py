@@ -3,9 +3,9 @@
 import abc
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,11 @@ from bertgpt import storage
 FORMAT = 1
 RECORD = "bertgpt-tokenizer.json"
 SENTINELS = [f"<extra_id_{index}>" for index in range(100)]
+# What a trained tokenizer begins with. The first four are at RoBERTa's ids, since in `transformers` its positions
+# count on from the pad token's.
+ROLES = {"start": "<s>", "pad": "<pad>", "end": "</s>", "unknown": "<unk>", "separator": "<sep>", "mask": "<mask>"}
+SPECIALS = [*ROLES.values(), *SENTINELS]
+GAPS = [ROLES["mask"], *SENTINELS]  # Each includes the space before it.
 
 _WORD = r"[^\W_\u3040-\u30ff\u3400-\u9fff]"  # Kana and Han have no spaces, so each piece counts as a word.
 _SENTENCE_END = re.compile("[.!?\u3002\uff01\uff1f][\"')\\]\u2019\u201d]*\\s*$|\n\n$")
@@ -28,6 +33,7 @@ class Special(NamedTuple):
     separator: int
     mask: int  # -1 if there is none.
     sentinels: tuple[int, ...]
+    unknown: int = -1  # The one exception: a lossy tokenizer gives it for what it cannot spell.
 
 
 class Tokenizer(abc.ABC):
@@ -54,6 +60,10 @@ class Tokenizer(abc.ABC):
         """The token as the vocabulary lists it, such as `<mask>`."""
 
     @abc.abstractmethod
+    def merges(self) -> list[tuple[str, str]] | None:
+        """In the order learnt. None if it has no such list."""
+
+    @abc.abstractmethod
     def files(self) -> dict[str, bytes]:
         """All that defines the tokenizer, by file name."""
 
@@ -63,6 +73,14 @@ class Tokenizer(abc.ABC):
 
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0].tolist()
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, and the `text[start:end]` of each. Tokens that hold parts of one character all point at it."""
+        assert self.lossless, "its pieces do not add up to the text"
+        ids, raw = self.encode(text), np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
+        character, ends = np.cumsum(raw & 0xC0 != 0x80) - 1, np.cumsum(self.byte_lengths[ids])
+        starts = character[ends - self.byte_lengths[ids]]
+        return ids, list(zip(starts.tolist(), (character[ends - 1] + 1).tolist(), strict=True))
 
     def decode(self, ids: Iterable[int], specials: bool = False) -> str:
         """The text, with special tokens spelt out or left out. Part of a character becomes U+FFFD."""
@@ -91,6 +109,12 @@ class Tokenizer(abc.ABC):
         return storage.fingerprint(b"".join(self.files().values()))
 
     @functools.cached_property
+    def splits_at_spaces(self) -> bool:
+        """Whether a text cut between a word and a space gives the same ids, part by part."""
+        whole, *parts = self.encode_all(["one of the, in the end", "one", " of", " the,", " in", " the", " end"])
+        return np.array_equal(whole, np.concatenate(parts))
+
+    @functools.cached_property
     def byte_lengths(self) -> np.ndarray:
         """Per id; 0 marks a special token."""
         return np.array([len(piece) for piece in self.pieces])
@@ -115,3 +139,16 @@ class Tokenizer(abc.ABC):
     def ends_sentence(self) -> np.ndarray:
         """Per id."""
         return np.array([bool(_SENTENCE_END.search(piece.decode(errors="replace"))) for piece in self.pieces])
+
+
+def encode_around(
+    texts: Sequence[str], awkward: re.Pattern[str], byte_ids: np.ndarray, encode: Callable[[list[str]], Iterable[Any]]
+) -> list[np.ndarray]:
+    """Spells in bytes the characters that a library would refuse or misread. `awkward` captures one of them."""
+    split = [[text] if text.isascii() else awkward.split(text) for text in texts]
+    plain = iter(encode([part for parts in split for part in parts[::2]]))
+
+    def ids(index: int, part: str) -> np.ndarray:
+        return byte_ids[list(part.encode(errors="surrogatepass"))] if index % 2 else np.asarray(next(plain), np.int32)
+
+    return [np.concatenate([ids(*part) for part in enumerate(parts)]) for parts in split]

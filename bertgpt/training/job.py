@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
-from bertgpt import console, formats, runs, schema, tokenizers
-from bertgpt.config import Resolved
+from bertgpt import console, formats, runs, schema, storage, tokenizers
+from bertgpt.config import Resolved, resolve
 from bertgpt.data.order import Origin
 from bertgpt.data.prepare import Streams, Text
 from bertgpt.errors import require
@@ -28,10 +29,21 @@ class Job:
     config: Resolved
     existing: runs.Run | None = None
     """The run that this continues. What it recorded wins, so that a resume needs no parent."""
+    shared_cache: Path | None = None
+    """Takes the place of this machine's own cache, unless the config names one."""
 
     def __post_init__(self) -> None:
         self.settings, self.task = self.config.settings, self.config.task
         self.record = self.existing.record() if self.existing else {}
+
+    def without_bucket(self) -> "Job":
+        """For planning with no cloud account: `tokenizer.vocab_size` stands for a tokenizer that is in a bucket."""
+        data, flat = self.settings.data, self.config.flat
+        if any(map(storage.is_remote, data.train + data.valid)):
+            flat = flat | {"data.train": [], "data.valid": [], "data.weights": []}
+        return Job(
+            resolve(flat | {"tokenizer.path": None} if storage.is_remote(flat["tokenizer.path"] or "") else flat)
+        )
 
     @functools.cached_property
     def parent(self) -> Stored | None:
@@ -43,21 +55,21 @@ class Job:
             require(formats.is_run(name), f"branch={name} is not a run, so it has no optimizer state: use init")
         return formats.find_model(name) if name else None
 
-    @property
+    @functools.cached_property
     def trunk(self) -> runs.Run | None:
         """The run that this is a branch of."""
         return runs.find(self.parent.name)[0] if self.settings.branch and self.parent else None
 
     @functools.cached_property
     def text(self) -> Text:
-        return Text(self.settings.data)
+        return Text(self.settings.data, self.shared_cache)
 
     @functools.cached_property
     def given_tokenizer(self) -> tokenizers.Tokenizer | None:
         if self.existing and tokenizers.exists(self.existing.tokenizer):
             return tokenizers.load(self.existing.tokenizer)
         path = self.settings.tokenizer.path
-        found = (self.parent and self.parent.tokenizer) or (formats.find_tokenizer(path) if path else None)
+        found = (self.parent and self.parent.tokenizer) or (formats.find_tokenizer(path) if path else self.text.carried)
         require(found or not self.parent, f"init={self.settings.init} has no tokenizer: set tokenizer.path")
         if path and self.settings.init and self.parent and self.parent.tokenizer:
             console.warn(f"tokenizer.path is not used, because {self.settings.init} has a tokenizer")
@@ -122,7 +134,7 @@ class Job:
     def flat(self) -> schema.Flat:
         """The config as it is recorded: with what `init` or `tokenizer.path` put in place of the keys they override."""
         flat = dict(self.config.flat)
-        if self.settings.init or self.settings.tokenizer.path:
+        if self.settings.init or self.settings.tokenizer.path or self.text.carried:
             flat["tokenizer.vocab_size"] = self.tokenizer.vocab_size
         if self.settings.init:
             arch = {name: value for name, value in vars(self.model.arch).items() if name not in (*_TUNABLE, "causal")}

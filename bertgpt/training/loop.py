@@ -3,26 +3,23 @@
 import contextlib
 import math
 import os
-import signal
-import threading
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from bertgpt import checkpoint, console, hardware, metrics, runs, storage
+from bertgpt import checkpoint, console, hardware, hosts, metrics, runs, storage
 from bertgpt.config import Resolved, resolve, to_flat
-from bertgpt.errors import Diverged, Stopped
+from bertgpt.errors import Diverged, Stopped, require
 from bertgpt.model.stack import Params
 from bertgpt.pretrained import Model
 from bertgpt.training import batches, record, start
 from bertgpt.training.job import Job
 from bertgpt.training.meter import Meter, Sums
 from bertgpt.training.optimizer import learning_rate
-from bertgpt.training.prefetch import prefetch
+from bertgpt.training.prefetch import Feed
 from bertgpt.training.step import State, Trainer
 
 
@@ -36,19 +33,28 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str], *, allow_code_cha
 
 def run_job(config: Resolved, run: runs.Run, recipe: record.Recipe | None, allow_code_change: bool) -> Model:
     hardware.prepare_process()
-    with run.guard(), hardware.mending_compilation_cache():
-        job = Job(config, run if run.exists() else None)
-        if job.existing:
-            record.check_resume(job, record.user_files(job, recipe), allow_code_change)
-        trainer = start.make_trainer(job)
-        start.describe(job, trainer)
+    hosts.join()
+    with hosts.failing_together(), hardware.mending_compilation_cache(), contextlib.ExitStack() as guarded:
+        with hosts.first_then_others():  # So the tokenizer and the corpus are made once.
+            if hosts.is_first():
+                guarded.enter_context(run.guard())
+            shared = jax.process_count() > 1 or storage.is_remote(run.path)
+            job = Job(config, run if run.exists() else None, run.cache if shared else None)
+            if job.existing:
+                record.check_resume(job, record.user_files(job, recipe), allow_code_change)
+            trainer = start.make_trainer(job)
+            start.describe(job, trainer)
         step, state, progress = start.first_state(job, trainer, run)
         if step < job.steps:
-            record.write(run, job, trainer, step, recipe)
+            hosts.gather()  # All have seen the workdir as it was.
+            with hosts.first_then_others():
+                if hosts.is_first():
+                    record.write(run, job, trainer, step, recipe)
+                require(run.exists(), f"the hosts do not share {run.path}: use gs://, or a disk that all of them see")
             try:
                 state = _loop(job, trainer, run, step, state, progress)
             except Diverged as error:
-                kept = checkpoint.steps(run.checkpoints)
+                kept = runs.saved_steps(run.checkpoints)
                 saved = f"the last good checkpoint is step {kept[-1]}" if kept else "nothing was saved before it"
                 raise Diverged(f"{error}; {saved}. In a new workdir, try a lower optim.lr") from None
     return Model(job.model.arch, state.params, job.tokenizer, job.model.heads, job.framing, step=job.steps)
@@ -56,26 +62,24 @@ def run_job(config: Resolved, run: runs.Run, recipe: record.Recipe | None, allow
 
 def _loop(job: Job, trainer: Trainer, run: runs.Run, first: int, state: State, progress: dict[str, Any]) -> State:
     settings, steps, every = job.settings, job.steps, job.settings.checkpoint
-    flops = job.flops_per_token * settings.batch_size * settings.seq_len
-    meter = Meter(progress, flops, hardware.peak_flops(trainer.mesh, trainer.model.compute.dtype))
-    feed = prefetch(map(job.batches.at, range(first, steps)), trainer.mesh)
+    flops, feed = job.flops_per_token * settings.batch_size * settings.seq_len, Feed(trainer.mesh, settings.batch_size)
+    meter = Meter(progress, flops, hardware.peak_flops(trainer.mesh, trainer.model.compute.dtype), feed)
     with (
-        _catching_signals() as signals,
-        contextlib.closing(metrics.Writer(run.path, first)) as log,
+        hosts.stop_requests() as must_stop,
+        contextlib.closing(metrics.Writer(run.path, first) if hosts.is_first() else metrics.Silent()) as log,
         contextlib.closing(checkpoint.Saver(run.checkpoints, every, first)) as saver,
         console.progress(first, steps) as show,
     ):
-        if not checkpoint.steps(run.checkpoints) and job.parent:  # From here on the run needs no parent.
+        if hosts.announce(bool(not runs.saved_steps(run.checkpoints) and job.parent)):  # Then it needs no parent.
             saver.save(first, state._asdict(), meter.progress())
         saved_at, compiled, valid = time.monotonic(), None, ""
 
-        for step, rows in enumerate(feed, first + 1):
-            lr = float(learning_rate(settings.optim, steps, step - 1))
-            arguments = state, rows.batch, np.uint32(settings.seed), np.uint32(step - 1), np.float32(lr)
+        for step, rows in enumerate(feed(job.batches.at(n, feed.rows) for n in range(first, steps)), first + 1):
             if compiled is None:
-                compiled = trainer.step.lower(*arguments).compile()
+                compiled = trainer.compile(rows.batch)
                 meter.restart_clock()
-            state, result = compiled(*arguments)
+            lr = float(learning_rate(settings.optim, steps, step - 1))
+            state, result = compiled(state, rows.batch, np.uint32(settings.seed), np.uint32(step - 1), np.float32(lr))
             meter.add(step, result, rows.tokens)
 
             # Metrics come before the checkpoint, so that no kill can lose a line or an evaluation.
@@ -88,8 +92,11 @@ def _loop(job: Job, trainer: Trainer, run: runs.Run, first: int, state: State, p
                 status = f"loss {line['train/loss']:.3f}  {line['tokens_per_second']:,.0f} tokens/s"
                 show(step, status + valid * ("valid/loss" in line or console.is_live()))
                 meter.restart_clock()
-            stopping, overdue = bool(signals), 0 < every.minutes * 60 < time.monotonic() - saved_at
+            stopping, overdue = must_stop(), 0 < every.minutes * 60 < time.monotonic() - saved_at
+            if jax.process_count() > 1:  # Their clocks differ, so they go by the first host's.
+                overdue = step % 8 == 0 and hosts.announce(overdue)
             if stopping or overdue or _due(step, steps, every.every, every.keep_every):
+                log.flush()
                 saver.save(step, state._asdict(), meter.progress())
                 saved_at = time.monotonic()
             if stopping:
@@ -108,29 +115,19 @@ def _validate(job: Job, trainer: Trainer, params: Params) -> metrics.Line:
     """Sources share `eval.tokens` in proportion to their size, and each target weighs the same."""
     settings, streams = job.settings, job.streams.valid
     share = settings.eval.tokens / sum(stream.tokens for stream in streams.values())
-    total, size, line = Sums(), 0.0, {}
+    total, size, line, batch_size = Sums(), 0.0, {}, settings.batch_size // settings.accumulate
+    feed = Feed(trainer.mesh, batch_size)
     for name, stream in streams.items():
-        results, batch_size = [], settings.batch_size // settings.accumulate
-        source = batches.validation(stream, job.task, job.layout, share * stream.tokens, batch_size)
-        for rows in prefetch(source, trainer.mesh):
+        results = []
+        for rows in feed(
+            batches.validation(stream, job.task, job.layout, share * stream.tokens, batch_size, feed.rows)
+        ):
             results.append(trainer.evaluate(params, rows.batch))
             size += rows.bytes
         results = jax.device_get(results)
         line[f"valid/loss/{name}"] = Sums().add(results).loss()
         total.add(results)
     if job.task.for_validation().scores_all_text:
+        size = feed.total(size)
         line["valid/bits_per_byte"] = total.losses["tokens"] / math.log(2) / size if size else math.nan
     return {"valid/loss": total.loss(), **line}
-
-
-@contextlib.contextmanager
-def _catching_signals() -> Iterator[list[int]]:
-    """SIGINT and SIGTERM go into the list instead of ending the process."""
-    caught: list[int] = []
-    kinds = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {kind: signal.signal(kind, lambda number, _: caught.append(number)) for kind in kinds}
-    try:
-        yield caught
-    finally:
-        for kind, handler in before.items():
-            signal.signal(kind, handler)

@@ -10,6 +10,7 @@ import jax
 
 from bertgpt.errors import Diverged
 from bertgpt.metrics import Line
+from bertgpt.training.prefetch import Feed
 from bertgpt.training.step import Result
 
 
@@ -39,8 +40,9 @@ class Sums:
 class Meter:
     """Results stay on the devices until `settle`, so steps are queued without a wait."""
 
-    def __init__(self, progress: dict[str, Any], flops_per_step: float, peak_flops: float) -> None:
-        self._flops_per_step, self._peak_flops = flops_per_step, peak_flops
+    def __init__(self, progress: dict[str, Any], flops_per_step: float, peak_flops: float, feed: Feed) -> None:
+        self._flops_per_step, self._peak_flops, self._feed = flops_per_step, peak_flops, feed
+        self._own_tokens = 0
         self._totals = {name: progress.get(name, 0) for name in ("tokens", "flops", "seconds")}
         self._sums = Sums(progress.get("losses"), progress.get("weights"))
         self._grad_norm, self._grad_norm_max = 0.0, progress.get("grad_norm_max", 0.0)
@@ -53,7 +55,7 @@ class Meter:
 
     def add(self, step: int, result: Result, tokens: int) -> None:
         self._pending[step] = result
-        self._totals["tokens"] += tokens
+        self._own_tokens += tokens
         self._totals["flops"] += self._flops_per_step
 
     def settle(self) -> None:
@@ -64,7 +66,8 @@ class Meter:
                 raise Diverged(f"the loss or its gradient is not finite at step {step}")
             self._sums.add([result])
             self._grad_norm_max = max(self._grad_norm_max, self._grad_norm)
-        self._pending = {}
+        self._totals["tokens"] += round(self._feed.total(self._own_tokens))
+        self._pending, self._own_tokens = {}, 0
         self._totals["seconds"] = self._mark["seconds"] + time.perf_counter() - self._clock
 
     def line(self) -> Line:

@@ -4,14 +4,14 @@ import dataclasses
 import importlib.metadata
 import platform
 import re
-import subprocess
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import bertgpt
-from bertgpt import checkpoint, config, formats, runs, schema, storage, tasks, tokenizers
+from bertgpt import config, formats, runs, schema, storage, tasks, tokenizers, usercode
 from bertgpt.errors import UserError, require
 from bertgpt.settings import FREE_KEYS
 from bertgpt.training.job import Job
@@ -19,7 +19,16 @@ from bertgpt.training.optimizer import learning_rate
 from bertgpt.training.step import Trainer
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece", "tokenizers")
-_JUDGED_BY_EFFECT = ("data.train", "data.valid", "data.text", "data.encoding", "steps", "tokens", "precision")
+_JUDGED_BY_EFFECT = (
+    "data.train",
+    "data.valid",
+    "data.text",
+    "data.encoding",
+    "data.tfds_dir",
+    "steps",
+    "tokens",
+    "precision",
+)
 
 
 class Recipe(NamedTuple):
@@ -30,9 +39,9 @@ class Recipe(NamedTuple):
     file: Path | None  # If it is the user's own.
 
 
-def recipe(name: str, run: runs.Run) -> Recipe:
+def recipe(name: str, run: runs.Run | None) -> Recipe:
     """For the CONFIG that a run was started with, the values that it had then: a release may change a recipe."""
-    record = run.record() if run.exists() else {}
+    record = run.record() if run and run.exists() else {}
     recorded = record["recipe"] if record.get("recipe", {}).get("name") == name else None
     file = None if recorded and not recorded["own"] else config.user_file(name)
     unchanged = not file or (recorded and file.is_file() and record["code"]["config"] == storage.digest(file))
@@ -45,51 +54,74 @@ def user_files(job: Job, recipe: Recipe | None) -> dict[str, Path]:
     return {role: path for role, path in files.items() if path}
 
 
-def check_resume(job: Job, files: dict[str, Path], allow_code_change: bool) -> None:
-    """Refuses a job whose results would not be those of the run that it is about to continue."""
+def check_code(job: Job, files: dict[str, Path], allow_code_change: bool) -> None:
     assert job.existing
-    run, record, new = job.existing, job.record, job.flat
     for role, path in files.items():
         now = storage.digest(path)
         require(
-            allow_code_change or record["code"].get(role, now) == now,
-            f"{path} has changed since {run.path} began (its copy is in code/): pass --allow-code-change to go on",
+            allow_code_change or job.record["code"].get(role, now) == now,
+            f"{path} has changed since {job.existing.path} began (its copy is in code/): "
+            "pass --allow-code-change to go on",
         )
 
-    old = config.to_flat(config.defaults(new["task.name"])) | run.config()
+
+def _changes(job: Job) -> dict[str, str]:
+    """The keys that differ from the run's, each with a description."""
+    assert job.existing
+    new = job.flat
+    old = config.to_flat(config.defaults(new["task.name"])) | job.existing.config()
     changed = [key for key in new if old[key] != new[key] and not key.startswith(FREE_KEYS)]
-    changed = [key for key in changed if not (key in config.PATH_KEYS and _has_moved(old[key], new[key]))]
+    changed = [key for key in changed if not (key in config.PATH_KEYS and _has_moved(key, old[key], new[key]))]
+    return {key: f"{key} (was {old[key]}, now {new[key]})" for key in changed}
 
-    def refuse(keys: list[str], why: str = "") -> UserError:
-        values = ", ".join(f"{key} (was {old[key]}, now {new[key]})" if key in changed else key for key in keys)
-        return UserError(f"{run.path} holds a different run: {values}{why}. Use a new workdir")
 
-    if not set(changed) <= set(_JUDGED_BY_EFFECT):
-        raise refuse(changed)
-    if new["precision"] not in ("auto", record["precision"]):
-        raise refuse(["precision"], f"; it was trained in {record['precision']}")
+def _refusal(job: Job, keys: Iterable[str], why: str = "") -> UserError:
+    assert job.existing
+    changes = _changes(job)
+    values = ", ".join(changes.get(key, key) for key in keys)
+    return UserError(f"{job.existing.path} holds a different run: {values}{why}. Use a new workdir")
+
+
+def check_keys(job: Job) -> None:
+    """The part of `check_resume` that reads no text."""
+    if not _changes(job).keys() <= set(_JUDGED_BY_EFFECT):
+        raise _refusal(job, _changes(job))
+    if job.settings.precision not in ("auto", job.record["precision"]):
+        raise _refusal(job, ["precision"], f"; it was trained in {job.record['precision']}")
+
+
+def check_resume(job: Job, files: dict[str, Path], allow_code_change: bool) -> None:
+    """Refuses a job whose results would not be those of the run that it is about to continue."""
+    assert job.existing
+    check_code(job, files, allow_code_change)
+    check_keys(job)
+    record, changed = job.record, _changes(job)
     for side, streams in _describe_data(job).items():
         if [s["fingerprint"] for s in streams] != [s["fingerprint"] for s in record["data"][side]]:
-            raise refuse([key for key in changed if key.startswith("data.")] or [f"data.{side}"], "; the text differs")
+            keys = [key for key in changed if key.startswith("data.")] or [f"data.{side}"]
+            raise _refusal(job, keys, "; the text differs")
     if job.steps != record["steps"]:
-        keys = [key for key in changed if key in ("steps", "tokens")]
+        keys, optim = [key for key in changed if key in ("steps", "tokens")], job.settings.optim
         if job.steps < record["steps"]:
-            raise refuse(keys, "; a run may grow but not shrink")
-        past, optim = np.arange(job.first_step, max([0, *checkpoint.steps(run.checkpoints)])), job.settings.optim
+            raise _refusal(job, keys, "; a run may grow but not shrink")
+        past = np.arange(job.first_step, max([0, *runs.saved_steps(job.existing.checkpoints)]))
         if not np.array_equal(learning_rate(optim, record["steps"], past), learning_rate(optim, job.steps, past)):
-            raise refuse(keys, f"; under optim.schedule={optim.schedule} that changes the rate of steps already taken")
+            why = f"; under optim.schedule={optim.schedule} that changes the rate of steps already taken"
+            raise _refusal(job, keys, why)
 
 
-def _has_moved(old: str | None, new: str | None) -> bool:
-    """Whether a path has the same last part as one that no longer exists."""
-    return bool(old and new and Path(old).name == Path(new).name and not Path(re.sub(r"[@:]\w+$", "", old)).exists())
+def _has_moved(key: str, old: str | None, new: str | None) -> bool:
+    """Whether a path has the same last part as one that no longer exists. A task's file is judged by its content."""
+    if not (old and new and Path(old).name == Path(new).name):
+        return False
+    return key == "task.name" or not storage.exists(storage.to_path(re.sub(r"[@:]\w+$", "", old)))
 
 
 def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe | None) -> None:
     """Writes `run.json`, `code/` and `tokenizer/`. A resume under new conditions moves the old ones to `earlier`."""
     files = user_files(job, recipe)
     contents = {role: path.read_bytes() for role, path in files.items()}
-    commit, diff = _git(next((path.parent for path in files.values()), Path.cwd()))
+    commit, diff = usercode.git_state(next((path.parent for path in files.values()), Path.cwd()))
     conditions = {
         "git_commit": commit,
         "versions": {
@@ -123,7 +155,7 @@ def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe 
 
     # Code that changed on a resume goes beside the original.
     folder = run.path / "code" / (f"from-step-{start}" if before and before["code"] != conditions["code"] else "")
-    folder.mkdir(parents=True, exist_ok=True)
+    storage.make_directory(folder, "choose another workdir")
     saved = {files[role].name: text for role, text in contents.items()} | {"uncommitted.diff": diff}
     for name, content in saved.items():
         if content and not (folder / name).exists():
@@ -138,16 +170,3 @@ def _describe_data(job: Job) -> dict[str, list[dict[str, Any]]]:
         side: [{"name": name, **{fact: getattr(stream, fact) for fact in facts}} for name, stream in streams.items()]
         for side, streams in job.streams._asdict().items()
     }
-
-
-def _git(folder: Path) -> tuple[str | None, bytes]:
-    """The commit and uncommitted changes of the repository around `folder`, if there is one."""
-
-    def git(*arguments: str) -> bytes:
-        command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
-        return subprocess.run(command, capture_output=True, check=True, timeout=30).stdout
-
-    try:
-        return git("rev-parse", "HEAD").decode().strip(), git("diff", "--no-ext-diff", "--no-color", "HEAD")
-    except (OSError, subprocess.SubprocessError):
-        return None, b""

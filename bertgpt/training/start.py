@@ -1,9 +1,9 @@
 """Everything between a config and the first step: the checks, the trainer and the state to start from."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from bertgpt import checkpoint, console, hardware, metrics, runs, sharding
@@ -13,10 +13,9 @@ from bertgpt.training.job import Job
 from bertgpt.training.step import State, Trainer
 
 
-def make_trainer(job: Job) -> Trainer:
+def make_trainer(job: Job, devices: Sequence[Any] | None = None) -> Trainer:
     settings = job.settings
-    require(jax.process_count() == 1, f"this job has {jax.process_count()} hosts, and bertgpt trains on one")
-    mesh = sharding.make_mesh(settings.mesh)
+    mesh = sharding.make_mesh(settings.mesh, devices)
     require(
         settings.batch_size % (settings.accumulate * sharding.row_shards(mesh)) == 0,
         f"batch_size={settings.batch_size} must be a multiple of accumulate ({settings.accumulate}) x "
@@ -24,7 +23,7 @@ def make_trainer(job: Job) -> Trainer:
     )
     if job.record:  # `auto` may mean something else on this machine.
         settings = dataclasses.replace(settings, precision=job.record["precision"])
-    model = job.model.clone(compute=hardware.choose(settings, job.model.arch, mesh))
+    model = job.model.clone(compute=hardware.choose(settings, job.model, job.target_len, mesh))
     return Trainer(model, job.task, settings.optim, settings.accumulate, mesh)
 
 
@@ -46,7 +45,7 @@ def describe(job: Job, trainer: Trainer) -> None:
 def first_state(job: Job, trainer: Trainer, run: runs.Run) -> tuple[int, State, dict[str, Any]]:
     """The step, state and progress to start from: the run's own, a parent's, or new ones."""
     like = trainer.abstract_state._asdict()
-    if checkpoint.steps(run.checkpoints):
+    if runs.saved_steps(run.checkpoints):
         step, trees, progress = checkpoint.restore(run.checkpoints, like)
         console.say(f"Resuming from step {step:,}." if step < job.steps else f"Already finished, at step {step:,}.")
         return step, State(**trees), progress

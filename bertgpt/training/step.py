@@ -79,6 +79,11 @@ class Trainer:
         inputs = state, sharding.by_rows(self.mesh), whole, whole, whole
         return jax.jit(self.train_step, in_shardings=inputs, out_shardings=(state, whole), donate_argnums=0)
 
+    def compile(self, batch: Batch) -> Any:
+        """`step`, for batches of these shapes. It needs no state, and so no real device."""
+        scalars = (jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.uint32, jnp.uint32, jnp.float32))
+        return self.step.lower(self.abstract_state, batch, *scalars).compile()
+
     @functools.cached_property
     def evaluate(self) -> Any:
         """`(params, batch) -> result`, for the task's validation batches."""
@@ -87,7 +92,7 @@ class Trainer:
             with sharding.using(self.mesh):
                 return Result(self.losses(self.task.for_validation(), params, batch, None), _weights(batch))
 
-        return jax.jit(eval_step)
+        return jax.jit(eval_step, out_shardings=sharding.whole(self.mesh))
 
     def train_step(self, state: State, batch: Batch, seed: Array, step: Array, lr: Array) -> tuple[State, Result]:
         with sharding.using(self.mesh):

@@ -19,6 +19,7 @@ CHECKED = [
     "modern_gpt model.kv_heads=2",
     "bert model.dropout=0.1",
     "modern_bert model.windows=0,16",
+    "bart",
 ]
 PATHS = [("float32", "xla", 1e-3), ("bfloat16", "xla", 0.05), ("bfloat16", "cudnn", 0.05)]  # With tolerances.
 
@@ -40,7 +41,7 @@ def check() -> None:
         overrides |= {"seq_len": "128", "batch_size": "8", **dict(pair.split("=") for pair in pairs)}
         job = Job(config.resolve(config.override(config.to_flat(config.get_config(name)), overrides)))
         mesh = sharding.make_mesh(job.settings.mesh, jax.devices(platform)[:1])
-        model = job.model.clone(compute=hardware.choose(job.settings, job.model.arch, mesh))
+        model = job.model.clone(compute=hardware.choose(job.settings, job.model, job.target_len, mesh))
         trainer = Trainer(model, job.task, job.settings.optim, 1, mesh)
         state, losses = trainer.new_state(np.uint32(0)), []
         gradient = ravel_pytree(jax.jit(trainer.gradients)(state.params, job.batches.at(0).batch, None)[0])[0]

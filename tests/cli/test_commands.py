@@ -33,7 +33,7 @@ assert not jax._src.xla_bridge.backends_are_initialized()
         ({"data__train": ""}, "data.train is not set"),
         ({"data__train": "empty.txt"}, "holds no text"),
         ({"data__valid": "empty.txt"}, "holds no text"),
-        ({"data__train": "gs://bucket/text"}, "only local paths"),
+        ({"data__train": "s3://bucket/text"}, "start with gs://"),
         ({"data__weights": "1,2"}, "2 weights for 1 sources"),
         ({"optim__lrr": 1}, "unknown config key optim.lrr: the nearest is optim.lr"),
         ({"lr": 1}, "the nearest is optim.lr"),

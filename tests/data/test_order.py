@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from bertgpt.data import order
 from bertgpt.data.keyed import mix, permute, uniform
@@ -17,6 +19,13 @@ def test_permute_is_a_permutation(size):
     assert sorted(permute(np.arange(size), size, 7)) == list(range(size))
 
 
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.integers(1, 70_000), st.integers(0, 2**32 - 1), st.integers(0, 10**6), st.booleans())
+def test_the_order_is_a_permutation_at_every_size_and_epoch(size, seed, epoch, large):
+    walk = Order([size, order.LARGE * large], [1, 0], 8, seed)
+    assert np.array_equal(np.sort(walk._shuffle(0, epoch * size + np.arange(size))), np.arange(size))
+
+
 def test_each_epoch_reads_every_window_once_in_a_new_order():
     first, second = read(range(25), windows=[100]).reshape(2, 100)
     assert sorted(first) == sorted(second) == list(range(100))
@@ -30,6 +39,8 @@ def test_a_large_corpus_is_read_in_blocks(monkeypatch):
     windows = read(range(256), windows=[2048]).reshape(4, 64, 8)
     assert sorted(windows.ravel()) == list(range(2048))
     assert (windows // 64 == windows[:, :1] // 64).all()
+    later = read(range(64 * 7, 64 * 8), windows=[2070]).reshape(64, 8)  # In the second epoch.
+    assert (later // 64 == later[0] // 64).all()
     uneven = read(range(1001 // 7 * 64), windows=[1001], batch_size=7)
     assert set(np.bincount(uneven)) <= {63, 64, 65}
 

@@ -24,7 +24,7 @@ SAVED = {
 
 def read(tmp_path, name, content, **options):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(readers.documents(tmp_path / name, **options))
+    return list(filter(None, readers.documents(tmp_path / name, **options)))
 
 
 @pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)

@@ -1,8 +1,9 @@
 import pytest
 from helpers import make_job, stories, write_stories
 
-from bertgpt.data import builtin, corpus
-from bertgpt.data.sources import LONG, Source
+from bertgpt.data import builtin
+from bertgpt.data.holding import LONG
+from bertgpt.data.sources import Source
 
 
 def sides(path, share=0.02):
@@ -45,34 +46,9 @@ def test_a_lone_or_long_document_gives_a_passage(tmp_path, length):
 
 def test_the_tokenizer_never_sees_validation_text(tmp_path, monkeypatch):
     path, seen = write_stories(tmp_path / "a.txt", seed=5), []
-    monkeypatch.setattr("bertgpt.tokenizers.sample", lambda documents, _: seen.extend(documents) or seen)
+    monkeypatch.setattr("bertgpt.tokenizers.training.sample", lambda documents, _: seen.extend(documents) or seen)
     assert make_job("gpt", path).tokenizer
     assert seen == sides(path)[0]
-
-
-def test_reads_cross_shards(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "SHARD_TOKENS", 100)
-    corpus.write(tmp_path, [("train", story) for story in stories(30)], tokenizer)
-    expected = [token for story in stories(30) for token in (*tokenizer.encode(story), tokenizer.special.end)]
-    stream, starts = corpus.open_stream(tmp_path, "train"), range(0, len(expected) + 40, 37)
-    assert len(list(tmp_path.glob("train-*"))) > 5
-    assert [ids.tolist() for ids in stream.read(starts, 250)] == [expected[start : start + 250] for start in starts]
-    assert (stream.documents, stream.bytes) == (30, len("".join(stories(30))))
-
-
-def test_text_is_tokenized_once_and_again_when_it_or_its_corpus_changes(tmp_path, monkeypatch):
-    path, writes, write = write_stories(tmp_path / "a.txt"), [], corpus.write
-    monkeypatch.setattr(corpus, "write", lambda *arguments: writes.append(write(*arguments)))
-
-    def fingerprint():
-        return make_job("gpt", path, data__cache=tmp_path / "cache").streams.train["a.txt"].fingerprint
-
-    first = fingerprint()
-    assert (fingerprint(), len(writes)) == (first, 1)
-    next(tmp_path.glob("cache/corpora/*/train-*")).write_bytes(b"short")
-    assert (fingerprint(), len(writes)) == (first, 2)
-    path.write_text(path.read_text().replace("cat", "rat"))
-    assert fingerprint() != first
 
 
 def test_builtin_is_prose():

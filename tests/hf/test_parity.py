@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
-from helpers import batch_of, flags
+from helpers import batch_of, flags, make_job, stories
 
 import bertgpt
-from bertgpt.hf import tensors
+from bertgpt.hf import tensors, vocabulary
 from bertgpt.hf.architectures import ARCHITECTURES
 
 torch = pytest.importorskip("torch")
@@ -192,6 +192,20 @@ def test_a_model_trained_here_opens_in_transformers(cli, text, tmp_path, recipe)
         written = theirs.generate(**tokenizer(texts[:1], return_tensors="pt"), max_new_tokens=5)[0].tolist()
         new = ours.generate(texts[0], 5)[0]["ids"]
         assert written[-len(new) :] == new
+
+
+@pytest.mark.parametrize(
+    "kind, size, recipe",
+    [("sp-bpe", 440, "roberta"), ("byte-bpe", 440, "bart"), ("bpe", 240, "gpt"), ("wordpiece", 240, "bert")],
+)
+def test_each_kind_of_tokenizer_exports(text, tmp_path, kind, size, recipe):
+    job = make_job(recipe, text, tokenizer__kind=kind, tokenizer__vocab_size=size, tokenizer__lowercase=kind == "bpe")
+    for name, content in vocabulary.write(job.tokenizer, job.framing, job.model.arch).items():
+        (tmp_path / name).write_bytes(content)
+    theirs, ours = hf.AutoTokenizer.from_pretrained(tmp_path), job.tokenizer
+    for line in [*stories(20, seed=4), "  Naïve\t\u2581<0x41> 猫"]:
+        assert theirs(line).input_ids == [*job.framing.prefix, *ours.encode(line), *job.framing.suffix]
+        assert theirs.decode(theirs(line).input_ids, skip_special_tokens=True) == ours.decode(ours.encode(line))
 
 
 SETTINGS = [

@@ -2,10 +2,14 @@ import jax
 import numpy as np
 import pytest
 from helpers import PAIRED, RECIPES, make_job
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 
-def test_every_token_is_scored_once_an_epoch(text):
-    job = make_job("gpt", text)
+@settings(derandomize=True, max_examples=15, deadline=None, database=None)
+@given(seq_len=st.integers(8, 700), seed=st.integers(0, 2**32 - 1))
+def test_every_token_is_scored_once_an_epoch(text, seq_len, seed):
+    job = make_job("gpt", text, seq_len=seq_len, seed=seed)
     (stream,), (windows,) = job.streams.train.values(), job.batches.counts
     rows = job.batches.at(0, np.arange(windows))
     target = rows.batch.targets["tokens"]

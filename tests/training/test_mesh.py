@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import PAIRED, RECIPES, flags, results
+from helpers import PAIRED, RECIPES, flags, losses
 
 from bertgpt import UserError, sharding
 from bertgpt.settings import MeshShape
@@ -24,10 +24,6 @@ LAYOUTS = {
 if os.environ.get("BERTGPT_TEST_ALL_MESHES"):
     EVERY = [(a, b, 8 // a // b, 1 + (a == b)) for a in (1, 2, 4, 8) for b in (1, 2, 4, 8) if a * b <= 8]
     LAYOUTS = dict.fromkeys(RECIPES + PAIRED, EVERY)
-
-
-def losses(run):
-    return [line[key] for line in results(run) for key in line if "loss" in key]
 
 
 @pytest.mark.parametrize("recipe", LAYOUTS)
@@ -59,8 +55,13 @@ def test_every_layout_gives_the_one_device_losses_and_splits_the_state(cli, text
     "asked, expected",
     [({}, (1, 8, 1)), ({"tensor": 2}, (1, 4, 2)), ({"fsdp": 2}, (4, 2, 1)), ({"data": 2, "tensor": -1}, (2, 1, 4))],
 )
-def test_one_axis_takes_the_remaining_devices(monkeypatch, asked, expected):
-    monkeypatch.setattr("jax.make_mesh", lambda shape, *_, **__: shape)
-    assert sharding.make_mesh(MeshShape(**asked), range(8)) == expected
+def test_one_axis_takes_the_remaining_devices(asked, expected):
+    assert tuple(sharding.mesh_sizes(MeshShape(**asked), 8).values()) == expected
     with pytest.raises(UserError, match="does not fit the 8 device"):
-        sharding.make_mesh(MeshShape(**asked | {"tensor": 3}), range(8))
+        sharding.mesh_sizes(MeshShape(**asked | {"tensor": 3}), 8)
+
+
+def test_only_the_data_axis_crosses_slices():
+    assert sharding.mesh_sizes(MeshShape(tensor=2), 16, slices=2) == {"data": 2, "fsdp": 4, "tensor": 2}
+    with pytest.raises(UserError, match="multiple of the 2 slices"):
+        sharding.mesh_sizes(MeshShape(fsdp=16), 16, slices=2)

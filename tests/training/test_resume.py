@@ -9,7 +9,7 @@ import time
 import pytest
 from helpers import flags, make_job, results, snapshot, start, wait_for, write_stories
 
-from bertgpt import checkpoint, load, metrics
+from bertgpt import load, metrics, runs
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def finished(command, tmp_path_factory):
 
     run = tmp_path_factory.mktemp("resume") / "run"
     assert main(command(run, checkpoint__keep=3)) == 0
-    assert checkpoint.steps(run / "checkpoints") == [5, 10, 12]
+    assert runs.saved_steps(run / "checkpoints") == [5, 10, 12]
     return run
 
 
@@ -70,7 +70,7 @@ def test_signals_at_any_moment_change_no_result(cli, command, tmp_path):
                 process.kill()
         assert process.returncode == (-9 if kind == signal.SIGKILL else 75), said
         if kind != signal.SIGKILL:
-            saved = checkpoint.steps(run / "checkpoints")[-1]
+            saved = runs.saved_steps(run / "checkpoints")[-1]
             assert f"Saved step {saved}." in said and saved >= results(run)[-1]["step"]
     cli(*command(run, **options))
     assert results(run) == results(tmp_path / "unbroken")
@@ -136,7 +136,7 @@ def test_keys_that_change_no_result_may_differ_and_the_text_may_move(cli, comman
     moved.write_bytes(text.read_bytes().replace(b"\n", b"\r\n"))
     cli(*command(copy, data__train=moved, accumulate=2, remat="full", checkpoint__keep=1, precision="auto"))
     assert results(copy)[-1] == pytest.approx(results(finished)[-1], rel=1e-4)
-    assert checkpoint.steps(copy / "checkpoints") == [12]
+    assert runs.saved_steps(copy / "checkpoints") == [12]
 
 
 def test_a_run_grows_if_its_past_stays_the_same(cli, command, tmp_path):
@@ -195,12 +195,12 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpo
 
 def test_checkpoints_by_the_clock_and_for_good(cli, command, tmp_path):
     cli(*command(tmp_path / "kept", checkpoint__keep=1, checkpoint__keep_every=4))
-    assert checkpoint.steps(tmp_path / "kept/checkpoints") == [4, 8, 12]
+    assert runs.saved_steps(tmp_path / "kept/checkpoints") == [4, 8, 12]
     shutil.rmtree(tmp_path / "kept/checkpoints/12")
     cli(*command(tmp_path / "kept", checkpoint__keep=1))
-    assert checkpoint.steps(tmp_path / "kept/checkpoints") == [4, 8, 12]
+    assert runs.saved_steps(tmp_path / "kept/checkpoints") == [4, 8, 12]
     cli(*command(tmp_path / "clock", steps=3, checkpoint__minutes=1e-9, checkpoint__keep=9))
-    assert checkpoint.steps(tmp_path / "clock/checkpoints") == [1, 2, 3]
+    assert runs.saved_steps(tmp_path / "clock/checkpoints") == [1, 2, 3]
 
 
 def test_a_newer_format_is_refused(cli, copy):

@@ -1,0 +1,57 @@
+"""Count the tokens that the same text costs in several languages and tokenizers.
+
+example:
+  bertgpt tokenizer compare tokenizers/mine hf:openai-community/gpt2 --data eng.txt deu.txt hin.txt --plot cost.png
+"""
+
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from bertgpt import storage
+from bertgpt.cli import common
+from bertgpt.errors import require
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("tokenizers", metavar="TOKENIZER", nargs="+", help=common.TOKENIZER_HELP)
+    parser.add_argument("--data", required=True, metavar="FILE", nargs="+", help="ratios are to the first")
+    parser.add_argument("--plot", metavar="FILE", help="a .png, .pdf or .svg")
+    common.add_reading(parser)
+    common.add_json(parser)
+
+
+def run(args: Namespace) -> None:
+    from bertgpt.data import costs
+    from bertgpt.data.sources import Source
+
+    if plot := args.plot and storage.to_path(args.plot):
+        require(plot.suffix in (".png", ".pdf", ".svg") and not plot.is_dir(), "--plot must name a .png, .pdf or .svg")
+        storage.make_directory(plot.parent, "choose another --plot")
+    sources = [Source(name, args.text, args.encoding, tfds_dir=args.tfds_dir) for name in args.data]
+    sources = [source for source in sources if source.units]
+    table = [costs.measure(common.tokenizer(name), sources) for name in args.tokenizers]
+    labels = _short(args.tokenizers), _short(args.data)
+    if plot:
+        costs.plot(table, *labels, plot)
+    results = [
+        {"tokenizer": name, "file": file, **cost._asdict()}
+        for name, row in zip(args.tokenizers, table, strict=True)
+        for file, cost in zip(args.data, row, strict=True)
+    ]
+    common.emit(args, {"results": results}, _lines(table, *labels))
+
+
+def _short(names: Sequence[str]) -> list[str]:
+    """Last parts, where those tell the names apart."""
+    ends = [os.path.basename(name.rstrip("/")) for name in names]
+    return [common.visible(name) for name in (ends if len(set(ends)) == len(ends) else names)]
+
+
+def _lines(table: list[list[Any]], tokenizers: list[str], files: list[str]) -> Iterator[str]:
+    width = max(map(len, tokenizers + files)) + 2
+    for name, row in zip(tokenizers, table, strict=True):
+        yield f"{name:{width + 2}}{'tokens':>12}{'ratio':>8}{'bytes/token':>13}{'unknown':>10}"
+        for file, cost in zip(files, row, strict=True):
+            yield f"  {file:{width}}{cost.tokens:12,}{cost.ratio:8.2f}{cost.bytes_per_token:13.2f}{cost.unknown:10,}"

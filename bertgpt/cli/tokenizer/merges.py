@@ -1,0 +1,24 @@
+"""List a tokenizer's merges, in the order in which they were learnt.
+
+example:
+  bertgpt tokenizer merges tokenizers/mine | head
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from bertgpt.cli import common
+from bertgpt.errors import UserError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("tokenizer", metavar="TOKENIZER", help=common.TOKENIZER_HELP)
+    common.add_json(parser)
+
+
+def run(args: Namespace) -> None:
+    tokenizer = common.tokenizer(args.tokenizer)
+    if (merges := tokenizer.merges()) is None:
+        why = "it is pruned from a large vocabulary" if tokenizer.kind == "unigram" else "its file does not record them"
+        raise UserError(f"{args.tokenizer} is a {tokenizer.kind} tokenizer with no merges: {why}")
+    lines = (common.visible(f"{left} + {right}") for left, right in merges)
+    common.emit(args, {"results": [{"left": left, "right": right} for left, right in merges]}, lines)

@@ -1,0 +1,1 @@
+"""Cloud TPU: planning a run without one, and launching it."""

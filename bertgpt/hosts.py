@@ -1,0 +1,155 @@
+"""The processes of one job: how they find each other, agree, stop and fail. One process is a job of one.
+
+They talk through the key-value store of JAX's coordinator, which needs no device and can wait for as long as the
+first host takes to tokenize a corpus. Every host must make the same calls in the same order.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax._src import distributed
+from jax.experimental import multihost_utils
+
+from bertgpt import console, signals
+from bertgpt.errors import Failed, UserError, require
+
+HEARTBEAT_SECONDS = 60  # A host that is silent for this long has died, and the others abort.
+_PATIENCE_MS = 30 * 24 * 3600 * 1000
+_FAILURE = "bertgpt/failure"
+_turns = itertools.count()
+
+
+def join(coordinator: str | None = None, processes: int | None = None, process_id: int | None = None) -> None:
+    """Before any other use of JAX. With no arguments, it finds the others on Cloud TPU, GKE and Slurm."""
+    given = [value is not None for value in (coordinator, processes, process_id)]
+    require(all(given) or not any(given), "give --coordinator, --processes and --process-id together")
+    if jax.distributed.is_initialized():
+        return
+    options: dict[str, Any] = {
+        "heartbeat_timeout_seconds": int(os.environ.get("BERTGPT_HEARTBEAT_SECONDS", HEARTBEAT_SECONDS)),
+        "initialization_timeout": 900,  # Hosts finish installing at different times.
+    }
+    if coordinator is not None and processes is not None and process_id is not None:
+        host, _, port = coordinator.rpartition(":")
+        require(host and port.isdecimal() and 0 < int(port) < 2**16, f"--coordinator is HOST:PORT, not {coordinator}")
+        require(0 <= process_id < processes, f"--process-id must be at least 0 and below --processes={processes}")
+        if host in ("localhost", "127.0.0.1", "[::1]"):  # By default it would listen on every interface.
+            options["coordinator_bind_address"] = coordinator
+        jax.distributed.initialize(coordinator, processes, process_id, None, "deactivate", **options)
+    elif "TPU_ML_PLATFORM" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:  # JAX sets the first.
+        with contextlib.suppress(ValueError):  # A lone TPU outside any cluster, as in a notebook.
+            jax.distributed.initialize(**options)
+    if _is_shared():
+        console.muted = not is_first()
+        multihost_utils.sync_global_devices("join")  # On CPUs, the first collective must start within 30 s everywhere.
+
+
+def _is_shared() -> bool:
+    return jax.distributed.is_initialized() and jax.process_count() > 1
+
+
+def _client() -> Any:
+    return distributed.global_state.client
+
+
+def is_first() -> bool:
+    """The first host writes whatever is written once."""
+    return not _is_shared() or jax.process_index() == 0
+
+
+def announce(value: Any = None) -> Any:
+    """The first host's value, on every host. The first does not wait."""
+    if not _is_shared():
+        return value
+    key = f"bertgpt/{next(_turns)}"
+    if is_first():
+        _client().key_value_set(key, json.dumps(value))
+        return value
+    return json.loads(_client().blocking_key_value_get(key, _PATIENCE_MS))
+
+
+def gather(value: Any = None) -> list[Any]:
+    """Every host's value, once all have given one."""
+    if not _is_shared():
+        return [value]
+    key = f"bertgpt/{next(_turns)}"
+    if not is_first():
+        _client().key_value_set(f"{key}/{jax.process_index()}", json.dumps(value))
+        return announce()
+    others = [_client().blocking_key_value_get(f"{key}/{n}", _PATIENCE_MS) for n in range(1, jax.process_count())]
+    _client().key_value_delete(key)
+    return announce([value, *map(json.loads, others)])
+
+
+@contextlib.contextmanager
+def first_then_others() -> Iterator[None]:
+    """The others enter once the first host has left, and so find what it has made."""
+    if not is_first():
+        announce()
+    yield
+    if is_first():
+        announce()
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Yields a function to call after each step. A signal to any host makes it true on all, at the same step."""
+    if jax.distributed.is_initialized():  # JAX has taken SIGTERM.
+        calls = itertools.count(1)  # Not steps: a notice that came before the first call is answered at 1.
+        with signals.handled(lambda: os.kill(os.getpid(), signal.SIGTERM), [signal.SIGINT]):
+            yield lambda: multihost_utils.reached_preemption_sync_point(next(calls))
+    else:
+        caught = threading.Event()
+        with signals.handled(caught.set):
+            yield caught.is_set
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """An error on one host ends every process, with its message and status.
+
+    The others may be inside a collective, which no exception can leave, so a thread of theirs ends them.
+    """
+    if not _is_shared() or any(thread.name == _FAILURE for thread in threading.enumerate()):
+        yield
+        return
+    done = threading.Event()
+    watcher = threading.Thread(target=_watch, args=[done], name=_FAILURE, daemon=True)
+    watcher.start()
+    try:
+        yield
+        gather()  # No host leaves while another may yet fail.
+    except (Exception, KeyboardInterrupt) as error:
+        status = 75 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, UserError) else 1
+        message = str(error) if isinstance(error, UserError | Failed) else repr(error)
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another host's error came first.
+            _client().key_value_set(_FAILURE, json.dumps([status, f"{message} (on host {jax.process_index()})"]))
+            if status == 1 and not isinstance(error, Failed):
+                traceback.print_exc()
+        watcher.join()
+        raise
+    finally:
+        done.set()
+        watcher.join()
+
+
+def _watch(done: threading.Event) -> None:
+    while not done.wait(1):
+        try:
+            status, message = json.loads(_client().key_value_try_get(_FAILURE))
+        except jax.errors.JaxRuntimeError:  # Nothing has failed.
+            continue
+        console.error(message)
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            _client().wait_at_barrier(_FAILURE, 10_000)
+        time.sleep(distributed.global_state.service is not None)  # Losing the coordinator would abort the others.
+        os._exit(status)

@@ -1,0 +1,72 @@
+"""A tokenizer from one file that other software wrote."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from bertgpt.errors import UserError, require
+from bertgpt.tokenizers import converting, modelfile, sentencepiece
+from bertgpt.tokenizers.huggingface import HuggingFace
+from bertgpt.tokenizers.tokenizer import Tokenizer
+
+# Each role: the keys of `tokenizer_config.json` that may name it, and its usual spellings where none does.
+_ROLES = {
+    "start": (("cls_token", "bos_token"), ("[CLS]", "<s>")),
+    "end": (("eos_token",), ("</s>", "[SEP]", "<|endoftext|>")),
+    "separator": (("sep_token",), ("[SEP]", "<sep>")),
+    "pad": (("pad_token",), ("[PAD]", "<pad>")),
+    "mask": (("mask_token",), ("[MASK]", "<mask>")),
+}
+
+
+def read(path: Path) -> Tokenizer:
+    kinds = "name a .model, tokenizer.json or vocab.txt file, a tokenizer's folder, or a model"
+    require(path.suffix in (".model", ".json", ".txt"), f"{path} is not a tokenizer: {kinds}")
+    content = path.read_bytes()
+    try:
+        if path.suffix == ".model" and sentencepiece.is_ours(content):
+            return sentencepiece.SentencePiece(content)
+        if path.suffix == ".model":
+            backend = converting.convert(modelfile.parse(content))
+        elif path.suffix == ".json":
+            backend = tokenizers.Tokenizer.from_str(json.dumps(json.loads(content)))
+        else:
+            backend = word_list(content, {})
+        found = with_roles(backend, {})
+    except Exception as error:  # The libraries raise a bare Exception.
+        raise UserError(
+            f"{path} cannot be read as a tokenizer ({' '.join(str(error).split())[:120]}): {kinds}"
+        ) from None
+    if found.pieces[found.special.end]:  # Documents need a mark between them that is no text.
+        backend.add_special_tokens(["</s>"])
+        return with_roles(backend, {})
+    return found
+
+
+def word_list(content: bytes, settings: Mapping[str, Any]) -> Any:
+    """BERT's `vocab.txt`. Unless the settings say, it is uncased if no piece has a capital."""
+    lines = content.decode(json.detect_encoding(content)).replace("\r\n", "\n").strip("\n").split("\n")
+    ids = {line.rstrip(" \t"): index for index, line in enumerate(lines)}
+    require(
+        {"[UNK]", "[CLS]", "[SEP]"} <= ids.keys(), "a vocab.txt lists one piece a line, with [UNK], [CLS] and [SEP]"
+    )
+    cased = any(piece != piece.lower() and not piece.startswith(("[", "<")) for piece in ids)
+    return tokenizers.BertWordPieceTokenizer(
+        ids,
+        lowercase=settings.get("do_lower_case", not cased),
+        strip_accents=settings.get("strip_accents"),
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+    )
+
+
+def with_roles(backend: Any, settings: Mapping[str, Any]) -> HuggingFace:
+    roles: dict[str, str] = {}
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
+    for role, (keys, usual) in _ROLES.items():
+        named = [value["content"] if isinstance(value, dict) else value for key in keys if (value := settings.get(key))]
+        found = [name for name in named if backend.token_to_id(name) is not None] or [n for n in usual if n in added]
+        roles |= {role: found[0]} if found else {}
+    return HuggingFace(backend.to_str(), roles)

@@ -1,0 +1,103 @@
+"""The speed and memory of tokenizer training, `prepare` and the input pipeline.
+
+    python experiments/benchmarks/data.py SOURCE...
+
+The sources should hold about 45 MB of text. The large corpus is ten copies of it.
+"""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import sentencepiece
+import tokenizers as library
+
+from bertgpt import tokenizers
+from bertgpt.data.sources import Source
+
+
+def command(*arguments: object) -> tuple[float, float]:
+    """The seconds and peak megabytes of a whole process."""
+    start = time.perf_counter()
+    with subprocess.Popen([sys.executable, "-m", "bertgpt", *map(str, arguments)], stdout=-3, stderr=-3) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, arguments
+    return time.perf_counter() - start, usage.ru_maxrss / 1000
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def train(root: Path) -> None:
+    held_out = [text for side, text in Source(str(root / "1.jsonl"), held_out=0.02).split() if side == "valid"]
+    print("| Kind, 30,000 pieces | Seconds | Tokens in the held-out text |\n|---|---|---|")
+    for kind in ("unigram", "sp-bpe", "byte-bpe", "bpe", "wordpiece"):
+        options = f"--kind={kind}", "--vocab-size=30000", "--held-out=0.02", f"--out={root / kind}"
+        spent, _ = command("tokenizer", "train", root / "1.jsonl", *options)
+        print(f"| `{kind}` | {spent:.0f} | {sum(map(len, tokenizers.load(root / kind).encode_all(held_out))):,} |")
+
+
+def prepare(root: Path, documents: list[str]) -> None:
+    """The bare library gets the documents in memory, in one batch or in batches of 1,000, whichever is faster."""
+    size = sum(len(text.encode()) for text in documents) / 1e6
+    print("\n| Kind | Library, MB/s | `prepare`, MB/s | Peak MB, once | Peak MB, ten times |\n|---|---|---|---|---|")
+    for kind in ("unigram", "byte-bpe"):
+        if kind == "unigram":
+            processor = sentencepiece.SentencePieceProcessor(str(root / kind / "sentencepiece.model"))
+            encode: Any = functools.partial(processor.encode, return_type="numpy")
+        else:
+            encode = library.Tokenizer.from_file(str(root / kind / "tokenizer.json")).encode_batch_fast
+        groups = [[documents], [documents[start : start + 1000] for start in range(0, len(documents), 1000)]]
+        bare = min(seconds(functools.partial(list, map(len, map(encode, batches)))) for batches in groups)
+        (_, once), (spent, tenfold) = (
+            command("prepare", root / f"{n}.jsonl", f"--tokenizer={root / kind}", f"--out={root / f'{kind}-{n}'}")
+            for n in (1, 10)
+        )
+        print(f"| `{kind}` | {size / bare:.1f} | {10 * size / spent:.1f} | {once:.0f} | {tenfold:.0f} |")
+
+
+def batches(root: Path) -> None:
+    from bertgpt import config
+    from bertgpt.training.job import Job
+
+    def job(name: str, copies: int) -> Job:
+        overrides = {"data.train": str(root / f"unigram-{copies}"), "batch_size": 64}
+        return Job(config.resolve(config.override(config.to_flat(config.get_config(name)), overrides)))
+
+    job("gpt:small", 1).batches.at(0)
+    print("\n| Copies | Seconds to step 0's batch | To step 1,000,000's |\n|---|---|---|")
+    for copies in (1, 10):
+        times = [seconds(lambda n=copies, step=step: job("gpt:small", n).batches.at(step)) for step in (0, 10**6)]  # type: ignore[misc]
+        print(f"| {copies} | {times[0]:.2f} | {times[1]:.2f} |")
+    print("\n| Config, 64 rows | Million tokens/s |\n|---|---|")
+    for name in ("gpt:small", "roberta:base", "bert:base", "t5:base", "bart:base"):
+        source = job(name, 10).batches
+        source.at(0)
+        start, tokens = time.perf_counter(), sum(source.at(step).tokens for step in range(1, 129))
+        print(f"| `{name}` | {tokens / (time.perf_counter() - start) / 1e6:.1f} |")
+
+
+def main(names: list[str]) -> None:
+    documents = [text for name in names for text in Source(name).documents()]
+    content = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in documents).encode()
+    with tempfile.TemporaryDirectory() as folder:
+        for copies in (1, 10):
+            with Path(folder, f"{copies}.jsonl").open("wb") as file:
+                file.writelines([content] * copies)
+        train(Path(folder))
+        prepare(Path(folder), documents)
+        batches(Path(folder))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or sys.exit(__doc__))

@@ -1,0 +1,150 @@
+"""What a launch would run, from `--dry-run`."""
+
+import importlib.metadata
+import importlib.util
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+AWKWARD = 'it\'s $(touch hacked) `touch hacked`; "x" $$ ${HOME}'
+BASE = "launch", "--config=gpt:small", "--config.data.train=gs://bucket/web", "--zone=us-east5-a", "--project=p-1"
+
+
+@pytest.fixture
+def dry(cli):
+    def run(*options, workdir="gs://bucket/runs/a"):
+        return cli.json(*BASE, "--workdir", workdir, "--dry-run", "--no-plan", *options)
+
+    return run
+
+
+def test_a_dry_run_contacts_nothing(dry, emulator, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    before = emulator.read_text()
+    found = dry("--on=v5e-32", "--spot", "--config.tokenizer.path=gs://bucket/tokenizer")
+    assert emulator.read_text() == before
+    assert {"--accelerator-type=v5litepod-32", "--runtime-version=v2-alpha-tpuv5-lite", "--spot"} < set(
+        found["commands"][0]
+    )
+    assert f"jax=={importlib.metadata.version('jax')}" in found["files"]["constraints.txt"].split()
+    assert "TPU_SKIP_MDS_QUERY" not in json.dumps(found)
+
+
+@pytest.mark.parametrize("via", ["--via=queued", "--via=gke", "--tpu=mine"])
+def test_names_and_overrides_stay_data(dry, tmp_path, via):
+    workdir = f"gs://bucket/{AWKWARD}"
+    found = dry("--on=v5e-8", via, f"--config.data.text={AWKWARD}", workdir=workdir)
+    assert f"--config.data.text={AWKWARD}" in json.loads(found["files"]["job.json"])["arguments"]
+    if via == "--via=gke":
+        job = yaml.safe_load(found["files"]["jobset.yaml"])["spec"]["replicatedJobs"][0]["template"]["spec"]
+        script = job["template"]["spec"]["containers"][0]["command"][2]
+        assert "$" not in script.replace("$$", "")  # So Kubernetes expands nothing.
+        script = script.replace("$$", "$")
+    else:
+        script = found["files"]["host.sh"]
+    subprocess.run(["bash", "-n"], input=script.encode(), check=True)
+    settings = script.partition("export HOME")[0] + 'printf %s "$state"'
+    assert subprocess.check_output(["bash", "-c", settings], cwd=tmp_path, text=True).startswith(f"{workdir}/.launch/")
+    assert not list(tmp_path.iterdir())
+    if via == "--tpu=mine":
+        assert shlex.split(found["commands"][0][6].removeprefix("--command="))[3].startswith(workdir)
+        assert "delete" not in json.dumps(found["commands"]) + script
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        (["--zone=a; b"], "not a valid name"),
+        (["--tpu=--force"], "not a valid name"),
+        (["--workdir=runs/a"], "must be in a bucket"),
+        (["--workdir=gs://bucket/run[1]"], "pattern"),
+        (["--on=tpu7x-8"], "--via gke"),
+        (["--tpu=mine", "--slices=2"], "one slice"),
+        (["--config.data.train=corpus/"], "bertgpt prepare"),
+        (["--config.init=runs/a@5"], "gcloud storage cp"),
+        (["--config.data.train="], "data.train is not set"),
+    ],
+)
+def test_refusals(cli, options, message):
+    assert message in cli.refusal(*BASE, "--on=v5e-8", "--workdir=gs://bucket/a", "--dry-run", "--no-plan", *options)
+
+
+@pytest.mark.libtpu
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the tpu extra is not installed")
+def test_what_cannot_fit_is_refused(cli):
+    options = "--on=v5e-1", "--config.remat=none", "--workdir=gs://bucket/a", "--dry-run"
+    assert "does not fit on v5e-1" in cli.refusal(*BASE, *options)
+
+
+def test_the_manifest_keeps_to_jobsets_documented_fields(dry):
+    found = dry(
+        "--on=v5p-128", "--slices=12", "--via=gke", "--spot", "--max-restarts=3", workdir="gs://bucket/" + "Long_" * 30
+    )
+    manifest = yaml.safe_load(found["files"]["jobset.yaml"])
+    assert (manifest["apiVersion"], manifest["kind"]) == ("jobset.x-k8s.io/v1alpha2", "JobSet")
+    assert manifest["spec"].keys() == {"failurePolicy", "replicatedJobs"}
+    policy, (replicated,) = manifest["spec"]["failurePolicy"], manifest["spec"]["replicatedJobs"]
+    assert policy.keys() == {"maxRestarts", "restartStrategy", "rules"} and policy["maxRestarts"] == 3
+    assert replicated.keys() == {"name", "replicas", "template"} and replicated["replicas"] == 12
+    job = replicated["template"]["spec"]
+    assert (job["parallelism"], job["completions"], job["backoffLimit"]) == (16, 16, 0)
+    assert re.fullmatch("[a-z][a-z0-9-]{,62}", f"{manifest['metadata']['name']}-{replicated['name']}-255-1535-abcde")
+    pod = job["template"]["spec"]
+    assert pod["restartPolicy"] == "Never" and pod["containers"][0]["resources"] == {"limits": {"google.com/tpu": 4}}
+    assert [*pod["nodeSelector"].values()] == ["tpu-v5p-slice", "4x4x4", "true"]
+
+    def action(code):
+        """For a pod that exits with this, or is evicted, with the Job controller's own messages."""
+        codes = job["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"]
+        reason = "PodFailurePolicy" if code in (*codes, "evicted") else "BackoffLimitExceeded"
+        cause = "has condition DisruptionTarget" if code == "evicted" else f"failed with exit code {code}"
+        for rule in policy["rules"]:
+            assert rule.keys() <= {"name", "action", "onJobFailureReasons", "onJobFailureMessagePatterns"}
+            patterns = rule.get("onJobFailureMessagePatterns", [""])
+            if reason in rule["onJobFailureReasons"] and any(
+                re.search(p, f"{cause} matching FailJob") for p in patterns
+            ):
+                return rule["action"]
+        return "RestartJobSet"
+
+    assert [action(2), action(76), action(1)] == ["FailJobSet", "FailJobSet", "RestartJobSet"]
+    assert action(75) == action("evicted") == "RestartJobSetAndIgnoreMaxRestarts"
+
+
+@pytest.mark.gcloud
+def test_the_real_gcloud_accepts_every_command(dry, tmp_path):
+    if not (gcloud := os.environ.get("BERTGPT_TEST_GCLOUD")):
+        pytest.skip("BERTGPT_TEST_GCLOUD is not set")
+    offline = {
+        "CLOUDSDK_CONFIG": str(tmp_path / "config"),
+        "CLOUDSDK_CORE_CHECK_GCE_METADATA": "false",
+        "CLOUDSDK_CORE_DISABLE_USAGE_REPORTING": "true",
+        "CLOUDSDK_COMPONENT_MANAGER_DISABLE_UPDATE_CHECK": "true",
+        "PATH": f"{os.path.dirname(gcloud)}:{os.environ['PATH']}",
+    }
+
+    def answer(command):
+        isolated = [shutil.which("unshare"), "--net", "--map-root-user", gcloud, *command[1:]]
+        return subprocess.run(isolated, env=os.environ | offline, cwd=tmp_path, capture_output=True, text=True).stderr
+
+    commands = []
+    for options in (["--tpu=mine"], ["--spot", "--service-account=a@p-1.iam.gserviceaccount.com"], ["--slices=2"]):
+        found = dry("--on=v6e-16", *options)
+        commands += [command for command in found["commands"] if command not in commands]
+    script = found["files"]["host.sh"]
+    (tmp_path / "host.sh").write_text(script)
+    commands.append(shlex.split(re.search(r"release=\((.*)\)", script)[1]))
+    for copy in re.findall(r"gcloud storage cp [^;&]*", script):
+        commands.append(
+            shlex.split(copy.replace("$state", "gs://bucket/state").replace("$1", "host.sh").replace("$2", "x"))
+        )
+    assert len(commands) == 9
+    for command in commands:
+        assert re.search("do not currently have an active account", said := answer(command)), (command, said)
+    assert "unrecognized arguments" in answer([*commands[0], "--no-such-flag"])

@@ -1,0 +1,159 @@
+"""Whole launches, against a stand-in gcloud and the storage emulator."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import SMALL, flags, losses
+
+from bertgpt import guards, runs, storage
+from bertgpt.cloud import host, launch
+
+WHERE = "--on=v5e-8", "--zone=us-west4-a", "--project=my-project", "--no-plan"
+
+
+class Cloud:
+    def __init__(self, root):
+        self.root = root
+
+    def calls(self):
+        return (self.root / "calls").read_text().splitlines()
+
+    def do(self, action):
+        subprocess.run(["gcloud", "compute", "tpus", "queued-resources", action], capture_output=True)
+
+    def has_tpu(self):
+        return (self.root / "tpu.json").exists()
+
+
+@pytest.fixture
+def cloud(tmp_path, monkeypatch, emulator):
+    root, script = tmp_path / "cloud", Path(__file__).with_name("stand_in.py")
+    (root / "bin").mkdir(parents=True)
+    tools = {tool: f'exec "{sys.executable}" -S "{script}" {tool} "$@"' for tool in ("gcloud", "python3")}
+    for tool, body in (tools | {"hostname": 'echo "$STAND_IN_HOST"'}).items():
+        (root / "bin" / tool).write_text(f"#!/bin/bash\n{body}\n")
+        (root / "bin" / tool).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{root / 'bin'}:{os.environ['PATH']}")
+    monkeypatch.setenv("STAND_IN", str(root))
+    monkeypatch.setattr(host, "PAUSE_SECONDS", 1)
+    yield Cloud(root)
+    Cloud(root).do("delete")
+
+
+@pytest.fixture
+def remote_text(bucket, text):
+    storage.copy(text, bucket / text.name)
+    return bucket / text.name
+
+
+def until(condition):
+    deadline = time.monotonic() + 400
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+def leave(*_):
+    raise KeyboardInterrupt
+
+
+def test_create_train_preempt_recreate_resume_finish_release(cli, cloud, bucket, remote_text, tmp_path, monkeypatch):
+    (tmp_path / "shapes.py").write_text("WIDTH = 32")
+    (tmp_path / "my config.py").write_text(
+        "import bertgpt, shapes\ndef get_config():\n    c = bertgpt.get_config('gpt')\n"
+        "    c.model.width = shapes.WIDTH\n    return c"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("STAND_IN_HOSTS", "2")
+    options = flags("my config.py", remote_text, steps=60, optim__warmup=30, checkpoint__every=10, eval__every=30)
+    options.remove(f"--config.model.width={SMALL['model.width']}")
+    run = runs.Run(bucket / "it's a $(run)")
+    command = "launch", *options, *WHERE, "--spot", "--workdir", run.path
+
+    with monkeypatch.context() as closing:  # The laptop is closed, and opened again.
+        closing.setattr(launch, "watch", leave)
+        cli(*command, status=75)
+    assert cli.json("launch", "status", run.path)["job"] == "under way"
+    assert "another launch is under way" in cli.refusal(*command, "--config.log.every=3")
+
+    def preempt():
+        until(lambda: runs.saved_steps(run.checkpoints))
+        cloud.do("preempt")
+        (run.path / guards.LEASE).unlink()  # Saves the wait for it to run out.
+
+    with ThreadPoolExecutor() as pool:
+        preempted = pool.submit(preempt)
+        output = cli(*command, "--json")
+        preempted.result()
+    assert "already launched" in output.err and json.loads(output.out)["job"] == "finished"
+    assert cloud.calls()[:4] == ["create by laptop", "preempt by laptop", "delete by laptop", "create by laptop"]
+    assert cloud.calls()[4].startswith("delete") and not cloud.has_tpu()
+    logs = cli("launch", "logs", run.path).out
+    assert "Resuming from step" in logs and "==> host-1" in logs
+    assert run.record()["devices"]["count"] == 2 and (run.path / "code/my config.py").exists()
+    assert storage.names(run.cache / "xla")
+
+    cli("train", *options, "--workdir", tmp_path / "here")
+    np.testing.assert_allclose(losses(run.path), losses(tmp_path / "here"), atol=1e-4, rtol=0)
+
+
+def test_a_failed_install_releases_the_tpu_with_no_one_watching(cli, cloud, bucket, monkeypatch):
+    monkeypatch.setenv("STAND_IN_INSTALL", "fails")
+    monkeypatch.setattr(launch, "watch", leave)
+    cli("launch", "--config=gpt", *WHERE, "--workdir", bucket, status=75)
+    until(lambda: not cloud.has_tpu())
+    assert cloud.calls() == ["create by laptop", "delete by host"]
+    assert cli.json("launch", "status", bucket)["job"] == "failed"
+    assert "No solution found" in cli("launch", "logs", bucket).out
+
+
+@pytest.mark.parametrize("status, tries", [(3, 3), (2, 1)])
+def test_a_crash_that_repeats_is_given_up_and_a_user_error_at_once(cli, cloud, bucket, tmp_path, status, tries):
+    (tmp_path / "crash.py").write_text(
+        "import os, bertgpt\ndef get_config():\n    if 'STAND_IN_HOST' in os.environ:\n"
+        f"        print('error: it broke', flush=True)\n        os._exit({status})\n"
+        "    return bertgpt.get_config('gpt')"
+    )
+    command = "launch", "--config", tmp_path / "crash.py", *WHERE, "--max-restarts=2", "--workdir", bucket
+    assert "it broke. The TPU is released" in cli(*command, status=2 if status == 2 else 1).err
+    assert cli("launch", "logs", bucket).out.count("it broke") == tries and not cloud.has_tpu()
+
+
+def test_preemptions_without_progress_are_given_up(cli, cloud, bucket, monkeypatch):
+    monkeypatch.setattr(
+        "bertgpt.cloud.host.script", lambda *_: "sleep 0.3; gcloud compute tpus queued-resources preempt"
+    )
+    said = cli("launch", "--config=gpt", *WHERE, "--max-restarts=1", "--workdir", bucket, status=1).err
+    assert "lost 2 times in a row" in said and cloud.calls().count("create by laptop") == 2 and not cloud.has_tpu()
+
+
+def test_stop_saves_and_never_deletes_the_users_own_tpu(cli, cloud, bucket, remote_text):
+    run = runs.Run(bucket / "run")
+    options = flags("gpt", remote_text, steps=10**6, checkpoint__every=10**6, log__every=100, eval__every=10**6)
+    cli("launch", *options, *WHERE, "--tpu=mine", "--workdir", run.path)
+    try:
+        until(lambda: (run.path / "metrics.jsonl").exists())
+    finally:
+        stopped = cli.json("launch", "stop", run.path)
+    assert stopped["job"] == "stopped" and stopped["checkpoint"] > 0
+    assert cloud.calls() == ["ssh by laptop"]
+
+
+def test_local_text_is_refused_with_the_commands_that_mend_it(cli, cloud, bucket, text, monkeypatch):
+    command = "launch", *flags("gpt", text), *WHERE, "--workdir", bucket
+    _, mending, advice = cli.refusal(*command).split("`")
+    assert not (cloud.root / "calls").exists()
+    for line in mending.split(" && "):
+        cli(*shlex.split(line)[1:])
+    mended = shlex.split(advice.partition("launch with ")[2])
+    assert cli.json("batch", *flags("gpt", text), *mended) == cli.json("batch", *flags("gpt", text))
+    assert cli.json(*command, *mended, "--dry-run")["commands"]
+    assert "no such file" in cli.refusal(*command, f"--config.data.train={bucket}/missing")

@@ -1,0 +1,33 @@
+"""Serves `gs://bucket` on a loopback port, and lists the requests in a file."""
+
+import contextlib
+import logging
+import socketserver
+import sys
+import threading
+
+from gcp_storage_emulator import server
+from gcp_storage_emulator.exceptions import NotFound
+
+get_object = server.objects.download
+
+
+def download(request, response, storage, *rest):
+    """With the header that the real service sends, and that a pod's checkpoint layout needs."""
+    get_object(request, response, storage, *rest)
+    with contextlib.suppress(NotFound):
+        found = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+        if found["name"].endswith(".ocdbt"):
+            response["x-goog-generation"] = found["generation"]
+
+
+server.objects.download = download
+for _, methods in server.HANDLERS:
+    methods.update({verb: download for verb, handler in methods.items() if handler is get_object})
+logging.disable()
+socketserver.TCPServer.handle_error = lambda *_: None  # Clients are killed in mid-request.
+socketserver.TCPServer.request_queue_size = 1024  # It answers one at a time, and clients ask many at once.
+server.create_server("127.0.0.1", int(sys.argv[1]), in_memory=True, default_bucket="bucket").start()
+with open(sys.argv[2], "w", buffering=1) as log:
+    server.RequestHandler.log_request = lambda self, *_: log.write(f"{self.command} {self.path}\n")
+    threading.Event().wait()
