@@ -2,17 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
 BIN := $(VENV)/bin
+LONG := real_data or libtpu
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-long lint
 
 install: $(VENV)/.installed
 
 demo: install
 	$(BIN)/bertgpt demo
 
-# docs/architecture.md says how to turn on the tests that need torch, the hub or public corpora.
+# docs/architecture.md says how to turn on the tests that need torch, the hub, gcloud or public corpora.
 test: $(VENV)/.installed-$(EXTRAS)
-	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+	BERTGPT_TEST_QUICK_COMPILE=1 $(BIN)/pytest -q -n 2 --dist loadfile -m 'not ($(LONG))' $(ARGS)
+
+test-long: $(VENV)/.installed-$(EXTRAS)
+	$(BIN)/pytest -q -m '$(LONG)' $(ARGS)
 
 lint: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import socket
@@ -17,6 +18,10 @@ with socket.create_server(("127.0.0.1", 0)) as probe:
 os.environ.update(dict.fromkeys(("STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"), f"http://127.0.0.1:{PORT}"))
 os.environ.update(TENSORSTORE_GCS_BACKEND="gcs", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false", FSSPEC_GCS_TOKEN="anon")
 os.environ.update(CLOUDSDK_CONFIG=os.devnull, GOOGLE_APPLICATION_CREDENTIALS="")  # The user's stay unused.
+if os.environ.get("BERTGPT_TEST_QUICK_COMPILE"):  # Compiling is most of a small test's time. This quarters it.
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    if importlib.metadata.version("jaxlib").startswith("0.10."):
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 import helpers
 

@@ -50,7 +50,7 @@ class Attention(nn.Module):
         y = Dense(arch, heads * arch.head_size, ("embed", "heads"), gain=gain, name=name)(x_BLD)
         y_BLHK = nn.with_logical_constraint(y, ("batch", None, "heads")).reshape(*y.shape[:2], heads, -1)
         if name != "value" and arch.qk_norm:
-            y_BLHK = Norm(arch, name=f"{name}_norm")(y_BLHK)
+            y_BLHK = Norm(arch, "hidden", name=f"{name}_norm")(y_BLHK)
         if name != "value" and arch.positions == "rotary" and not self.cross:
             y_BLHK = rotate(y_BLHK, view.positions_BL, view.pick(arch.rotary_bases))
         return y_BLHK.swapaxes(1, 2)

@@ -34,9 +34,9 @@ def normal(module: nn.Module, name: str, std: float, **axes: int) -> Any:
     return module.param(name, nn.with_logical_partitioning(init, tuple(axes)), tuple(axes.values()))
 
 
-def vector(module: nn.Module, name: str, value: float, size: int) -> Array:
-    """A bias or a scale. These are small, so every device holds them whole."""
-    return module.param(name, nn.initializers.constant(value), (size,))
+def vector(module: nn.Module, name: str, value: float, size: int, axis: str = "hidden") -> Any:
+    """A bias or a scale. These are small, so they are split only where the activations that they meet are."""
+    return module.param(name, nn.with_logical_partitioning(nn.initializers.constant(value), (axis,)), (size,))
 
 
 class Dense(nn.Module):
@@ -57,7 +57,7 @@ class Dense(nn.Module):
         # XLA's CPU products are much faster on two dimensions than on three.
         y = product("ti,io->to", x.reshape(-1, fan_in), kernel)
         if arch.bias if self.bias is None else self.bias:
-            y += vector(self, "bias", 0.0, self.features).astype(x.dtype)
+            y += vector(self, "bias", 0.0, self.features, self.axes[1].replace("embed", "stream")).astype(x.dtype)
         return y.reshape(*x.shape[:-1], self.features)
 
 
@@ -65,6 +65,7 @@ class Norm(nn.Module):
     """LayerNorm or RMSNorm over the last axis, in float32."""
 
     arch: Filled
+    axis: str = "stream"
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -72,9 +73,9 @@ class Norm(nn.Module):
         if self.arch.norm == "layer":
             y -= y.mean(-1, keepdims=True)
         y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.arch.norm_eps)
-        y *= vector(self, "scale", 1.0, x.shape[-1])
+        y *= vector(self, "scale", 1.0, x.shape[-1], self.axis)
         if self.arch.norm == "layer" and self.arch.bias:
-            y += vector(self, "bias", 0.0, x.shape[-1])
+            y += vector(self, "bias", 0.0, x.shape[-1], self.axis)
         return y.astype(x.dtype)
 
 

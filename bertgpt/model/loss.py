@@ -77,6 +77,7 @@ def _forward(
     zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, readout)
     pieces = tuple(_chunks(x, chunk) for x in (x_BPD, labels_BP, weights_BP))
     (total, d_readout), d_x = jax.lax.scan(add, zeros, pieces)
+    d_readout = d_readout._replace(table_VD=nn.with_logical_constraint(d_readout.table_VD, ("vocab", "embed")))
     return total, (d_readout, _join(d_x, labels_BP.shape[1]))
 
 

@@ -1,7 +1,6 @@
 """What a launch would run, from `--dry-run`."""
 
 import importlib.metadata
-import importlib.util
 import json
 import os
 import re
@@ -53,7 +52,7 @@ def test_names_and_overrides_stay_data(dry, tmp_path, via):
     assert subprocess.check_output(["bash", "-c", settings], cwd=tmp_path, text=True).startswith(f"{workdir}/.launch/")
     assert not list(tmp_path.iterdir())
     if via == "--tpu=mine":
-        assert shlex.split(found["commands"][0][6].removeprefix("--command="))[3].startswith(workdir)
+        assert shlex.split(found["commands"][0][7].removeprefix("--command="))[3].startswith(workdir)
         assert "delete" not in json.dumps(found["commands"]) + script
 
 
@@ -73,13 +72,6 @@ def test_names_and_overrides_stay_data(dry, tmp_path, via):
 )
 def test_refusals(cli, options, message):
     assert message in cli.refusal(*BASE, "--on=v5e-8", "--workdir=gs://bucket/a", "--dry-run", "--no-plan", *options)
-
-
-@pytest.mark.libtpu
-@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the tpu extra is not installed")
-def test_what_cannot_fit_is_refused(cli):
-    options = "--on=v5e-1", "--config.remat=none", "--workdir=gs://bucket/a", "--dry-run"
-    assert "does not fit on v5e-1" in cli.refusal(*BASE, *options)
 
 
 def test_the_manifest_keeps_to_jobsets_documented_fields(dry):

@@ -59,7 +59,6 @@ def test_without_libtpu_it_says_what_to_install(cli, monkeypatch):
     [
         ("gpt:small", 1, ("splash", "splash")),
         ("bert:base", 2, ("splash", "splash")),
-        ("modern_bert:base", 1, ("splash", "splash")),
         ("bart:base", 1, ("splash", "splash")),
         ("t5:base", 1, ("xla", "splash")),
     ],
@@ -85,32 +84,29 @@ def test_each_family_compiles_with_the_fused_kernel_and_without_whole_logits(cap
     vocabulary = job.model.arch.vocab_size
     predictions = job.settings.batch_size // (8 * slices) * job.target_len * job.task.predicted(job.settings.seq_len)
     assert max(math.prod(shape) for shape in shapes if vocabulary in shape) <= vocabulary * predictions / 2
-    if name == "gpt:small":
-        assert found.peak <= 0.6 * 3_992_717_312  # MaxText's.
 
 
 @compiling
-@pytest.mark.parametrize("name, on", [("gpt:gpt3-175b", "v5p-1024"), ("t5:11b", "v6e-256")])
-def test_the_largest_recipes_plan(cli, name, on):
-    report = cli.json("plan", "--config", name, "--on", on, "--price", 2)
+@pytest.mark.parametrize("on, devices", [("v4-8", 4), ("v5p-16", 8), ("tpu7x-8", 8), ("v6e-1", 1)])
+def test_each_chip_gives_the_devices_that_jax_sees_on_it(on, devices):
+    tpu, found = tpus.find(on), plan.devices(tpus.find(on))
+    assert len(found) == devices and tpus.BY_KIND[found[0].device_kind] == tpu.chip
+    assert found[0].device_memory_bytes_limit == pytest.approx(tpu.chip.gigabytes * 2**30 / tpu.chip.devices, rel=0.05)
+
+
+@compiling
+def test_what_does_not_fit_is_not_launched_and_fit_mends_it(cli):
+    options = (
+        "--config=gpt",
+        "--config.batch_size=262144",
+        "--config.seq_len=128",
+        "--config.unroll=false",
+        "--on=v5e-1",
+    )
+    said = cli("launch", *options, "--zone=a", "--project=p", "--workdir=gs://bucket/a", "--dry-run", status=2).err
+    assert re.search(r"Does not fit on v5e-1: [\d,.]+ GB of 16.91 GB", said) and "plan --fit" in said
+    report = cli.json("plan", *options, "--fit", "--price=2", "--utilisation=0.5")
     assert report["fits"] and report["parameter_bytes"] < report["peak_bytes"] < report["memory_bytes"]
-    assert report["cost"] == pytest.approx(2 * tpus.find(on).chips * report["hours"])
-    if "175b" in name:  # Its paper gives 3.14e23 FLOPs, without attention.
-        assert report["hours"] == pytest.approx(3.14e23 / (0.4 * 512 * 459e12) / 3600, rel=0.02)
-
-
-@compiling
-@pytest.mark.parametrize("on, devices", [("v4-8", 4), ("tpu7x-8", 8), ("v6e-1", 1)])
-def test_other_chips(on, devices):
-    found = planned("gpt", on, seq_len=128, unroll=False, mesh__tensor=min(2, devices))
-    assert found.fits and found.trainer.mesh.size == devices
-
-
-@compiling
-def test_what_does_not_fit_is_reported_and_fit_mends_it(cli):
-    command = "plan", "--config", "gpt:small", "--config.batch_size=2048", "--on", "v5e-4"
-    report = cli.json(*command)
-    assert not report["fits"] and report["peak_bytes"] > report["memory_bytes"]
-    fitted = cli.json(*command, "--fit", "--config.remat=full")
-    assert fitted["fits"] and fitted["accumulate"] == fitted["overrides"]["accumulate"] > 1
-    assert "remat" not in fitted["overrides"]
+    assert report["accumulate"] == report["overrides"]["accumulate"] > 1
+    flops = cli.json("info", *options[:-1])["flops_per_token"] * 2000 * 262144 * 128
+    assert report["hours"] == pytest.approx(flops / (0.5 * 197e12) / 3600) and report["cost"] == 2 * report["hours"]

@@ -1,0 +1,32 @@
+"""Peak memory per chip from the TPU's compiler, beside MaxText's. It needs the `tpu` extra, and no TPU.
+
+    python experiments/benchmarks/memory.py
+
+MaxText's figures are for its version 0.2.7 with libtpu 0.0.51: its GPT-3 block, Adam, full remat and default loss.
+"""
+
+import jax
+
+from bertgpt import config, tpus
+from bertgpt.cloud import plan
+from bertgpt.training.job import Job
+
+FULL = "remat=full tokenizer.vocab_size=50304"
+WIDE = "remat=full tokenizer.vocab_size=32768 model.decoder_layers=48 model.width=3072 model.windows=0"
+CASES = [
+    (f"gpt:small batch_size=128 {FULL}", "v5e-8", 3_992_717_312),
+    (f"gpt:gpt3-125m batch_size=128 {WIDE}", "v6e-32", 7_411_168_064),
+    (f"gpt:gpt3-175b batch_size=2048 mesh.tensor=8 {FULL}", "v5p-1024", 32_160_473_504),
+    ("gpt:gpt3-175b", "v5p-1024", None),
+    ("t5:11b", "v6e-256", None),
+]
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    print("| Config | TPU | Fits | Peak bytes | Of MaxText's |\n|---|---|---|---|---|")
+    for case, on, theirs in CASES:
+        name, *pairs = case.split()
+        values = config.override(config.to_flat(config.get_config(name)), dict(pair.split("=") for pair in pairs))
+        found = plan.make(Job(config.resolve(values)), tpus.find(on))
+        share = f"{found.peak / theirs:.1%}" if found.peak and theirs else ""
+        print(f"| `{case}` | {on} | {found.fits} | {found.peak or 0:,} | {share} |", flush=True)
