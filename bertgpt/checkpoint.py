@@ -13,7 +13,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from bertgpt import console, hosts, runs, storage
-from bertgpt.errors import Diverged, UserError, require
+from bertgpt.errors import Diverged, Failed, UserError, require
 from bertgpt.settings import Checkpointing
 
 FORMAT = 1
@@ -63,6 +63,8 @@ def restore(directory: Path, like: dict[str, Any], step: int | None = None) -> R
             raise
         except Exception as error:  # Orbax raises a bare Exception for a truncated file.
             fault = " ".join(str(error).split())[:100] or repr(error)
+            if storage.is_outage(error):
+                raise Failed(f"cannot read {path} just now: try again ({fault})") from None
         # Each host reads only its own part, so only one may see the damage.
         if fault := next(filter(None, hosts.gather(fault)), None) or _wrong_checksum(trees, record):
             faults.append(f"{path} is damaged ({fault})")
@@ -149,11 +151,15 @@ class Saver:
                 self._retire(step)
 
     def _retire(self, step: int, keep_as: str = "") -> None:
-        """Half deleted, it must not look like a step. A bucket cannot rename, so there it is never kept."""
+        """Half deleted, it must not look like a step."""
         path = self._directory / str(step)
-        if storage.is_remote(path):
+        aside = self._directory / f"{step}-{uuid.uuid4().hex[:6]}{keep_as or storage.PARTIAL}"
+        if storage.is_remote(path):  # A bucket cannot rename.
+            if keep_as:
+                storage.copy_objects(path, aside)
             (path / runs.COMMITTED).unlink()
-        else:
-            path = path.rename(self._directory / f"{step}-{uuid.uuid4().hex[:6]}{keep_as or storage.PARTIAL}")
-        if storage.is_remote(path) or not keep_as:
             storage.remove_tree(path)
+        else:
+            path.rename(aside)
+            if not keep_as:
+                storage.remove_tree(aside)

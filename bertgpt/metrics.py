@@ -31,8 +31,8 @@ def to_json(value: Any) -> str:
 
 def read(run: Path) -> list[Line]:
     """The whole lines. A kill may have torn the last."""
-    path, lines = run / "metrics.jsonl", []
-    for text in path.read_bytes().splitlines() if path.exists() else []:
+    lines = []
+    for text in (storage.read(run / "metrics.jsonl") or b"").splitlines():
         try:
             lines.append(json.loads(text))
         except ValueError:

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from bertgpt import console, storage
-from bertgpt.errors import UserError
+from bertgpt.errors import Failed, UserError
 
 _SECONDS = 10  # Between uploads.
 
@@ -47,5 +47,5 @@ class Mirror:
         while not self._closed.wait(_SECONDS):
             try:
                 self.flush()
-            except UserError as error:
+            except (UserError, Failed) as error:
                 console.warn(f"{error}; trying again")

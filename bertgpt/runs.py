@@ -62,7 +62,7 @@ def saved_steps(checkpoints: Path) -> list[int]:
     """The steps whose save finished, oldest first. On a disk, Orbax names a folder for its step only then."""
     found = sorted(int(name) for name in storage.names(checkpoints) if name.isdecimal())
     if storage.is_remote(checkpoints):
-        return [step for step in found if (checkpoints / str(step) / COMMITTED).exists()]
+        return [step for step in found if storage.exists(checkpoints / str(step) / COMMITTED)]
     return found
 
 

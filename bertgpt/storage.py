@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from bertgpt.errors import UserError, require
+from bertgpt.errors import Failed, UserError, require
 
 PARTIAL = ".partial"  # Ends the name of a file that is still being written.
 
@@ -39,6 +39,7 @@ def to_path(name: str | os.PathLike[str]) -> Path:
     import fsspec.config
     from etils import epath
 
+    os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # Plain requests serve any ordinary bucket.
     # Other hosts and TensorStore write to the same folders, so a remembered listing would be stale.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("cache_timeout", 0)
     return cast(Path, epath.Path(name))
@@ -64,13 +65,12 @@ def key_values(folder: Path) -> Any:
 
 def names(folder: Path) -> list[str]:
     """What is directly in a folder, sorted. A missing folder is empty."""
-    try:
+    with reaching(folder), contextlib.suppress(FileNotFoundError):
         if not is_remote(folder):
             return sorted(os.listdir(folder))
         found = {f"gs://{name}".rstrip("/") for name in _bucket().ls(str(folder), detail=False)}
         return sorted(name.rpartition("/")[2] for name in found - {str(folder)})
-    except FileNotFoundError:
-        return []
+    return []
 
 
 def is_vacant(folder: Path) -> bool:
@@ -82,7 +82,8 @@ def is_vacant(folder: Path) -> bool:
 
 def objects(path: Path) -> list[File]:
     """The objects at or under a path in a bucket, from one listing, in the order of a sorted walk."""
-    found = _bucket().find(str(path), detail=True)
+    with reaching(path):
+        found = _bucket().find(str(path), detail=True)
     return [
         File(to_path(f"gs://{name}"), int(info["size"]), f"{info.get('crc32c') or info['generation']}")
         for name, info in sorted(found.items(), key=lambda item: item[0].split("/"))
@@ -116,6 +117,19 @@ def remove_tree(folder: Path) -> None:
                 list(pool.map(_bucket().rm_file, _bucket().find(str(folder))))
 
 
+def copy_objects(source: Path, target: Path) -> None:
+    """A folder, inside the storage service."""
+    for file in objects(source):
+        _bucket().cp_file(str(file.path), str(target / str(file.path.relative_to(source))))
+
+
+def read(path: Path) -> bytes | None:
+    """None if there is no such file."""
+    with reaching(path), contextlib.suppress(FileNotFoundError):
+        return _bucket().cat_file(str(path)) if is_remote(path) else path.read_bytes()
+    return None
+
+
 def copy(source: Path, target: Path) -> None:
     """To or from a bucket, in bounded memory."""
     with source.open("rb") as reader, target.open("wb") as writer:
@@ -133,17 +147,31 @@ def on_disk(path: Path) -> Iterator[Path]:
         yield Path(folder, path.name)
 
 
+def is_outage(error: BaseException | None) -> bool:
+    """Whether it, or what caused it, is a network's or a server's fault, and so says nothing about the data."""
+    while error:
+        network = isinstance(error, ConnectionError | TimeoutError) or type(error).__module__.startswith("aiohttp")
+        status = getattr(error, "code", None)
+        busy = isinstance(status, int) and (status >= 500 or status in (408, 429))
+        if network or busy or re.search(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED):", str(error)):  # TensorStore's.
+            return True
+        error = error.__cause__
+    return False
+
+
 @contextlib.contextmanager
 def reaching(path: Path) -> Iterator[None]:
-    """Around the first contact with a bucket, where a fault is most likely its name or the user's credentials."""
+    """Gives a bucket's faults one line: `Failed` for an outage, and `UserError` for a wrong name or credentials."""
     try:
         yield
-    except UserError:
+    except (UserError, Failed):
         raise
     except Exception as error:  # Each of Google's clients has errors of its own.
         if not is_remote(path):
             raise
         reason = " ".join(str(error).split())[:160] or type(error).__name__
+        if is_outage(error):
+            raise Failed(f"cannot reach {path} just now: try again ({reason})") from None
         raise UserError(
             f"cannot reach {path}: check that the bucket exists and that you may use it, and run "
             f"`gcloud auth application-default login` ({reason})"
@@ -218,10 +246,12 @@ def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
 def read_record(path: Path, version: int) -> dict[str, Any]:
     """Reads what `write_record` wrote, in format `version` or an older one."""
     try:
-        record = json.loads(path.read_bytes())
+        content = read(path)
+        require(content is not None, f"cannot read {path}: no such file")
+        record = json.loads(content or b"")
         found = int(record["format"])
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror or 'no such file'}") from None
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged, or was not written by bertgpt") from None
     require(found <= version, f"{path} has format {found} and this bertgpt reads up to {version}: upgrade it")

@@ -6,10 +6,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from gcsfs.retry import HttpError
 from helpers import flags, results
 
 from bertgpt import UserError, guards, metrics, runs, storage
 from bertgpt.data.sources import Source
+
+
+def unavailable(*_):
+    raise HttpError({"code": 503, "message": "Service Unavailable"})
 
 
 def test_a_run_in_a_bucket_is_the_run_on_a_disk(cli, bucket, text, tmp_path, monkeypatch):
@@ -27,7 +32,14 @@ def test_a_run_in_a_bucket_is_the_run_on_a_disk(cli, bucket, text, tmp_path, mon
     assert "Resuming from step 10" in cli(*command).err
     largest = max(storage.objects(bucket / "run/checkpoints/12/params"), key=lambda file: file.size)
     storage.write_whole(largest.path, b"short")
+    with monkeypatch.context() as outage:
+        outage.setattr("bertgpt.checkpoint._read", unavailable)
+        assert "just now" in cli(*command, status=1).err
+        outage.setattr(storage, "_bucket", unavailable)
+        assert "just now" in cli(*command, status=1).err
+    assert storage.names(bucket / "run/checkpoints") == ["10", "12"]
     assert "12 is damaged" in cli(*command).err
+    assert storage.names(bucket / "run/checkpoints")[-1].endswith(".damaged")
     assert results(bucket / "run") == results(tmp_path / "run")
     assert len(storage.names(bucket / "run/tensorboard")) == 1
     assert cli.json("info", "--config", bucket / "run") == cli.json("info", "--config", tmp_path / "run")

@@ -10,6 +10,7 @@ examples:
 
 import shlex
 import time
+import uuid
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ from bertgpt.errors import require
 if TYPE_CHECKING:
     from bertgpt.cloud.places import Place
     from bertgpt.training.job import Job
+    from bertgpt.training.record import Recipe
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -60,7 +62,7 @@ def run(args: Namespace) -> None:
     workdir = runs.Run(storage.to_path(args.workdir))
     given = ("on", "zone", "project", "slices", "spot", "max_restarts", "service_account", "tpu", "image")
     options = {name: getattr(args, name) for name in given if getattr(args, name) is not None}
-    stamp = time.strftime("%Y%m%d-%H%M%S-", time.gmtime()) + storage.fingerprint(str(workdir.path))[:8]
+    stamp = time.strftime("%Y%m%d-%H%M%S-", time.gmtime()) + uuid.uuid4().hex[:8]
     place = places.PLACES["existing" if args.tpu else args.via](str(workdir.path), stamp, **options)
     commands = [place.start(), place.describe(), *filter(None, [place.remove()])]
 
@@ -69,44 +71,67 @@ def run(args: Namespace) -> None:
     job = Job(config.resolve(config.override(recipe.values, args.overrides)), existing)
     reach.check(job.settings, workdir.path)
     files = bundle.collect(args.config, args.overrides, job.config.flat, workdir.path, args.allow_code_change)
-    _check(job, place, args)
-    if existing:
-        record.check_code(job, record.user_files(job, recipe), args.allow_code_change)
-        record.check_keys(job)
 
     if args.dry_run:
+        _check(job, place, args)
         shown = place.files() | {name: text.decode(errors="replace") for name, text in files.items() if _is_shown(name)}
         lines = [f"# Uploads the files below, with bertgpt's source, to {place.state}/"]
         lines += [line for name, text in shown.items() for line in (f"\n# {name}", text.rstrip())]
         lines += ["\n# Starts it, looks at it, and removes it with:", *map(shlex.join, commands)]
         return common.emit(args, {"commands": commands, "files": shown}, lines)
-    place = launch.start(place, files)
+    if earlier := launch.under_way(place, files):
+        place = earlier
+    elif existing and _is_finished(job, recipe, args):
+        return common.emit(args, {"job": "finished"}, [f"{workdir.path}: already finished, at step {job.steps:,}"])
+    else:
+        workdir.check_usable()
+        _check(job, place, args)
+        place = launch.start(place, files)
     if isinstance(place, places.Queued):
         console.say("Watching, to replace the TPU if it is preempted. Ctrl-C leaves the job running.")
         launch.watch(place)
     _show_status(args, place)
 
 
+def _is_finished(job: "Job", recipe: "Recipe", args: Namespace) -> bool:
+    """It also refuses what the run in the workdir cannot resume under."""
+    from bertgpt import runs
+    from bertgpt.training import record
+
+    assert job.existing
+    record.check_code(job, record.user_files(job, recipe), args.allow_code_change)
+    record.check_keys(job)
+    record.check_length(job)
+    if job.text.is_prepared:  # Raw text would have to be tokenized here.
+        record.check_text(job)
+    return job.steps in runs.saved_steps(job.existing.checkpoints)
+
+
 def _is_shown(name: str) -> bool:
-    return not name.startswith("bertgpt/") and name not in ("commit", "uncommitted.diff")
+    return not name.startswith("bertgpt/") and name != "commit"
 
 
 def _check(job: "Job", place: "Place", args: Namespace) -> None:
     """All that can be refused before a TPU is paid for."""
-    from bertgpt import config
+    from bertgpt import config, sharding
     from bertgpt.cloud import plan as planning
+    from bertgpt.training import start
     from bertgpt.training.job import Job
 
     settings = job.settings
     require(
         settings.data.train, "data.train is not set: name your corpus, as in --config.data.train=gs://bucket/corpus"
     )
+    tpu = place.hardware
+    mesh = sharding.mesh_sizes(settings.mesh, tpu.slices * tpu.chips * tpu.chip.devices, tpu.slices)
+    start.check_batch(settings, mesh["data"] * mesh["fsdp"])
     if not args.dry_run:
         job.text.check(job.given_tokenizer)
     elif settings.init or settings.branch:
         return console.say("Not planned: a dry run does not read the model that init or branch names.")
     else:
         job = Job(config.resolve(job.config.flat | {"tokenizer.path": None})).without_bucket()
+    assert job.model  # Making it checks the model against the task.
     if not args.no_plan:
         found = planning.make(job, place.hardware)
         console.say("\n".join(plan.lines(planning.report(found, plan.UTILISATION))))

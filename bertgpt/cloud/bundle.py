@@ -17,6 +17,7 @@ from bertgpt import config, storage, tasks, usercode
 from bertgpt.errors import require
 from bertgpt.schema import Flat
 
+_LARGE = 10**7  # Bytes. A larger file is data, and belongs in the bucket.
 WORK = "work"  # Holds the user's files, laid out as they are here.
 
 
@@ -37,10 +38,12 @@ def collect(
     if task_file in own and "task.name" in overrides:
         overrides = overrides | {"task.name": os.path.relpath(flat["task.name"])}
 
-    flags = [f"--config.{key}={value}" for key, value in overrides.items()] + [
-        "--allow-code-change"
-    ] * allow_code_change
-    job = {"folder": str(WORK / Path.cwd().relative_to(root)), "workdir": str(workdir)}
+    flags = [f"--config.{key}={value}" for key, value in overrides.items()]
+    job = {
+        "folder": str(WORK / Path.cwd().relative_to(root)),
+        "workdir": str(workdir),
+        "allow_code_change": allow_code_change,
+    }
     commit, diff = usercode.git_state(own[0].parent if own else Path.cwd())
     return {
         "job.json": json.dumps({**job, "arguments": ["train", f"--config={name}", *flags]}, indent=2).encode(),
@@ -77,7 +80,7 @@ def _with_imports(files: Iterable[Path]) -> tuple[list[Path], set[str]]:
     folders = [path.parent for path in own]
     for path in own:  # It grows.
         try:
-            nodes = list(ast.walk(ast.parse(path.read_bytes())))
+            nodes = list(ast.walk(ast.parse(path.read_bytes()))) if path.suffix == ".py" else []
         except (SyntaxError, ValueError):  # Then nothing imports it.
             continue
         names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
@@ -86,11 +89,13 @@ def _with_imports(files: Iterable[Path]) -> tuple[list[Path], set[str]]:
             beside = [file for at in folders for file in (*at.glob(f"{top}.py"), *sorted((at / top).rglob("*.py")))]
             own += [file for file in dict.fromkeys(beside) if file not in own]
             imported |= set() if beside else {top}
-        # A config may start from another file's, as in `get_config("base.py")`.
+        # As in `get_config("base.py")` or `open("sizes.json")`.
         texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
-        named = [found[1] for text in texts if (found := re.fullmatch(r"([\w./-]{1,200}\.py)(:[\w.-]*)?", text))]
+        named = [found[1] for text in texts if (found := re.fullmatch(r"([\w.][\w./ -]{,200}\.\w+)(:[\w.-]*)?", text))]
         near = (storage.to_path(at / name) for name in named for at in (path.parent, Path.cwd()))
-        own += [file for file in dict.fromkeys(near) if file.is_file() and file not in own]
+        own += [
+            file for file in dict.fromkeys(near) if file.is_file() and file.stat().st_size < _LARGE and file not in own
+        ]
     return own, imported - sys.stdlib_module_names
 
 

@@ -1,19 +1,22 @@
 """What runs on each host of a launch: a shell script that installs and releases, around `supervise`."""
 
+import contextlib
 import json
 import os
 import shlex
-import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from bertgpt import console, runs, signals, storage
-from bertgpt.errors import UserError
 
 PAUSE_SECONDS = 20  # Between looks at the bucket, and before a second try.
 UV = "uv==0.13.15"  # Brings a Python, since a TPU's image may have too old a one.
+SAVE_SECONDS = 240  # For a run to save and end, once told to.
+HUNG_SECONDS = 3 * 3600  # A run that logs and saves nothing for this long is killed.
 STOPPED = 76  # A host's status after `launch stop`. Unlike 75, it is final.
 
 _SCRIPT = r"""
@@ -25,7 +28,9 @@ exec > >(tee --append log) 2>&1
 
 retry() { for _ in 1 2 3; do "$@" && return; sleep "$pause"; done; return 1; }
 send() { gcloud storage cp --verbosity=error --no-user-output-enabled "$1" "$state/$2"; }
-send_log() { tail --bytes=1000000 log >"$1" && send "$1" "logs/$(hostname)-$started.log"; }
+send_log() {
+  { tail --bytes=1000000 log; date -u "+Log sent at %FT%TZ."; } >"$1" && send "$1" "logs/$(hostname)-$started.log"
+}
 
 finish() {
   status=$?
@@ -36,8 +41,12 @@ finish() {
     echo "$status" >status && retry send status status
     if ((${#release[@]})); then
       sleep "$pause"  # For the other hosts' logs.
-      retry "${release[@]}" || echo "The TPU was not released: its service account needs roles/tpu.admin."
-      send_log last.log
+      for _ in {1..180}; do  # A delete is refused while the TPU is still being set up.
+        said=$("${release[@]}" 2>&1) || [[ $said == *NOT_FOUND* ]] && break
+        echo "The TPU is not released yet. Does its service account have roles/tpu.admin? $said"
+        send_log last.log
+        sleep "$pause"
+      done
     fi
   esac
   exit "$status"
@@ -73,7 +82,7 @@ def script(state: Path, restarts: int | None, release: list[str]) -> str:
         "python": "{}.{}".format(*sys.version_info),
         "uv": UV,
         "pause": PAUSE_SECONDS,
-        "restarts": restarts or 0,
+        "restarts": -1 if restarts is None else restarts,
     }
     lines = [f"{name}={shlex.quote(str(value))}" for name, value in values.items()]
     # 75 is a machine on its way down. Its TPU is recreated or it boots again, so the launch has not ended.
@@ -87,43 +96,61 @@ def supervise(code: Path, state: Path, restarts: int, pause: float) -> int:
     run, folder = runs.Run(storage.to_path(job["workdir"])), code / job["folder"]
     folder.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "bertgpt", *job["arguments"], f"--workdir={run.path}"]
+    command += ["--allow-code-change"] * job["allow_code_change"]
     environment = {
         "JAX_COMPILATION_CACHE_DIR": str(run.cache / "xla"),
         **os.environ,
         "BERTGPT_LAUNCHED_FROM": str(code),
     }
-    ending: list[int] = []
-    fruitless, saved = 0, runs.saved_steps(run.checkpoints)
-    with signals.handled(lambda: ending.append(75)):
-        while not (ending or _is_stopped(state)):
-            process, told = subprocess.Popen(command, cwd=folder, env=environment), False
-            looked = time.monotonic()
-            while process.poll() is None:
-                time.sleep(0.2)
-                if time.monotonic() - looked > pause:
-                    looked = time.monotonic()
-                    ending += [STOPPED] * _is_stopped(state)
-                if ending and not told:
-                    process.send_signal(signal.SIGTERM)
-                    told = True
-            if process.returncode in (0, 2):
-                return process.returncode
-            if ending:
+    told: list[bool] = []
+    fruitless, saved = 0, _quietly(lambda: runs.saved_steps(run.checkpoints))
+
+    def stopped() -> bool:
+        return bool(_quietly(lambda: storage.exists(state / "stop")))
+
+    with signals.handled(lambda: told.append(True)):
+        while not (told or stopped()):
+            status = _attend(subprocess.Popen(command, cwd=folder, env=environment), run, told, stopped, pause)
+            if status in (0, 2):
+                return status
+            if told:
                 break
-            before, saved = saved, runs.saved_steps(run.checkpoints)
+            if restarts < 0:  # The JobSet restarts it.
+                return 75 if status == 75 else 1
+            before, saved = saved, _quietly(lambda: runs.saved_steps(run.checkpoints)) or saved
             fruitless = 1 if saved != before else fruitless + 1
             if fruitless > restarts:
-                return 75 if process.returncode == 75 and not restarts else 1
-            console.say(f"Training ended with status {process.returncode}. Restart {fruitless} of {restarts}.")
+                return 1
+            console.say(f"Training ended with status {status}. Restart {fruitless} of {restarts}.")
             time.sleep(pause)
-    return STOPPED if _is_stopped(state) else 75
+    return STOPPED if stopped() else 75
 
 
-def _is_stopped(state: Path) -> bool:
-    try:
-        return storage.exists(state / "stop")
-    except UserError:  # An outage is no reason to end the run.
-        return False
+def _attend(
+    process: subprocess.Popen[bytes], run: runs.Run, told: list[bool], stopped: Callable[[], bool], pause: float
+) -> int:
+    """Waits for the process, and ends it if it must stop or has hung."""
+    looked = changed = time.monotonic()
+    seen = None
+    while process.poll() is None and not told and time.monotonic() - changed < HUNG_SECONDS:
+        time.sleep(0.2)
+        if time.monotonic() - looked > pause:
+            looked = time.monotonic()
+            now = _quietly(lambda: (storage.describe(run.path / "metrics.jsonl"), storage.names(run.checkpoints)))
+            seen, changed = (seen, changed) if now in (None, seen) else (now, looked)
+            if stopped():
+                told.append(True)
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(SAVE_SECONDS)
+    process.kill()
+    return process.wait()
+
+
+def _quietly(look: Callable[[], Any]) -> Any:
+    """None if the bucket does not answer, which is no reason to end the run."""
+    with contextlib.suppress(Exception):
+        return look()
 
 
 if __name__ == "__main__":

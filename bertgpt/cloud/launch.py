@@ -1,6 +1,7 @@
 """Starts, watches and stops a launch. All that is known of it is in the bucket, so any machine can take over."""
 
 import dataclasses
+import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import Any
 
 from bertgpt import console, metrics, runs, storage
 from bertgpt.cloud import bundle, host
-from bertgpt.cloud.places import PLACES, Gke, Place, Queued, Refused, call
+from bertgpt.cloud.places import PLACES, Existing, Gke, Place, Queued, Refused, call
 from bertgpt.errors import Failed, Stopped, UserError, require
 
 FORMAT = 1
+SILENT_LOOKS = 60  # 20 minutes. A running host sends its log every minute.
 STOP_SECONDS = 300  # How long `stop` waits for the run to save.
 _ENDINGS = {0: "finished", 2: "refused its input", host.STOPPED: "stopped"}
 
@@ -29,26 +31,35 @@ def find(workdir: Path) -> Place:
 
 def exit_status(place: Place) -> int | None:
     """None until a host says that the job has ended for good."""
-    return int((place.state / "status").read_bytes()) if storage.exists(place.state / "status") else None
+    found = storage.read(place.state / "status")
+    return int(found) if found else None
+
+
+def under_way(place: Place, files: dict[str, bytes]) -> Place | None:
+    """The same launch, if it was made before and has not ended. Another one in this workdir is refused."""
+    workdir = storage.to_path(place.workdir)
+    if not storage.exists(_record(workdir)):
+        return None
+    earlier, record = find(workdir), storage.read_record(_record(workdir), FORMAT)
+    if exit_status(earlier) is not None or earlier.look() in (None, *earlier.ended):
+        return None
+    same = dataclasses.replace(earlier, id=place.id, context=None, max_restarts=place.max_restarts) == place
+    require(
+        same and record["arguments"] == json.loads(files["job.json"])["arguments"],
+        f"another launch is under way in {workdir}: end it with `bertgpt launch stop {workdir}`",
+    )
+    if record["code"] != storage.fingerprint(bundle.pack(files)):
+        console.warn("the code here has changed since the launch, which goes on with the code that it has")
+    console.say(f"{earlier.name} is already launched.")
+    if isinstance(earlier, Existing):  # It may have been rebooted since. Where the script runs, a second one exits.
+        call(earlier.start())
+    return earlier
 
 
 def start(place: Place, files: dict[str, bytes]) -> Place:
-    """Or finds the launch that is under way in this workdir."""
     workdir = storage.to_path(place.workdir)
-    runs.Run(workdir).check_usable()
     if storage.exists(_record(workdir)):
-        earlier, record = find(workdir), storage.read_record(_record(workdir), FORMAT)
-        if (state := earlier.look()) and state not in earlier.ended and exit_status(earlier) is None:
-            same = dataclasses.replace(earlier, id=place.id, context=None, max_restarts=place.max_restarts) == place
-            require(
-                same and record["job"] == files["job.json"].decode(),
-                f"another launch is under way in {workdir}: end it with `bertgpt launch stop {workdir}`",
-            )
-            if record["code"] != storage.fingerprint(bundle.pack(files)):
-                console.warn("the code here has changed since the launch, which goes on with the code that it has")
-            console.say(f"{earlier.name} is already launched.")
-            return earlier
-        _remove(earlier)
+        _remove(find(workdir))
     if isinstance(place, Gke):
         place = dataclasses.replace(place, context=call(["kubectl", "config", "current-context"]).strip())
 
@@ -59,7 +70,7 @@ def start(place: Place, files: dict[str, bytes]) -> Place:
     record = {
         "via": place.via,
         "place": vars(place),
-        "job": files["job.json"].decode(),
+        "arguments": json.loads(files["job.json"])["arguments"],
         "code": storage.fingerprint(code),
     }
     storage.write_record(_record(workdir), FORMAT, record)
@@ -73,63 +84,100 @@ def start(place: Place, files: dict[str, bytes]) -> Place:
     return place
 
 
+@dataclasses.dataclass
+class _Watcher:
+    place: Queued
+    saved: list[int] | None = None
+    losses: int = 0  # TPUs lost in a row with no new checkpoint.
+    replacing: bool = False
+    refusals: int = 0
+    silence: int = 0
+    heard: list[storage.File] | None = None
+    shown: str = ""
+
+    def look(self) -> int | str | None:
+        """The job's exit status, or why it is given up, or None to go on."""
+        place = self.place
+        # In this order, because a host writes the status before it releases the TPU.
+        state, status = place.look(), exit_status(place)
+        if status is not None:
+            return status
+        if self.saved is None:
+            self.saved = self._checkpoints()
+        if state in place.ended and not self.replacing:
+            before, self.saved = self.saved, self._checkpoints()
+            self.losses, self.replacing = 1 if self.saved != before else self.losses + 1, True
+        if self.replacing and state in (None, *place.ended):
+            return self._replace()
+        if state is None:
+            return f"{place.name} is gone and left no status: it was deleted, or its hosts cannot write to the bucket"
+        before_logs, self.heard = self.heard, storage.objects(place.state / "logs")
+        self.silence = self.silence + 1 if state == "ACTIVE" and self.heard == before_logs else 0
+        self.replacing = False
+        if self.silence >= SILENT_LOOKS:
+            return "the hosts have sent no log for 20 minutes: may their service account write to the bucket?"
+        if (now := f"{state}  {_progress(place)}".strip()) != self.shown:
+            console.say(now)
+            self.shown = now
+        return None
+
+    def _checkpoints(self) -> list[int]:
+        return runs.saved_steps(runs.Run(storage.to_path(self.place.workdir)).checkpoints)
+
+    def _replace(self) -> str | None:
+        place = self.place
+        if self.losses > place.max_restarts:
+            return (
+                f"the TPU was lost {self.losses} times in a row before a checkpoint: launch again, or in another zone"
+            )
+        _remove(place)
+        if not _is_latest(place):
+            return "another launch has taken this one's place"
+        console.say(f"The TPU was lost. Asking for another: {self.losses} of {place.max_restarts}.")
+        try:
+            call(place.start(), place.files())
+        except Refused as error:
+            self.refusals += 1
+            if self.refusals >= SILENT_LOOKS:
+                return str(error)
+            raise
+        self.replacing, self.refusals = False, 0
+        return None
+
+
 def watch(place: Queued) -> None:
     """Until the job ends, replaces each TPU that is preempted. Leaving early leaves the job running."""
-    checkpoints = runs.Run(storage.to_path(place.workdir)).checkpoints
-    fruitless, saved, shown, replacing = 0, runs.saved_steps(checkpoints), "", False
-    while True:
+    watcher, outcome = _Watcher(place), None
+    while outcome is None:
         try:
-            # In this order, because a host writes the status before it releases the TPU.
-            state, status = place.look(), exit_status(place)
-            if status is None and not replacing and storage.exists(place.state / "stop") and state is None:
-                status = host.STOPPED
-            if status is not None:
-                break
-            if state in place.ended:
-                if not replacing:
-                    before, saved = saved, runs.saved_steps(checkpoints)
-                    fruitless, replacing = 1 if saved != before else fruitless + 1, True
-                _remove(place)
-                state = None
-            if state is None and (not replacing or fruitless > place.max_restarts):
-                break
-            if state is None:
-                console.say(f"The TPU was lost. Asking for another: {fruitless} of {place.max_restarts}.")
-                call(place.start(), place.files())
-            replacing = False
-            if (now := f"{state or 'CREATING'}  {_progress(place)}".strip()) != shown:
-                console.say(shown := now)
-        except UserError as error:  # A laptop's network comes and goes.
+            outcome = watcher.look()
+        except (UserError, Failed) as error:  # A laptop's network comes and goes.
             console.warn(f"{error}; trying again")
-        time.sleep(host.PAUSE_SECONDS)
-
-    if status is None and not replacing:
-        raise Failed(
-            f"{place.name} is gone and left no status: it was deleted, or its hosts cannot write to the bucket"
-        )
-    _remove(place, patience=host.PAUSE_SECONDS)
-    if status is None:
-        raise Failed(
-            f"the TPU was lost {fruitless} times in a row before a checkpoint: launch again, or in another zone"
-        )
-    if status == host.STOPPED:
+        time.sleep(host.PAUSE_SECONDS)  # After the last look, this lets the hosts send their last logs.
+    _remove(place)
+    if isinstance(outcome, str):
+        raise Failed(outcome)
+    if outcome == host.STOPPED:
         console.say("The launch was stopped. Run the same command to go on.")
         raise Stopped
-    if status:
+    if outcome:
         errors = [line for _, text in logs(place) for line in text.splitlines() if line.startswith("error: ")]
         cause = errors[-1].removeprefix("error: ") if errors else "the job failed"
-        raise (UserError if status == 2 else Failed)(
-            f"{cause}. The TPU is released; see `bertgpt launch logs {place.workdir}`"
-        )
+        message = f"{cause}. The TPU is released; see `bertgpt launch logs {place.workdir}`"
+        raise UserError(message) if outcome == 2 else Failed(message)
 
 
-def _remove(place: Place, patience: float = 0) -> None:
+def _is_latest(place: Place) -> bool:
+    """Launches in one workdir share a name, so an earlier one's watcher must leave the TPU alone."""
+    return find(storage.to_path(place.workdir)).id == place.id
+
+
+def _remove(place: Place) -> None:
     """Returns once it is gone. A delete is refused while a resource passes from one state to another."""
     if not (command := place.remove()):
         return
-    time.sleep(patience)  # For the hosts' last logs.
     for attempt in range(30):
-        if place.look() is None:
+        if place.look() is None or not _is_latest(place):
             return
         try:
             call(command)

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from bertgpt import storage, tpus
+from bertgpt import console, storage, tpus
 from bertgpt.cloud import host
 from bertgpt.errors import UserError, require
 
@@ -113,7 +113,7 @@ class Place(abc.ABC):
             raise
 
     def _state(self, described: dict[str, Any]) -> str:
-        return described["state"]["state"] if isinstance(described["state"], dict) else described["state"]
+        return described["state"]
 
     def _gcloud(self, *words: str) -> Command:
         return ["gcloud", "compute", "tpus", *words, f"--zone={self.zone}", f"--project={self.project}", "--quiet"]
@@ -148,6 +148,11 @@ class Queued(Place):
 
     def remove(self) -> Command:
         return self._gcloud("queued-resources", "delete", self.name, "--force")
+
+    def _state(self, described: dict[str, Any]) -> str:
+        if reason := described["state"].get("failedData", {}).get("error", {}).get("message"):
+            console.say_once(f"The request for a TPU failed: {' '.join(reason.split())}")
+        return described["state"]["state"]
 
 
 class Existing(Place):
@@ -218,13 +223,14 @@ class Gke(Place):
         }
         pod = {
             "restartPolicy": "Never",
-            "hostNetwork": True,
-            "dnsPolicy": "ClusterFirstWithHostNet",
             "terminationGracePeriodSeconds": 300,
             "nodeSelector": nodes,
             "containers": [container],
-            **({"serviceAccountName": self.service_account.partition("@")[0]} if self.service_account else {}),
         }
+        if self.service_account:
+            pod["serviceAccountName"] = self.service_account.partition("@")[0]
+        else:  # The host's network is faster, but a pod on it acts as its node and not as its own account.
+            pod |= {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
         # A Job tells the JobSet which of these it met only in its message.
         failures = [
             {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2, 75, host.STOPPED]}},

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bertgpt import storage, tokenizers
+from bertgpt import console, storage, tokenizers
 from bertgpt.errors import Failed, require
 
 FORMAT = 1
@@ -73,7 +73,8 @@ class Corpus:
     def is_whole(self) -> bool:
         sizes = {file.path.name: file.size for file in storage.files(self.directory)}
         width = np.dtype(self.manifest["dtype"]).itemsize
-        return all(sizes.get(s["file"]) == s["tokens"] * width for side in SIDES for s in self.manifest[side])
+        shards = (sizes.get(s["file"]) == s["tokens"] * width for side in SIDES for s in self.manifest[side])
+        return all(shards) and tokenizers.exists(self.directory / "tokenizer")
 
 
 def join_hashes(shards: Sequence[dict[str, Any]]) -> str:
@@ -87,6 +88,8 @@ def documents(directory: Path) -> Iterator[str]:
     """Decoded, to be tokenized in another way."""
     found = Corpus(directory)
     tokenizer, stream, start = found.tokenizer(), found.stream(*SIDES), 0
+    if not tokenizer.lossless:
+        console.say_once(f"warning: the tokenizer of {directory} is lossy, so this is not all of the original text")
     for size in (shard["tokens"] for side in SIDES for shard in found.manifest[side]):
         (ids,), start = stream.read([start], size), start + size
         for document in np.split(ids, np.flatnonzero(ids == tokenizer.special.end)[:-1] + 1):

@@ -18,12 +18,13 @@ class Cost(NamedTuple):
     bytes_per_token: float
     ratio: float
     """Of `tokens` to the first source's."""
-    unknown: int
+    unknown: int | None
+    """None for a lossy tokenizer that has no such token, and may drop text instead."""
 
 
 def measure(tokenizer: Tokenizer, sources: Sequence[Source]) -> list[Cost]:
     """With no special token, not even at a document's end."""
-    costs: list[Cost] = []
+    costs, counted = list[Cost](), tokenizer.lossless or tokenizer.special.unknown >= 0
     for source in sources:
         tokens, size, unknown, documents = 0, 0, 0, source.documents()
         while batch := list(itertools.islice(documents, 16)):
@@ -31,7 +32,9 @@ def measure(tokenizer: Tokenizer, sources: Sequence[Source]) -> list[Cost]:
                 tokens, size = tokens + len(ids) - 1, size + len(text.encode(errors="surrogatepass"))
                 unknown += int((ids[:-1] == tokenizer.special.unknown).sum())
         first = costs[0].tokens if costs else tokens
-        costs.append(Cost(tokens, size / (tokens or math.nan), tokens / (first or math.nan), unknown))
+        costs.append(
+            Cost(tokens, size / (tokens or math.nan), tokens / (first or math.nan), unknown if counted else None)
+        )
     return costs
 
 
@@ -45,7 +48,7 @@ def plot(table: list[list[Cost]], tokenizers: list[str], files: list[str], path:
         panel, marks = figure.subplots(), []
         for number, (row, shape) in enumerate(zip(table, itertools.cycle("osD^vP"))):
             colour, shift = f"C{number % 10}", 0.5 * ((number + 0.5) / len(table) - 0.5)
-            faces = ["white" if cost.unknown > 0.01 * cost.tokens else colour for cost in row]
+            faces = ["white" if (cost.unknown or 0) > 0.01 * cost.tokens else colour for cost in row]
             places = [place + shift for place in range(len(row))]
             panel.scatter(
                 [cost.tokens for cost in row], places, 28, marker=shape, facecolors=faces, edgecolors=colour, zorder=3

@@ -30,6 +30,10 @@ class Text:
         self._cache = own if storage.is_remote(own) else shared_cache or own
         self._cache = storage.to_path(data.cache) if data.cache else self._cache
 
+    @property
+    def is_prepared(self) -> bool:
+        return all(source.prepared for source in self._train + self._valid)
+
     @functools.cached_property
     def carried(self) -> Tokenizer | None:
         """The tokenizer of the first source that is a prepared corpus."""
@@ -44,20 +48,15 @@ class Text:
                 assert source.units
             elif tokenizer:
                 found = corpus.Corpus(source.prepared)
-                own = found.tokenizer()
-                require(
-                    # The run's may have special tokens appended.
-                    own.pieces == tokenizer.pieces[: own.vocab_size] and own.special.end == tokenizer.special.end,
-                    f"{source.name} was prepared with another tokenizer than this run's: prepare it with that one",
-                )
-                require(
-                    found.manifest["valid"] or (self._valid and source.name not in self._shared),
-                    f"{source.name} has no held-out text: set data.valid, or prepare it with --held-out",
-                )
+                advice = "was prepared with another tokenizer than this run's: prepare it with that one"
+                require(tokenizer.extends(found.tokenizer()), f"{source.name} {advice}")
+                advice = "has no held-out text: set data.valid, or prepare it with --held-out"
+                require(found.manifest["valid"] or not self._is_halved(source), f"{source.name} {advice}")
 
-    @property
-    def _shared(self) -> set[str]:
-        return {source.name for source in self._train} & {source.name for source in self._valid}
+    def _is_halved(self, source: Source) -> bool:
+        """With validation text of its own, a run uses all of each source, unless both keys name one corpus."""
+        sides = [{other.prepared.resolve() for other in side if other.prepared} for side in (self._train, self._valid)]
+        return not self._valid or bool(source.prepared and source.prepared.resolve() in sides[0] & sides[1])
 
     def tokenizer(self, settings: TokenizerSettings) -> Tokenizer:
         self.check(None)
@@ -77,9 +76,7 @@ class Text:
         def side(sources: list[Source], name: str) -> dict[str, corpus.Stream]:
             streams: dict[str, corpus.Stream] = {}
             for index, source in enumerate(sources):
-                # With validation text of its own, a run uses all of each source, unless both keys name one corpus.
-                halved = not self._valid or (source.prepared and source.name in self._shared)
-                stream = opened[source].stream(*[name] if halved else corpus.SIDES)
+                stream = opened[source].stream(*[name] if self._is_halved(source) else corpus.SIDES)
                 require(stream.tokens, f"{source.name} is too short to hold some out: add text, or set data.valid")
                 path = Path(
                     source.name.replace("tfds:", "").replace("/", "-" if source.name.startswith("tfds:") else "/")

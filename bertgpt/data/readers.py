@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import functools
 import gzip
 import io
 import itertools
@@ -14,6 +15,7 @@ from typing import IO, Any
 
 import zstandard
 
+from bertgpt import console
 from bertgpt.errors import UserError, require
 
 TEXT_FIELDS = ("text", "content", "body", "document", "article", "sentence")
@@ -27,6 +29,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_ESCAPED = re.compile("[\udc80-\udcff]")
 _WIKI_TAG = re.compile(r"<doc id=.*>\s*$|</doc>\s*$")
 
 # Undecodable bytes become a character that no decoder produces, so that the fault is found with its line.
@@ -43,6 +46,10 @@ def documents(path: Path, field: str | None = None, encoding: str | None = None)
             yield from _parquet(stream, str(path), field)
             return
         is_json, numbered = sniff(lines(stream, str(path), encoding), path.name)
+        if field and not is_json:
+            console.say_once(
+                f"Files that are not JSONL or Parquet have no field {field!r}, and are read as plain text."
+            )
         yield from records(numbered, str(path), field) if is_json else filter(str.strip, _plain(numbered))
 
 
@@ -137,21 +144,40 @@ def lines(stream: Any, name: str, encoding: str | None = None) -> Iterator[tuple
     marked = "utf-8" if head.startswith(codecs.BOM_UTF8) else None
     encoding = next((kind for mark, kind in _MARKS.items() if head.startswith(mark)), marked or encoding or "utf-8")
     try:
-        text = io.TextIOWrapper(stream, encoding, errors="bertgpt.mark")
+        # A folder may mix UTF-8 files with a code page's, and UTF-8 read as a code page is garbled without an error.
+        page = encoding if _is_code_page(encoding) else None
+        text = io.TextIOWrapper(stream, "utf-8" if page else encoding, "surrogateescape" if page else "bertgpt.mark")
     except LookupError:
         raise UserError(f"{name}: there is no text encoding called {encoding!r}") from None
-    hint = "give its encoding, as in --encoding=cp1252 (in a config, data.encoding)"
-    number = 1
+    hint = "give its encoding, as in --encoding={} (in a config, data.encoding)"
+    number, paged = 1, None
     try:
         while line := text.readline(LONGEST_RECORD):
             if "\0" in line:
-                raise UserError(f"{name}, line {number}: this is a binary file, not text (if it is UTF-16, {hint})")
+                raise UserError(
+                    f"{name}, line {number}: this is a binary file, not text. Of compressed files, only gzip and "
+                    f"Zstandard are read; if it is UTF-16, {hint.format('utf-16-le')}"
+                )
+            if page and not line.isascii():  # The first such line says whether the file is UTF-8.
+                invalid = bool(_ESCAPED.search(line))
+                paged = invalid if paged is None else paged
+                line = line.encode(errors="surrogateescape").decode(page) if paged or invalid else line
             if _UNDECODABLE in line:
                 raise UnicodeError
             yield number, line.removeprefix("\ufeff")  # On any line, since people concatenate files.
             number += line.endswith("\n")
     except UnicodeError:
-        raise UserError(f"{name}, line {number}: this is not {encoding} text; {hint}") from None
+        example = "utf-16-le" if "16" in encoding else "cp1252"
+        raise UserError(f"{name}, line {number}: this is not {encoding} text; {hint.format(example)}") from None
+
+
+@functools.cache
+def _is_code_page(encoding: str) -> bool:
+    """ASCII, and one more character for each other byte."""
+    with contextlib.suppress(UnicodeError):
+        table = bytes(range(256)).decode(encoding, "replace")
+        return len(table) == 256 and table[:128] == "".join(map(chr, range(128))) and table.count("\ufffd") < 64
+    return False
 
 
 def sniff(numbered: Lines, name: str) -> tuple[bool, Lines]:
@@ -163,7 +189,7 @@ def sniff(numbered: Lines, name: str) -> tuple[bool, Lines]:
         try:
             is_json = isinstance(json.loads(first[0][1]), dict)
         except (ValueError, RecursionError):
-            is_json = False
+            is_json = bool(re.match(r'\s*\{\s*"[^"]*"\s*:', first[0][1]))  # A broken record, to be refused.
     return is_json, itertools.chain(first, numbered)
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from bertgpt import storage
+from bertgpt import console, storage
 from bertgpt.data import builtin, corpus, holding, readers, tfds
 from bertgpt.errors import UserError, require
 from bertgpt.storage import File
@@ -111,6 +111,13 @@ def _files(name: str) -> list[File]:
         return files
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
     require(matches, f"{name}: no such file or folder, and no file matches it")
+    below = Path(re.sub(r"/[^/]*[*?[].*", "", str(path))) if not path.exists() else None
+
+    def is_in_result(match: Path) -> bool:
+        folders = (folder for folder in match.parents if below and below in folder.parents)
+        return any((folder / marker).exists() for folder in folders for marker in _OURS)
+
+    matches = [match for match in matches if not is_in_result(match)]
     with readers.reading(name):
         return [storage.describe(file) for file in dict.fromkeys(file for match in matches for file in _walk(match))]
 
@@ -126,7 +133,9 @@ def _walk(path: Path) -> Iterator[Path]:
         return
     with readers.reading(path):
         names = sorted(os.listdir(path))
-    if not _OURS.intersection(names):
+    if marker := min(_OURS.intersection(names), default=None):
+        console.say_once(f"Not reading {path} as text: it has a {marker}.")
+    else:
         yield from (file for name in names if not _is_hidden(name) for file in _walk(path / name))
 
 

@@ -55,18 +55,25 @@ def write(directory: Path, sources: Sequence[Source], tokenizer: Tokenizer, beam
     `beam` is a command line of Apache Beam's pipeline options.
     """
     wanted, begun = key(sources, tokenizer), directory / corpus.BEGUN
-    if storage.exists(begun):
-        same = storage.read_record(begun, FORMAT).get("key") == wanted
-        require(
-            same, f"{directory} holds a corpus of other text, options or tokenizer: name a new folder, or delete it"
-        )
-        if (directory / corpus.MANIFEST).exists() and (found := corpus.Corpus(directory)).is_whole():
-            return found
-    else:
+    earlier = storage.read_record(begun, FORMAT).get("key") if storage.exists(begun) else None
+    if earlier is None:
         require(storage.is_vacant(directory), f"{directory} is not empty and holds no corpus: name a new folder")
+    elif earlier != wanted:  # A start that failed before its first shard has left nothing to lose.
+        left = {name for name in storage.names(directory) if not name.startswith(".")} - {corpus.BEGUN, "tokenizer"}
+        require(
+            not left, f"{directory} holds a corpus of other text, options or tokenizer: name a new folder, or delete it"
+        )
+    elif storage.exists(directory / corpus.MANIFEST) and (found := corpus.Corpus(directory)).is_whole():
+        return found
     parts = [Part(number, *part) for number, part in enumerate(_group(sources))]
     pipeline = None if beam is None else _pipeline(beam)
-    if not begun.exists():
+    if earlier != wanted:
+        for unit in (
+            unit for part in parts for unit in part.units if unit.file and not storage.is_remote(unit.file.path)
+        ):
+            next(iter(unit.read()), None)  # So that a binary file is refused now, and not hours from now.
+        if earlier:
+            storage.remove_tree(directory / "tokenizer")
         storage.write_record(begun, FORMAT, {"key": wanted})
     if not tokenizers.exists(directory / "tokenizer"):
         tokenizer.save(directory / "tokenizer")
@@ -84,7 +91,11 @@ def write(directory: Path, sources: Sequence[Source], tokenizer: Tokenizer, beam
                     show((done + (part.size if record["last"] else min(size, part.size))) // 10**6, "tokenized")
             done += part.size
     shards = {side: [record[side] for record in records if side in record] for side in SIDES}
-    manifest = {name: sum(record[name] for record in records) for name in ("documents", "tokens", "bytes", "skipped")}
+    manifest = {
+        name: sum(record[name] for record in records) for name in ("documents", "tokens", "bytes", "skipped", "unknown")
+    }
+    if (lost := manifest["unknown"] / manifest["tokens"]) > 0.01:
+        console.warn(f"{lost:.0%} of the tokens are unknown to this tokenizer, and their text is lost")
     manifest |= {"dtype": _dtype(tokenizer), "hashes": {side: corpus.join_hashes(shards[side]) for side in SIDES}}
     storage.write_record(directory / corpus.MANIFEST, FORMAT, manifest | shards)
     return corpus.Corpus(directory)
@@ -139,7 +150,7 @@ class _Side:
 
 
 def _write_shard(directory: Path, name: str, tokenizer: Tokenizer, documents: Iterator[str], part: Part) -> Record:
-    record: Record = {"documents": 0, "skipped": 0, "last": True}
+    record: Record = {"documents": 0, "skipped": 0, "unknown": 0, "last": True}
 
     def batches() -> Iterator[list[tuple[str, str]]]:
         batch, size, total = list[tuple[str, str]](), 0, 0
@@ -164,6 +175,7 @@ def _write_shard(directory: Path, name: str, tokenizer: Tokenizer, documents: It
         own.documents, own.bytes, own.hash = own.documents + 1, own.bytes + size, corpus.extend_hash(own.hash, ids)
     for side in sorted(sides):
         own, file = sides[side], f"{name}.{side}"
+        record["unknown"] += int(np.count_nonzero(np.frombuffer(own.content, dtype) == tokenizer.special.unknown))
         storage.write_whole(directory / file, bytes(own.content))
         counts = {
             "documents": own.documents,

@@ -106,7 +106,7 @@ def splash(
     if view.segments_BL is not None and view.key_segments_BS is not None:
         segments = library.SegmentIds(view.segments_BL, view.key_segments_BS)
     if not (mesh := jax.sharding.get_abstract_mesh()).empty:
-        rows, heads = nn.logical_to_mesh_axes(("batch", "heads")) or ()
+        rows, heads = nn.logical_to_mesh_axes(("batch", "heads"))  # type: ignore[misc]
         split = PartitionSpec(rows, heads if k.shape[1] % mesh.shape[heads] == 0 else None)
         specs = split, split, split, PartitionSpec(rows)
         attend = jax.shard_map(attend, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)

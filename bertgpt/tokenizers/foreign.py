@@ -7,6 +7,7 @@ from typing import Any
 
 import tokenizers
 
+from bertgpt import console
 from bertgpt.errors import UserError, require
 from bertgpt.tokenizers import converting, modelfile, sentencepiece
 from bertgpt.tokenizers.huggingface import HuggingFace
@@ -14,8 +15,8 @@ from bertgpt.tokenizers.tokenizer import Tokenizer
 
 # Each role: the keys of `tokenizer_config.json` that may name it, and its usual spellings where none does.
 _ROLES = {
-    "start": (("cls_token", "bos_token"), ("[CLS]", "<s>")),
-    "end": (("eos_token",), ("</s>", "[SEP]", "<|endoftext|>")),
+    "start": (("cls_token", "bos_token"), ("[CLS]", "<s>", "<bos>", "<|begin_of_text|>")),
+    "end": (("eos_token",), ("</s>", "[SEP]", "<|endoftext|>", "<eos>", "<|end_of_text|>")),
     "separator": (("sep_token",), ("[SEP]", "<sep>")),
     "pad": (("pad_token",), ("[PAD]", "<pad>")),
     "mask": (("mask_token",), ("[MASK]", "<mask>")),
@@ -24,14 +25,14 @@ _ROLES = {
 
 def read(path: Path) -> Tokenizer:
     kinds = "name a .model, tokenizer.json or vocab.txt file, a tokenizer's folder, or a model"
-    require(path.suffix in (".model", ".json", ".txt"), f"{path} is not a tokenizer: {kinds}")
+    require(path.suffix.lower() in (".model", ".json", ".txt"), f"{path} is not a tokenizer: {kinds}")
     content = path.read_bytes()
     try:
-        if path.suffix == ".model" and sentencepiece.is_ours(content):
+        if path.suffix.lower() == ".model" and sentencepiece.is_ours(content):
             return sentencepiece.SentencePiece(content)
-        if path.suffix == ".model":
+        if path.suffix.lower() == ".model":
             backend = converting.convert(modelfile.parse(content))
-        elif path.suffix == ".json":
+        elif path.suffix.lower() == ".json":
             backend = tokenizers.Tokenizer.from_str(json.dumps(json.loads(content)))
         else:
             backend = word_list(content, {})
@@ -40,7 +41,8 @@ def read(path: Path) -> Tokenizer:
         raise UserError(
             f"{path} cannot be read as a tokenizer ({' '.join(str(error).split())[:120]}): {kinds}"
         ) from None
-    if found.pieces[found.special.end]:  # Documents need a mark between them that is no text.
+    if not any(found.spelling(found.special.end) in _ROLES[role][1] for role in ("end", "separator", "pad")):
+        console.say_once(f"Appended </s> to {path.name}, which has no token known to end a document.")
         backend.add_special_tokens(["</s>"])
         return with_roles(backend, {})
     return found
@@ -48,7 +50,9 @@ def read(path: Path) -> Tokenizer:
 
 def word_list(content: bytes, settings: Mapping[str, Any]) -> Any:
     """BERT's `vocab.txt`. Unless the settings say, it is uncased if no piece has a capital."""
-    lines = content.decode(json.detect_encoding(content)).replace("\r\n", "\n").strip("\n").split("\n")
+    lines = (
+        content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n").strip("\n").split("\n")
+    )
     ids = {line.rstrip(" \t"): index for index, line in enumerate(lines)}
     require(
         {"[UNK]", "[CLS]", "[SEP]"} <= ids.keys(), "a vocab.txt lists one piece a line, with [UNK], [CLS] and [SEP]"

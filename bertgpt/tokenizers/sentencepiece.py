@@ -73,9 +73,8 @@ def is_ours(model: bytes) -> bool:
 
 def train(passages: list[str], kind: str, size: sizes.Size, more_specials: Sequence[str]) -> SentencePiece:
     passages, reserved = [_AS_BYTES.sub(" ", passage) for passage in passages], len(SPECIALS) + len(more_specials) + 256
-    size.require_room(reserved + 1, "special tokens and bytes")
     # Which characters it will keep is not known beforehand, so for a count of merges it learns a few too many.
-    pieces = size.pieces(reserved + len(set("".join(passages))))
+    pieces = max(reserved + 1, size.pieces(reserved + len(set("".join(passages)))))
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -105,6 +104,7 @@ def train(passages: list[str], kind: str, size: sizes.Size, more_specials: Seque
         if least := re.search(r"smaller than required_chars. \d+ vs (\d+)", str(error)):
             size.require_room(int(least[1]), "special tokens, bytes and this text's alphabet")
         raise
+    size.require_room(pieces, "special tokens, bytes and this text's alphabet")
     proto = modelfile.parse(model.getvalue())
     merged = [
         index for index, piece in enumerate(proto.pieces) if piece.type == modelfile.NORMAL and len(piece.piece) > 1

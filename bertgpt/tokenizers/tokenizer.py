@@ -71,6 +71,12 @@ class Tokenizer(abc.ABC):
         """With a "mask", "sentinels", or a "start" other than its end token appended, if it lacks them."""
         return self
 
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether it is `other`, perhaps with special tokens appended."""
+        probe = "The  E\u0301lan \u00c9 \ufb01ve\n\u732b, 1234567"  # Tells normalisers and word splits apart.
+        same = self.pieces[: other.vocab_size] == other.pieces and self.special.end == other.special.end
+        return same and self.encode(probe) == other.encode(probe)
+
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0].tolist()
 

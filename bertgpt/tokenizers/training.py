@@ -31,6 +31,7 @@ def train(documents: Iterable[str], settings: TokenizerSettings, merges: int | N
             re.fullmatch(r"[^\s,]{2,}", name),
             f"a special token is 2 or more characters, with no space or comma: {name!r}",
         )
+        require(not re.fullmatch("<0x..>", name), f"{name} spells a byte, so it cannot be a special token")
     passages = sample(
         documents, min(100_000_000, max(4_000_000, 1000 * (settings.vocab_size if merges is None else merges)))
     )

@@ -83,7 +83,6 @@ def _refusal(job: Job, keys: Iterable[str], why: str = "") -> UserError:
 
 
 def check_keys(job: Job) -> None:
-    """The part of `check_resume` that reads no text."""
     if not _changes(job).keys() <= set(_JUDGED_BY_EFFECT):
         raise _refusal(job, _changes(job))
     if job.settings.precision not in ("auto", job.record["precision"]):
@@ -92,14 +91,22 @@ def check_keys(job: Job) -> None:
 
 def check_resume(job: Job, files: dict[str, Path], allow_code_change: bool) -> None:
     """Refuses a job whose results would not be those of the run that it is about to continue."""
-    assert job.existing
     check_code(job, files, allow_code_change)
     check_keys(job)
-    record, changed = job.record, _changes(job)
+    check_text(job)
+    check_length(job)
+
+
+def check_text(job: Job) -> None:
     for side, streams in _describe_data(job).items():
-        if [s["fingerprint"] for s in streams] != [s["fingerprint"] for s in record["data"][side]]:
-            keys = [key for key in changed if key.startswith("data.")] or [f"data.{side}"]
+        if [s["fingerprint"] for s in streams] != [s["fingerprint"] for s in job.record["data"][side]]:
+            keys = [key for key in _changes(job) if key.startswith("data.")] or [f"data.{side}"]
             raise _refusal(job, keys, "; the text differs")
+
+
+def check_length(job: Job) -> None:
+    assert job.existing
+    record, changed = job.record, _changes(job)
     if job.steps != record["steps"]:
         keys, optim = [key for key in changed if key in ("steps", "tokens")], job.settings.optim
         if job.steps < record["steps"]:

@@ -9,18 +9,23 @@ import numpy as np
 from bertgpt import checkpoint, console, hardware, metrics, runs, sharding
 from bertgpt.errors import require
 from bertgpt.model import cost
+from bertgpt.settings import Settings
 from bertgpt.training.job import Job
 from bertgpt.training.step import State, Trainer
+
+
+def check_batch(settings: Settings, row_shards: int) -> None:
+    require(
+        settings.batch_size % (settings.accumulate * row_shards) == 0,
+        f"batch_size={settings.batch_size} must be a multiple of accumulate ({settings.accumulate}) x "
+        f"the devices that share the rows ({row_shards}: mesh.data x mesh.fsdp)",
+    )
 
 
 def make_trainer(job: Job, devices: Sequence[Any] | None = None) -> Trainer:
     settings = job.settings
     mesh = sharding.make_mesh(settings.mesh, devices)
-    require(
-        settings.batch_size % (settings.accumulate * sharding.row_shards(mesh)) == 0,
-        f"batch_size={settings.batch_size} must be a multiple of accumulate ({settings.accumulate}) x "
-        f"the devices that share the rows ({sharding.row_shards(mesh)}: mesh.data x mesh.fsdp)",
-    )
+    check_batch(settings, sharding.row_shards(mesh))
     if job.record:  # `auto` may mean something else on this machine.
         settings = dataclasses.replace(settings, precision=job.record["precision"])
     model = job.model.clone(compute=hardware.choose(settings, job.model, job.target_len, mesh))
@@ -37,6 +42,9 @@ def describe(job: Job, trainer: Trainer) -> None:
     )
     for reason in sorted(sharding.place(mesh, job.model.abstract_params())[1]):
         console.warn(f"{reason}, so that dimension is not split")
+    if job.text.carried:
+        kind, size = job.tokenizer.kind, job.tokenizer.vocab_size
+        console.say(f"The tokenizer is the corpus's own ({kind}, {size:,} pieces), not the config's.")
     for name, epochs in batches.epochs_per_step.items():
         tokens = job.streams.train[name].tokens
         console.say(f"{name}: {tokens:,} tokens, {epochs * steps:.3g} epochs in {steps:,} steps.")

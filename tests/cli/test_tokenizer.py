@@ -2,7 +2,10 @@ import io
 
 import pytest
 import sentencepiece
+import tokenizers as library
 from helpers import flags, stories
+
+from bertgpt import tokenizers
 
 
 def test_character_bpe_learns_the_textbook_merges(cli, tmp_path):
@@ -63,6 +66,13 @@ def test_someone_elses_sentencepiece_model(cli, text, tmp_path, options):
     theirs = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     assert [result["ids"] for result in found] == theirs.encode(texts) and found[0]["decoded"] == texts[0]
     assert "Appended" in cli("batch", *flags("t5", text, tokenizer__path=tmp_path / "spiece.model")).err
+
+
+def test_an_unknown_token_never_ends_documents(tmp_path):
+    backend = library.Tokenizer(library.models.WordPiece({"[UNK]": 0, "a": 1}, unk_token="[UNK]"))
+    backend.add_special_tokens(["[UNK]"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert tokenizers.find(str(tmp_path / "tokenizer.json")).special.end == 2
 
 
 def test_other_single_files(cli, tokenizer, tmp_path):

@@ -63,6 +63,7 @@ def test_names_and_overrides_stay_data(dry, tmp_path, via):
         (["--tpu=--force"], "not a valid name"),
         (["--workdir=runs/a"], "must be in a bucket"),
         (["--workdir=gs://bucket/run[1]"], "pattern"),
+        (["--config.batch_size=7"], "must be a multiple"),
         (["--on=tpu7x-8"], "--via gke"),
         (["--tpu=mine", "--slices=2"], "one slice"),
         (["--config.data.train=corpus/"], "bertgpt prepare"),

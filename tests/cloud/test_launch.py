@@ -66,7 +66,8 @@ def leave(*_):
 
 
 def test_create_train_preempt_recreate_resume_finish_release(cli, cloud, bucket, remote_text, tmp_path, monkeypatch):
-    (tmp_path / "shapes.py").write_text("WIDTH = 32")
+    (tmp_path / "shapes.py").write_text("WIDTH = int(open('width.txt').read())")
+    (tmp_path / "width.txt").write_text("32")
     (tmp_path / "my config.py").write_text(
         "import bertgpt, shapes\ndef get_config():\n    c = bertgpt.get_config('gpt')\n"
         "    c.model.width = shapes.WIDTH\n    return c"
@@ -101,6 +102,10 @@ def test_create_train_preempt_recreate_resume_finish_release(cli, cloud, bucket,
     assert run.record()["devices"]["count"] == 2 and (run.path / "code/my config.py").exists()
     assert storage.names(run.cache / "xla")
 
+    calls = cloud.calls()
+    assert "already finished" in cli(*command).out and "shrink" in cli.refusal(*command, "--config.steps=50")
+    assert cloud.calls() == calls
+
     cli("train", *options, "--workdir", tmp_path / "here")
     np.testing.assert_allclose(losses(run.path), losses(tmp_path / "here"), atol=1e-4, rtol=0)
 
@@ -133,6 +138,34 @@ def test_preemptions_without_progress_are_given_up(cli, cloud, bucket, monkeypat
     )
     said = cli("launch", "--config=gpt", *WHERE, "--max-restarts=1", "--workdir", bucket, status=1).err
     assert "lost 2 times in a row" in said and cloud.calls().count("create by laptop") == 2 and not cloud.has_tpu()
+
+
+def test_hosts_that_never_write_are_released(cli, cloud, bucket, monkeypatch):
+    monkeypatch.setattr("bertgpt.cloud.host.script", lambda *_: "")
+    monkeypatch.setattr(launch, "SILENT_LOOKS", 2)
+    assert "no log" in cli("launch", "--config=gpt", *WHERE, "--workdir", bucket, status=1).err
+    assert not cloud.has_tpu()
+
+
+def test_an_earlier_launchs_watcher_leaves_a_later_ones_tpu_alone(cli, cloud, bucket, monkeypatch):
+    monkeypatch.setattr("bertgpt.cloud.host.script", lambda *_: "")
+    monkeypatch.setattr(launch, "STOP_SECONDS", 0)
+    watch, command = launch.watch, ("launch", "--config=gpt", *WHERE, "--workdir", bucket)
+    monkeypatch.setattr(launch, "watch", leave)
+    cli(*command, status=75)
+    earlier = launch.find(bucket)
+    cli("launch", "stop", bucket)
+    cli(*command, status=75)
+    with pytest.raises(SystemExit):
+        watch(earlier)
+    assert cloud.has_tpu()
+
+
+def test_a_hung_run_is_killed(bucket, monkeypatch):
+    monkeypatch.setattr(host, "HUNG_SECONDS", 1)
+    monkeypatch.setattr(host, "SAVE_SECONDS", 0.1)
+    deaf = subprocess.Popen(["bash", "-c", "trap '' TERM; exec sleep 600"])
+    assert host._attend(deaf, runs.Run(bucket), [], lambda: False, 0.1) == -9
 
 
 def test_stop_saves_and_never_deletes_the_users_own_tpu(cli, cloud, bucket, remote_text):

@@ -106,6 +106,31 @@ def test_bad_files_are_named(cli, prepare, tmp_path):
     assert prepare(tmp_path / "out", tmp_path / "a.txt", "--encoding=cp1252")["documents"] == 60
 
 
+def test_a_corrected_command_may_use_the_same_folder(cli, prepare, tmp_path):
+    write_stories(tmp_path / "1.txt")
+    (tmp_path / "2.txt").write_bytes("Fine<|endoftext|>\nCafé".encode("cp1252"))
+    arguments = tmp_path / "out", tmp_path / "**/*.txt"
+    assert "2.txt, line 2" in prepare(*arguments, call=cli.refusal)
+    assert prepare(*arguments, "--encoding=cp1252")["documents"] == 402
+
+
+def test_a_glob_leaves_out_the_corpus_that_it_is_prepared_into(prepare, tmp_path):
+    storage.write_whole(tmp_path / "text/a.txt", PLAIN.encode())
+    arguments = tmp_path / "text/out", tmp_path / "text/**"
+    assert prepare(*arguments) == prepare(*arguments)
+
+
+def test_lost_text_is_warned_of_and_a_normaliser_makes_another_tokenizer(cli, text, tmp_path):
+    for name, options in {"wp": ["--kind=wordpiece"], "lower": ["--kind=byte-bpe", "--lowercase"]}.items():
+        cli("tokenizer", "train", text, *options, "--merges=0", "--out", tmp_path / name)
+    (tmp_path / "a.txt").write_text("Кот cat " * 99)
+    assert (
+        "25% of the tokens"
+        in cli("prepare", tmp_path / "a.txt", "--tokenizer", tmp_path / "wp", "--out", tmp_path / "c").err
+    )
+    assert not tokenizers.plain_bytes().extends(tokenizers.load(tmp_path / "lower"))
+
+
 def test_reads_cross_shards(prepare, tokenizer, text, tmp_path, small_shards):
     prepare(tmp_path / "out", text, "--held-out=0")
     expected = [token for story in stories(400) for token in (*tokenizer.encode(story), tokenizer.special.end)]
@@ -187,7 +212,8 @@ def test_a_prepared_corpus_is_a_source(cli, prepare, text, tmp_path):
         "info", "--config=gpt", "--config.tokenizer.vocab_size=440"
     )
     assert make_job("gpt", out, data__valid=text).streams.train[text.name].tokens == counts["tokens"]
-    assert make_job("gpt", out, data__valid=out).streams.valid[text.name].tokens == counts["valid_tokens"]
+    (tmp_path / "link").symlink_to(out)
+    assert make_job("gpt", tmp_path / "link", data__valid=out).streams.valid[text.name].tokens == counts["valid_tokens"]
     assert prepare(tmp_path / "again", out) == counts and ids(tmp_path / "again") == ids(out)
     prepare(tmp_path / "all", text, "--held-out=0")
     assert "no held-out text" in cli.refusal("batch", *flags("gpt", tmp_path / "all"))

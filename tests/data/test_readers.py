@@ -48,6 +48,20 @@ def test_another_encoding_is_read_only_when_named(tmp_path):
         read(tmp_path, "a.txt", content)
 
 
+def test_a_code_page_leaves_utf_8_files_alone(tmp_path):
+    assert read(tmp_path, "a.txt", "fine\n" + PLAIN, encoding="cp1252")[0] == "fine\n" + DOCUMENTS[0]
+    assert read(tmp_path, "a.txt", "Кот\nЕё".encode("cp1251"), encoding="cp1251") == ["Кот\nЕё"]  # Line 2 is UTF-8 too.
+    assert read(tmp_path, "a.txt", "猫です".encode("shift-jis"), encoding="shift-jis") == ["猫です"]
+    with pytest.raises(UserError, match="utf-16-le"):
+        read(tmp_path, "a.txt", PLAIN.encode("utf-16-le"))
+    assert read(tmp_path, "a.txt", PLAIN.encode("utf-16-le"), encoding="utf-16-le") == DOCUMENTS
+
+
+def test_a_broken_first_record_is_not_taken_for_plain_text(tmp_path):
+    with pytest.raises(UserError, match="line 1: not JSON"):
+        read(tmp_path, "a.txt", JSONL[:20] + "\n" + JSONL)
+
+
 def test_the_text_field(tmp_path):
     assert read(tmp_path, "a.jsonl", '{"Content": "x"}\n{"Content": ""}\n{}\n{"Content": null}') == ["x"]
     assert read(tmp_path, "a.jsonl", '{"text": "x", "story": "y"}', field="story") == ["y"]

@@ -127,8 +127,9 @@ def test_a_size_that_the_text_cannot_give_is_refused_with_one_that_it_can(kind):
     def train(size):
         return tokenizers.train(stories(50), TokenizerSettings(kind, size))
 
-    with pytest.raises(UserError, match="vocab_size=100 is too small"):
+    with pytest.raises(UserError, match="vocab_size=100 is too small") as refusal:
         train(100)
+    assert train(least := int(str(refusal.value).split()[-1])).vocab_size == least
     with pytest.raises(UserError, match=r"vocab_size=30000 .*at most \d+") as refusal:
         train(30_000)
     most = int(str(refusal.value).split("at most ")[1].split(",")[0])

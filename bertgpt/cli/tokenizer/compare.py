@@ -54,4 +54,5 @@ def _lines(table: list[list[Any]], tokenizers: list[str], files: list[str]) -> I
     for name, row in zip(tokenizers, table, strict=True):
         yield f"{name:{width + 2}}{'tokens':>12}{'ratio':>8}{'bytes/token':>13}{'unknown':>10}"
         for file, cost in zip(files, row, strict=True):
-            yield f"  {file:{width}}{cost.tokens:12,}{cost.ratio:8.2f}{cost.bytes_per_token:13.2f}{cost.unknown:10,}"
+            unknown = "n/a" if cost.unknown is None else f"{cost.unknown:,}"
+            yield f"  {file:{width}}{cost.tokens:12,}{cost.ratio:8.2f}{cost.bytes_per_token:13.2f}{unknown:>10}"
