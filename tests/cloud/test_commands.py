@@ -53,7 +53,7 @@ def test_names_and_overrides_stay_data(dry, tmp_path, via):
     assert not list(tmp_path.iterdir())
     if via == "--tpu=mine":
         assert shlex.split(found["commands"][0][7].removeprefix("--command="))[3].startswith(workdir)
-        assert "delete" not in json.dumps(found["commands"]) + script
+        assert "delete" not in json.dumps(found["commands"]) and "release=()" in script
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,13 @@ def test_refusals(cli, options, message):
 
 def test_the_manifest_keeps_to_jobsets_documented_fields(dry):
     found = dry(
-        "--on=v5p-128", "--slices=12", "--via=gke", "--spot", "--max-restarts=3", workdir="gs://bucket/" + "Long_" * 30
+        "--on=v5p-128",
+        "--slices=12",
+        "--config.batch_size=768",
+        "--via=gke",
+        "--spot",
+        "--max-restarts=3",
+        workdir="gs://bucket/" + "Long_" * 30,
     )
     manifest = yaml.safe_load(found["files"]["jobset.yaml"])
     assert (manifest["apiVersion"], manifest["kind"]) == ("jobset.x-k8s.io/v1alpha2", "JobSet")

@@ -30,6 +30,8 @@ if os.environ.get("BERTGPT_TEST_ALL_MESHES"):
 def test_every_layout_gives_the_one_device_losses_and_splits_the_state(cli, text, tmp_path, recipe):
     def command(name, **overrides):
         fixed = {"steps": 50, "batch_size": 16, "log__every": 1, "eval__every": 25, "checkpoint__every": 25}
+        if recipe == "t5":  # Rounding can put a unit on the other side of ReLU's kink, and then the runs drift apart.
+            overrides["model__activation"] = "gelu_tanh"
         options = flags(recipe, text, model__dropout=0.1, optim__warmup=20, **fixed, **overrides)
         return ["train", *options, "--workdir", str(tmp_path / name)]
 
