@@ -30,6 +30,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _ESCAPED = re.compile("[\udc80-\udcff]")
+_parse = json.JSONDecoder(strict=False).decode
 _WIKI_TAG = re.compile(r"<doc id=.*>\s*$|</doc>\s*$")
 
 # Undecodable bytes become a character that no decoder produces, so that the fault is found with its line.
@@ -196,12 +197,13 @@ def sniff(numbered: Lines, name: str) -> tuple[bool, Lines]:
 def records(numbered: Lines, name: str, field: str | None = None) -> Iterator[str]:
     """The text of each JSONL record. The first record settles which field that is."""
     for number, line in numbered:
-        if not line.strip():
+        if line.isspace() or not line:
             continue
         where = f"{name}, line {number}"
-        require(len(line) < LONGEST_RECORD, f"{where}: a record must be under {LONGEST_RECORD:,} characters")
+        if len(line) >= LONGEST_RECORD:
+            raise UserError(f"{where}: a record must be under {LONGEST_RECORD:,} characters")
         try:
-            record = json.loads(line, strict=False)
+            record = _parse(line)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", "too large or too deeply nested")
             raise UserError(f"{where}: not JSON ({reason}); JSONL has one whole object on each line") from None

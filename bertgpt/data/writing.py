@@ -27,6 +27,7 @@ from bertgpt.tokenizers import Tokenizer
 PART_BYTES = 2**26  # Small files are grouped into parts of about this size.
 SHARD_CHARACTERS = 2**24
 _PASSAGE = 2**14  # Characters. A longer document is tokenized in passages, to share it among cores in little memory.
+_CORES = os.cpu_count() or 1
 _WORD_END = re.compile(r"(?<=[^\s]) (?=[^\s])")
 Record = dict[str, Any]
 
@@ -162,7 +163,7 @@ def _write_shard(directory: Path, name: str, tokenizer: Tokenizer, documents: It
             if total >= SHARD_CHARACTERS:
                 record["last"] = False
                 break
-            if size >= 2**17 * (os.cpu_count() or 1):
+            if size >= 2**18 * _CORES:
                 yield batch
                 batch, size = [], 0
         yield batch
@@ -170,7 +171,7 @@ def _write_shard(directory: Path, name: str, tokenizer: Tokenizer, documents: It
     sides, dtype = collections.defaultdict[str, _Side](_Side), _dtype(tokenizer)
     done = _ahead(lambda batch: zip(batch, encode(tokenizer, [text for _, text in batch]), strict=True), batches())
     for (side, text), ids in itertools.chain.from_iterable(done):
-        own, size = sides[side], len(text.encode(errors="surrogatepass"))
+        own, size = sides[side], len(text if text.isascii() else text.encode(errors="surrogatepass"))
         own.content += ids.data
         own.documents, own.bytes, own.hash = own.documents + 1, own.bytes + size, corpus.extend_hash(own.hash, ids)
     for side in sorted(sides):
@@ -203,10 +204,10 @@ def encode(tokenizer: Tokenizer, documents: Sequence[str]) -> list[np.ndarray]:
     """As a corpus holds them: each with the end token."""
     cut = [_passages(text) if len(text) > _PASSAGE and tokenizer.splits_at_spaces else [text] for text in documents]
     passages = (passage for passages in cut for passage in passages)
-    groups = iter(lambda: list(itertools.islice(passages, 256 * (os.cpu_count() or 1))), [])
+    groups = iter(lambda: list(itertools.islice(passages, 256 * _CORES)), [])
     encoded = itertools.chain.from_iterable(map(tokenizer.encode_all, groups))
     end, dtype = np.array([tokenizer.special.end], np.int32), _dtype(tokenizer)
-    return [np.concatenate([*itertools.islice(encoded, len(passages)), end]).astype(dtype) for passages in cut]
+    return [np.concatenate([*itertools.islice(encoded, len(own)), end], dtype=dtype, casting="unsafe") for own in cut]
 
 
 def _passages(text: str) -> list[str]:

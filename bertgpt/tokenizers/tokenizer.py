@@ -151,10 +151,20 @@ def encode_around(
     texts: Sequence[str], awkward: re.Pattern[str], byte_ids: np.ndarray, encode: Callable[[list[str]], Iterable[Any]]
 ) -> list[np.ndarray]:
     """Spells in bytes the characters that a library would refuse or misread. `awkward` captures one of them."""
-    split = [[text] if text.isascii() else awkward.split(text) for text in texts]
+    if not any(map(_may_be_awkward, texts)):
+        return [np.asarray(ids, np.int32) for ids in encode(list(texts))]
+    split = [awkward.split(text) for text in texts]
     plain = iter(encode([part for parts in split for part in parts[::2]]))
 
     def ids(index: int, part: str) -> np.ndarray:
         return byte_ids[list(part.encode(errors="surrogatepass"))] if index % 2 else np.asarray(next(plain), np.int32)
 
     return [np.concatenate([ids(*part) for part in enumerate(parts)]) for parts in split]
+
+
+def _may_be_awkward(text: str) -> bool:
+    """Whether it has U+2581 or a lone surrogate. This is several times faster than a regular expression."""
+    try:
+        return not text.isascii() and bool(text.encode("utf-16")) and "\u2581" in text
+    except UnicodeError:
+        return True

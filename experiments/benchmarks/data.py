@@ -7,7 +7,6 @@ The sources should hold about 45 MB of text. The large corpus is ten copies of i
 
 import functools
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -24,12 +23,11 @@ from bertgpt.data.sources import Source
 
 
 def command(*arguments: object) -> tuple[float, float]:
-    """The seconds and peak megabytes of a whole process."""
+    """The seconds and peak megabytes of a whole process, on Linux. `ru_maxrss` would count this one's memory too."""
+    program = "from bertgpt import cli; assert cli.main() == 0; print(open('/proc/self/status').read())"
     start = time.perf_counter()
-    with subprocess.Popen([sys.executable, "-m", "bertgpt", *map(str, arguments)], stdout=-3, stderr=-3) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, arguments
-    return time.perf_counter() - start, usage.ru_maxrss / 1000
+    done = subprocess.run([sys.executable, "-c", program, *map(str, arguments)], capture_output=True, check=True)
+    return time.perf_counter() - start, int(done.stdout.partition(b"VmHWM:")[2].split()[0]) / 1000
 
 
 def seconds(work: Callable[[], object]) -> float:
