@@ -1,7 +1,6 @@
 """What this machine is good at: the choices behind `auto`, its peak FLOP/s, and process set-up."""
 
 import contextlib
-import ctypes
 import functools
 import importlib.util
 import re
@@ -16,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from bertgpt import console, sharding, storage, tpus
+from bertgpt import allocator, console, sharding, storage, tpus
 from bertgpt.errors import UserError, require
 from bertgpt.model import cost
 from bertgpt.model.arch import Compute, Filled
@@ -129,12 +128,8 @@ def prepare_process() -> None:
     # This must come before JAX starts its threads, so JAX cannot be asked which backend it will choose.
     has_accelerator = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
     on_cpu = jax.config.jax_platforms == "cpu" or not has_accelerator  # type: ignore[attr-defined]
-    if on_cpu and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        # By default glibc unmaps each step's buffers, and the next step faults every page back in.
-        m_trim_threshold, m_mmap_max, m_arena_max = -1, -4, -8
-        libc.mallopt(m_mmap_max, 0)
-        libc.mallopt(m_trim_threshold, 2**31 - 1)
-        libc.mallopt(m_arena_max, 1)  # Other threads' arenas would still map and unmap large blocks.
+    if on_cpu:
+        allocator.keep_memory()
 
 
 @contextlib.contextmanager

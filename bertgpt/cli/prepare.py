@@ -7,7 +7,7 @@ example:
 import contextlib
 from argparse import ArgumentParser, Namespace
 
-from bertgpt import guards, storage
+from bertgpt import allocator, guards, storage
 from bertgpt.cli import common
 
 
@@ -21,6 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from bertgpt.data import writing
 
+    allocator.return_memory()
     sources, tokenizer, out = common.sources(args), common.tokenizer(args.tokenizer), storage.to_path(args.out)
     with contextlib.ExitStack() as stack:
         if not storage.is_remote(out):  # With the folder to itself, it can sweep up after a kill.

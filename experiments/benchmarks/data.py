@@ -46,7 +46,10 @@ def train(root: Path) -> None:
 
 
 def prepare(root: Path, documents: list[str]) -> None:
-    """The bare library gets the documents in memory, in one batch or in batches of 1,000, whichever is faster."""
+    """The bare library gets the documents in memory, in one batch or in batches of 1,000, whichever is faster.
+
+    Both are timed over ten copies.
+    """
     size = sum(len(text.encode()) for text in documents) / 1e6
     print("\n| Kind | Library, MB/s | `prepare`, MB/s | Peak MB, once | Peak MB, ten times |\n|---|---|---|---|---|")
     for kind in ("unigram", "byte-bpe"):
@@ -56,7 +59,8 @@ def prepare(root: Path, documents: list[str]) -> None:
         else:
             encode = library.Tokenizer.from_file(str(root / kind / "tokenizer.json")).encode_batch_fast
         groups = [[documents], [documents[start : start + 1000] for start in range(0, len(documents), 1000)]]
-        bare = min(seconds(functools.partial(list, map(len, map(encode, batches)))) for batches in groups)
+        speeds = [seconds(functools.partial(list, map(len, map(encode, batches)))) for batches in groups]
+        bare = seconds(functools.partial(list, map(len, map(encode, groups[speeds.index(min(speeds))] * 10)))) / 10
         (_, once), (spent, tenfold) = (
             command("prepare", root / f"{n}.jsonl", f"--tokenizer={root / kind}", f"--out={root / f'{kind}-{n}'}")
             for n in (1, 10)
