@@ -15,7 +15,7 @@ def keep_memory() -> None:
 def return_memory() -> None:
     """For streaming. By default glibc moves large blocks to the heap once it has seen some, and the heap fragments."""
     _set(_MMAP_THRESHOLD, 2**20)
-    _set(_TRIM_THRESHOLD, 2**24)  # Or each batch would fault its pages in again.
+    _set(_TRIM_THRESHOLD, 2**22)  # Or each batch would fault its pages in again.
 
 
 def _set(option: int, value: int) -> None:
