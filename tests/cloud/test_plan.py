@@ -75,7 +75,7 @@ def test_each_family_compiles_with_the_fused_kernel_and_without_whole_logits(cap
     by_data = [{getattr(device, "slice_index", 0) for device in row.flat} for row in found.trainer.mesh.devices]
     assert by_data == [{number} for number in range(slices)]
 
-    calls = [line for line in program.splitlines() if "tpu_custom_call" in line and "splash" in line]
+    calls = re.findall(r'%splash\S* = [^\n]*"tpu_custom_call".*?op_name="(.*?)"', program, re.DOTALL)
     assert any("/self/" in line for line in calls) == (kernels[0] == "splash")
     assert any("/cross/" in line for line in calls) == (len(job.model.arch.stacks) == 2)
     assert ("T5's buckets" in capsys.readouterr().err) == (kernels[0] == "xla")
