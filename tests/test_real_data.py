@@ -28,10 +28,10 @@ def test_every_recipe_trains_on_books_and_wikipedia(cli, real_data, tmp_path, re
     assert max(line["valid/loss/books"], line["valid/loss/wikipedia"]) < 7  # It starts at ln(2048) = 7.6.
 
 
-@pytest.mark.parametrize("recipe, steps", [("t5", 800), ("bart", 250)])
-def test_encoder_decoders_read_their_input(real_data, tmp_path, recipe, steps):
+@pytest.mark.parametrize("recipe", PAIRED)
+def test_encoder_decoders_read_their_input(real_data, tmp_path, recipe):
     config = bertgpt.get_config(recipe)
-    config.data.train, config.eval.tokens, config.steps = [real_data / "books"], 20_000, steps
+    config.data.train, config.eval.tokens, config.steps = [real_data / "books"], 20_000, 800
     model, job = bertgpt.train(config, tmp_path / "run"), Job(resolve(to_flat(config)))
     batch = next(batches.validation(job.streams.valid["books"], job.task, job.layout, 10**5, 256)).batch
     target = batch.targets["tokens"]
