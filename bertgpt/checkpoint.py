@@ -93,8 +93,9 @@ def _wrong_checksum(trees: dict[str, Any], record: dict[str, Any]) -> str | None
 class Saver:
     """Writes checkpoints in the background, and prunes old ones only once a new one is whole."""
 
-    def __init__(self, directory: Path, settings: Checkpointing, start: int) -> None:
-        self._directory, self._settings = directory, settings
+    def __init__(self, directory: Path, settings: Checkpointing, start: int, judged: bool = False) -> None:
+        """If `judged`, the checkpoint with the highest "merit" in its progress is kept too."""
+        self._directory, self._settings, self._judged = directory, settings, judged
         with hosts.first_then_others():
             if hosts.is_first():
                 self._clear(start)
@@ -141,13 +142,14 @@ class Saver:
     def _finish(self) -> None:
         self._writer.wait_until_finished()
         found, every = runs.saved_steps(self._directory) if hosts.is_first() else [], self._settings.keep_every
+        best = runs.best_step(self._directory) if found and self._judged else None
         for step in found:
             kept = self._directory / str(step) / "KEPT"  # It outlasts a resume with another `keep_every`.
             if kept.exists():
                 continue
             if every and step % every == 0:
                 storage.write_whole(kept, b"")
-            elif step not in found[-self._settings.keep :]:
+            elif step not in (best, *found[-self._settings.keep :]):
                 self._retire(step)
 
     def _retire(self, step: int, keep_as: str = "") -> None:

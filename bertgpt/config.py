@@ -16,6 +16,7 @@ from bertgpt.schema import Flat
 from bertgpt.settings import Settings
 
 T = TypeVar("T")
+LENGTH_KEYS = ("steps", "tokens", "epochs")
 PATH_KEYS = ("init", "branch", "tokenizer.path", "task.name")
 
 
@@ -88,13 +89,14 @@ def to_flat(config: ConfigDict) -> Flat:
 
 
 def override(flat: Flat, overrides: Mapping[str, Any]) -> Flat:
-    """Sets keys. Another `task.name` brings its own keys. `steps` unsets `tokens`; `init` and `branch`, each other."""
-    require(not {"steps", "tokens"} <= overrides.keys(), "steps and tokens are both given: give one")
+    """Sets keys. Another `task.name` brings its own. A length unsets the others, as `init` and `branch` do."""
+    lengths = [key for key in LENGTH_KEYS if key in overrides]
+    require(len(lengths) < 2, f"{' and '.join(lengths)} are both given: give one")
     if (name := overrides.get("task.name", flat["task.name"])) != flat["task.name"]:
         known = _defaults(name)
         flat = {key: value for key, value in flat.items() if key in known}
-    replaced = {"steps": "tokens", "branch": "init", "init": "branch"}
-    return {**flat, **{replaced[key]: None for key in overrides.keys() & replaced.keys()}, **overrides}
+    replaces = {"steps": ("tokens", "epochs"), "epochs": ("tokens",), "branch": ("init",), "init": ("branch",)}
+    return {**flat, **{other: None for key in overrides for other in replaces.get(key, ())}, **overrides}
 
 
 def resolve(flat: Flat) -> Resolved:

@@ -1,6 +1,7 @@
 """Resolves MODEL and TOKENIZER, and writes exports."""
 
 import dataclasses
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,10 @@ from bertgpt.errors import UserError, require
 from bertgpt.framing import Framing, Generation
 from bertgpt.hf import exporting, importing, vocabulary
 from bertgpt.hf.files import Files
+from bertgpt.model.adapter import Adapter, abstract_parts
 from bertgpt.model.arch import Filled, Head
 from bertgpt.model.stack import Params
+from bertgpt.model.transformer import Transformer
 from bertgpt.settings import MeshShape
 from bertgpt.stored import Stored
 
@@ -34,15 +37,26 @@ def find_model(name: str | os.PathLike[str]) -> Stored:
     if is_run(name):
         run, step = runs.find(name)
 
-        def restore(like: Params) -> tuple[Params, int]:
-            restored = checkpoint.restore(run.checkpoints, {"params": like}, step)
-            return restored.trees["params"], restored.step
-
         record, chosen = run.record(), checkpoint.pick(run.checkpoints, step)
-        return Stored(str(run.path), *shape(record), tokenizers.load(run.tokenizer), restore, step=chosen)
+        restore, generation = (
+            functools.partial(_restore, run, step),
+            schema.build(Generation, record.get("generation", {})),
+        )
+        return Stored(str(run.path), *shape(record), tokenizers.load(run.tokenizer), restore, generation, chosen)
     if name.startswith("hf:") or not (storage.to_path(name) / RECORD).is_file():
         return importing.open_checkpoint(name)
     return _open_export(storage.to_path(name))
+
+
+def _restore(run: runs.Run, step: int | None, like: Params) -> tuple[Params, int]:
+    """An adapter is merged into its base."""
+    adapter, frozen = schema.build(Adapter, run.config(), "adapter."), {}
+    if adapter.freezes:
+        boxed = abstract_parts(Transformer(*shape(run.record())[:2]), adapter)
+        like, base = sharding.place(like["embedding"].sharding.mesh, boxed)[0]
+        frozen = checkpoint.restore(run.base, {"params": base}).trees["params"]
+    restored = checkpoint.restore(run.checkpoints, {"params": like}, step)
+    return adapter.merge(restored.trees["params"], frozen), restored.step
 
 
 def find_tokenizer(name: str) -> tokenizers.Tokenizer:

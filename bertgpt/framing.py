@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+HABITS = ("window", "template", "abstains")  # The fields of `Framing` that Hugging Face's files have no key for.
+
 
 @dataclass(frozen=True)
 class Framing:
@@ -13,6 +15,11 @@ class Framing:
     ends: tuple[int, ...] = ()  # Any of these ends a generated text.
     pad: int | None = None  # What an imported checkpoint's config calls padding, kept for its export.
     sentinels: bool = False  # Whether gaps are numbered, as in T5, and not masks.
+    # The rest come from fine-tuning.
+    between: tuple[int, ...] | None = None  # The two texts of a pair. With none, as the tokenizer has it.
+    window: int | None = None  # The longest row that it was given.
+    template: str | None = None  # What a text-to-text model's input is put into.
+    abstains: bool = False  # Whether it was taught that a question may have no answer.
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,18 @@ from typing import Any
 
 import jax
 
-from bertgpt import console, formats, hardware, sharding
+from bertgpt import console, formats, hardware, sharding, tasks
 from bertgpt.batch import Batch
 from bertgpt.decode import generate
 from bertgpt.errors import UserError, require
-from bertgpt.evaluate import likelihood, vectors
 from bertgpt.framing import Framing, Generation
+from bertgpt.inference import likelihood, vectors
 from bertgpt.model.arch import Compute, Filled, Head
 from bertgpt.model.stack import Params, unstack
-from bertgpt.model.transformer import Transformer, pool
+from bertgpt.model.transformer import LayerMix, Transformer, pool
 from bertgpt.settings import MeshShape
+from bertgpt.tasks.form import Example, Form
+from bertgpt.tasks.labelled import Subject
 from bertgpt.tokenizers import Tokenizer
 
 MASK = "[MASK]"
@@ -81,7 +83,7 @@ class Model:
             "this model is an encoder: it was trained to fill gaps from the text on both sides, never to predict "
             "what comes next, so it cannot generate. Use fill",
         )
-        self._require_language_model("generate")
+        self.require_language_model("generate")
         chosen = generate.settle(
             Generation() if plain else self.generation, {"max_new_tokens": max_new_tokens, **settings}
         )
@@ -100,7 +102,7 @@ class Model:
             "so it cannot fill one. Use generate",
         )
         require(not self.framing.sentinels, f"this model writes gaps out, in any length: use generate, with {MASK}")
-        self._require_language_model("fill")
+        self.require_language_model("fill")
         require(top >= 1, f"top must be at least 1, not {top}")
         tokenizer, rows = self._tokenizer, []
         require(tokenizer.special.mask >= 0, "this model's tokenizer has no mask token")
@@ -112,17 +114,21 @@ class Model:
             require(rest, f"text {number} has no {MASK} to fill")
             masked = [token for part in rest for token in (tokenizer.special.mask, *tokenizer.encode(part))]
             rows.append(self._frame([*tokenizer.encode(first), *masked]))
-        return [{"masks": masks} for masks in self._judge.fills(self._fitting(rows), min(top, tokenizer.vocab_size))]
+        return [{"masks": masks} for masks in self.judge.fills(self._fitting(rows), min(top, tokenizer.vocab_size))]
 
     def score(self, texts: Texts) -> Results:
         """`{log_probability, tokens}`, in nats. An encoder gives the pseudo-log-likelihood."""
         require(len(self.arch.stacks) == 1, "an encoder-decoder gives no probability to a text by itself: use generate")
-        self._require_language_model("score")
+        self.require_language_model("score")
         encoded = self._encode(texts)
         if self.arch.decoder_layers:
-            scores = self._judge.causal([[self._tokenizer.special.start, *ids] for ids in self._fitting(encoded)])
+            start = self._tokenizer.special.start
+            cases = [[likelihood.continuation([start, *ids], 1)] for ids in self._fitting(encoded)]
         else:
-            scores = self._judge.pseudo(self._fitting([self._frame(ids) for ids in encoded]))
+            first, mask = len(self.framing.prefix), self._tokenizer.special.mask
+            rows = zip(self._fitting([self._frame(ids) for ids in encoded]), encoded, strict=True)
+            cases = [likelihood.each_masked(row, range(first, first + len(ids)), mask) for row, ids in rows]
+        scores, _ = self.judge.totals(cases)
         return [
             {"log_probability": float(score), "tokens": len(ids)} for score, ids in zip(scores, encoded, strict=True)
         ]
@@ -139,6 +145,44 @@ class Model:
         require(len(documents), "there are no documents to search")
         found = vectors.nearest(self._vectors(texts, pool, layer), self._vectors(documents, pool, layer), top)
         return [{"hits": [{"index": n, "text": documents[n], "score": score} for n, score in hits]} for hits in found]
+
+    def predict(self, texts: Texts | Sequence[Sequence[str]], context: Texts | None = None) -> Results:
+        """By the model's task: `{label, scores}`, `{score}`, `{entities}`, `{text}` or `{answer, ...}`.
+
+        A pair is given as two texts in a tuple. `context` is the second of each: one for all, or a list.
+        """
+        name = self.task
+        inputs = [(text,) if isinstance(text, str) else tuple(text) for text in _as_list(texts)]
+        if context is not None:
+            seconds = [context] * len(inputs) if isinstance(context, str) else context
+            require(len(seconds) == len(inputs), f"there are {len(inputs)} texts and {len(seconds)} contexts")
+            inputs = [(*first, second) for first, second in zip(inputs, seconds, strict=True)]
+        counts = {len(each) for each in inputs}
+        require(name != "qa" or counts <= {2}, "this model answers a question from a passage: give one with --context")
+        require(name == "text2text" or counts <= ({1} if name == "tag" else {1, 2}), f"{name} takes no further text")
+        if name != "tag":  # Whose offsets count from the text as it was given.
+            inputs = [(first.strip(), *(rest if name == "qa" else map(str.strip, rest))) for first, *rest in inputs]
+        return tasks.LABELLED[name]().predict(self.subject, list(map(Example, inputs))) if inputs else []
+
+    @property
+    def task(self) -> str:
+        """What `predict` does."""
+        if name := tasks.taught(self.heads, self.framing):
+            return name
+        paired = len(self.arch.stacks) == 2 and self.arch.token_head
+        require(paired, "this model has no task head: fine-tune it first, or use generate, fill, score or embed")
+        return "text2text"
+
+    @property
+    def layer_weights(self) -> list[float] | None:
+        """In a model with a layer mix: the share of the embeddings, and of each layer."""
+        return LayerMix.shares(self.params["layer_mix"]["bias"]).tolist() if self.arch.mix_layers else None
+
+    @property
+    def subject(self) -> Subject:
+        """The model as a task sees it."""
+        form = Form(self._tokenizer, self.framing, self.arch, self.heads)
+        return Subject(form, self.module, self.params, self.generation)
 
     def _vectors(self, texts: Texts, pool: str, layer: int) -> Any:
         depth = self.arch.encoder_layers or self.arch.decoder_layers
@@ -163,10 +207,10 @@ class Model:
         return self.tokenizer
 
     @property
-    def _judge(self) -> likelihood.Judge:
+    def judge(self) -> likelihood.Judge:
         return likelihood.Judge(self.module, self.params, self._tokenizer, self.framing)
 
-    def _require_language_model(self, action: str) -> None:
+    def require_language_model(self, action: str) -> None:
         require(self.arch.token_head, f"this checkpoint has no language-model head, so it cannot {action}")
         reads_ahead = self.arch.decoder_layers and not self.arch.causal
         require(not reads_ahead, f"this decoder has model.causal=false and reads ahead, so it cannot {action}")
@@ -190,7 +234,7 @@ class Model:
         return rows
 
 
-def _as_list(texts: Texts) -> list[str]:
+def _as_list(texts: str | Sequence[Any]) -> list[Any]:
     return [texts] if isinstance(texts, str) else list(texts)
 
 

@@ -1,6 +1,7 @@
 """The run directory: where its parts are, its record, and the guard against a second writer."""
 
 import contextlib
+import json
 import os
 import re
 from dataclasses import dataclass
@@ -25,6 +26,11 @@ class Run:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def base(self) -> Path:
+        """The parameters that an adapter leaves frozen, as one checkpoint."""
+        return self.path / "base"
 
     @property
     def cache(self) -> Path:
@@ -66,14 +72,35 @@ def saved_steps(checkpoints: Path) -> list[int]:
     return found
 
 
+def merits(checkpoints: Path) -> dict[int, float]:
+    """For the checkpoints that were judged by `eval.best`. Higher is better."""
+    found = {}
+    for step in saved_steps(checkpoints):
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # Not judged, or damaged.
+            record = json.loads(storage.read(checkpoints / str(step) / "progress" / "metadata") or b"")
+            found[step] = float(record["progress"]["merit"])
+    return found
+
+
+def best_step(checkpoints: Path) -> int | None:
+    """The later one wins a tie."""
+    found = merits(checkpoints)
+    return max(found, key=lambda step: (found[step], step), default=None)
+
+
 def find(name: str | os.PathLike[str]) -> tuple[Run, int | None]:
     """The run and the step that `RUN`, `RUN@last`, `RUN@best` or `RUN@8000` names. None is the last step."""
-    name, which = os.fspath(name), "last"
+    name, which = os.fspath(name), None
     if not storage.exists(storage.to_path(name)) and (parts := re.fullmatch(r"(.+)@([^/]*)", name)):
         name, which = parts.groups()
     run = Run(storage.to_path(name))
     require(run.path.exists(), f"{name}: no such directory (a model on the hub is written hf:NAME)")
     require(run.exists(), f"{name} is not a run directory: it has no run.json")
-    require(which != "best", f"{name} is a pretraining run, which keeps no best checkpoint: use @last or @STEP")
-    require(which == "last" or which.isdecimal(), f"{name}@{which}: after @ comes a step or 'last'")
+    if which in (None, "best"):
+        judged = run.config().get("eval.best")
+        best = best_step(run.checkpoints) if judged else None
+        why = "has no evaluated checkpoint yet" if judged else "is a pretraining run, which keeps no best checkpoint"
+        require(best is not None or not which, f"{name} {why}: use @last or @STEP")
+        return run, best
+    require(which == "last" or which.isdecimal(), f"{name}@{which}: after @ comes a step, 'last' or 'best'")
     return run, None if which == "last" else int(which)

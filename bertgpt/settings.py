@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from bertgpt.errors import require
+from bertgpt.model.adapter import Adapter
 from bertgpt.model.arch import Arch
 
 
@@ -24,6 +25,8 @@ class Data:
     weights: tuple[float, ...] = ()  # Each source's share of tokens; with none, in proportion to size.
     seed: int | None = None  # Data order and masks; follows `seed`.
     text: str | None = None  # The field or column; with none, the first of the usual names.
+    label: str | None = None  # Likewise, in a labelled file. There `text` may name two columns: `a,b`.
+    limit: int | None = None  # Train on this many labelled examples, drawn by `seed`.
     encoding: str | None = None  # With none, UTF-8 or what a byte-order mark says.
     tfds_dir: str | None = None  # With none, `$TFDS_DATA_DIR` or `~/tensorflow_datasets`.
     cache: str | None = None  # Where tokenizers and corpora are kept for other runs.
@@ -32,6 +35,7 @@ class Data:
     def __post_init__(self) -> None:
         require(0 <= (self.seed or 0) < 2**32, f"data.seed must be from 0 to {2**32 - 1}, not {self.seed}")
         require(0 < self.held_out <= 0.5, f"data.held_out must be above 0 and at most 0.5, not {self.held_out}")
+        at_least(1, self, "data.", "limit")
         if self.weights:
             counts = f"{len(self.weights)} weights for {len(self.train)} sources"
             require(len(self.weights) == len(self.train), f"data.weights has {counts}: give one for each")
@@ -97,7 +101,8 @@ class Log:
 
 @dataclass(frozen=True)
 class Eval:
-    every: int = 1000
+    every: int | None = 1000  # With none, after each epoch.
+    best: str | None = None  # A `valid/` metric, such as `loss`. Its best checkpoint is kept, and is the run's model.
     tokens: int = 2_000_000  # At most about this many, spread evenly over the validation text.
 
     def __post_init__(self) -> None:
@@ -119,7 +124,8 @@ class Checkpointing:
 @dataclass(frozen=True)
 class Settings:
     seed: int = 0
-    steps: int = 1000
+    steps: int | None = 1000  # With none, 3 epochs; or up to 20, where that is needed for 200 steps.
+    epochs: float | None = None  # If set, the run is as many steps as read the training data this many times.
     tokens: int | None = None  # If set, the run is as many steps as read this many corpus tokens.
     batch_size: int = 32  # Rows per optimizer step, over all devices.
     accumulate: int = 1  # Micro-batches per step. It changes memory use and no result.
@@ -133,6 +139,7 @@ class Settings:
     unroll: bool | None = None  # Compile each layer by itself: faster steps, slower compilation.
     loss_chunk: int | None = None  # Predictions per device whose logits exist at one time.
     model: Arch = field(default_factory=Arch)
+    adapter: Adapter = field(default_factory=Adapter)
     data: Data = field(default_factory=Data)
     tokenizer: TokenizerSettings = field(default_factory=TokenizerSettings)
     optim: Optim = field(default_factory=Optim)
@@ -145,7 +152,13 @@ class Settings:
         at_least(1, self, "", "steps tokens batch_size accumulate loss_chunk")
         at_least(8, self, "", "seq_len target_len")
         require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
+        require(self.epochs is None or self.epochs > 0, f"epochs must be above 0, not {self.epochs}")
+        require(self.init or not self.adapter.freezes, "adapter.* adapts a trained model: name one with init")
         require(not (self.init and self.branch), "init and branch are both set: a run starts from one")
+
+    @property
+    def data_seed(self) -> int:
+        return self.seed if self.data.seed is None else self.data.seed
 
 
 # Keys that change how a run is carried out or watched, and none of its results. They may differ on a resume.

@@ -8,7 +8,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import numpy as np
-from jax.experimental import mesh_utils
+from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from bertgpt.errors import require
@@ -79,6 +79,11 @@ def own_rows(mesh: Mesh, rows: int) -> np.ndarray:
 def put(array: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
     """Every host has all of `array`, and gives its devices their parts."""
     return jax.make_array_from_callback(array.shape, like.sharding, array.__getitem__)
+
+
+def local(tree: Any) -> Any:
+    """With several hosts, a whole copy on one device of each, for work that every host does by itself."""
+    return tree if jax.process_count() == 1 else jax.device_put(multihost_utils.process_allgather(tree, tiled=True))
 
 
 def whole(mesh: Mesh) -> NamedSharding:

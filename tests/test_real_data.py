@@ -5,8 +5,8 @@ from helpers import PAIRED, RECIPES
 
 import bertgpt
 from bertgpt.config import resolve, to_flat
+from bertgpt.supply import text as batches
 from bertgpt.tokenizers.huggingface import HuggingFace
-from bertgpt.training import batches
 from bertgpt.training.job import Job
 
 pytestmark = pytest.mark.real_data

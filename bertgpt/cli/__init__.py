@@ -23,6 +23,9 @@ COMMANDS: tuple[str, ...] = (
     "prepare",
     "info",
     "batch",
+    "finetune",
+    "predict",
+    "eval",
     "generate",
     "fill",
     "score",
@@ -43,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the terminal cannot show.
-    resumable = argv[:1] in (["train"], ["demo"], ["prepare"], ["launch"])
+    resumable = argv[:1] in (["train"], ["finetune"], ["demo"], ["prepare"], ["launch"])
     try:
         with _interruptible():
             _dispatch(argv)

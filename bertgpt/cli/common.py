@@ -34,6 +34,15 @@ def add_config(parser: ArgumentParser, required: bool = True) -> None:
     add_json(parser)
 
 
+def add_workdir(parser: ArgumentParser) -> None:
+    parser.add_argument("--workdir", required=True, metavar="DIR", help="the run directory")
+    parser.add_argument("--allow-code-change", action="store_true", help="resume although your .py files changed")
+    others = parser.add_argument_group("several processes", "On Cloud TPU, GKE and Slurm they need none of these.")
+    others.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    others.add_argument("--processes", type=int, metavar="N")
+    others.add_argument("--process-id", type=int, metavar="I", help="from 0")
+
+
 def add_reading(parser: ArgumentParser) -> None:
     parser.add_argument("--text", metavar="FIELD", help="the field or column that holds the text")
     parser.add_argument("--encoding", metavar="NAME", help="of the text files (default: UTF-8)")
@@ -51,9 +60,13 @@ def add_sources(parser: ArgumentParser, held_out: float) -> None:
 
 
 def add_model_and_texts(parser: ArgumentParser) -> None:
+    add_model(parser)
+    add_texts(parser)
+
+
+def add_model(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
-    add_texts(parser)
 
 
 def add_texts(parser: ArgumentParser) -> None:
@@ -67,11 +80,11 @@ def add_texts(parser: ArgumentParser) -> None:
 def job(args: Namespace) -> "Job":
     """The job that `--config` describes. A run directory, left as it is, stands for that very run."""
     from bertgpt import config, runs
-    from bertgpt.training.job import Job
+    from bertgpt.training.start import make_job
 
     resolved = config.resolve(config.override(config.to_flat(config.get_config(args.config)), args.overrides))
     path, _ = config.locate(args.config)
-    return Job(resolved, runs.Run(path) if path.is_dir() and not args.overrides else None)
+    return make_job(resolved, runs.Run(path) if path.is_dir() and not args.overrides else None)
 
 
 def sources(args: Namespace) -> list["Source"]:

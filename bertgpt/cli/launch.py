@@ -56,8 +56,7 @@ def run(args: Namespace) -> None:
     plan.leave_tpus_alone()
     from bertgpt import config, runs
     from bertgpt.cloud import bundle, launch, places, reach
-    from bertgpt.training import record
-    from bertgpt.training.job import Job
+    from bertgpt.training import record, start
 
     workdir = runs.Run(storage.to_path(args.workdir))
     given = ("on", "zone", "project", "slices", "spot", "max_restarts", "service_account", "tpu", "image")
@@ -68,7 +67,7 @@ def run(args: Namespace) -> None:
 
     existing = None if args.dry_run or not workdir.exists() else workdir
     recipe = record.recipe(args.config, existing)
-    job = Job(config.resolve(config.override(recipe.values, args.overrides)), existing)
+    job = start.make_job(config.resolve(config.override(recipe.values, args.overrides)), existing)
     reach.check(job.settings, workdir.path)
     files = bundle.collect(args.config, args.overrides, job.config.flat, workdir.path, args.allow_code_change)
 
@@ -126,7 +125,7 @@ def _check(job: "Job", place: "Place", args: Namespace) -> None:
     mesh = sharding.mesh_sizes(settings.mesh, tpu.slices * tpu.chips * tpu.chip.devices, tpu.slices)
     start.check_batch(settings, mesh["data"] * mesh["fsdp"])
     if not args.dry_run:
-        job.text.check(job.given_tokenizer)
+        job.check_data()
     elif settings.init or settings.branch:
         return console.say("Not planned: a dry run does not read the model that init or branch names.")
     else:

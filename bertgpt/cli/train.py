@@ -12,12 +12,7 @@ from bertgpt.cli import common
 
 def add_arguments(parser: ArgumentParser) -> None:
     common.add_config(parser)
-    parser.add_argument("--workdir", required=True, metavar="DIR", help="the run directory")
-    parser.add_argument("--allow-code-change", action="store_true", help="resume although your .py files changed")
-    others = parser.add_argument_group("several processes", "On Cloud TPU, GKE and Slurm they need none of these.")
-    others.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
-    others.add_argument("--processes", type=int, metavar="N")
-    others.add_argument("--process-id", type=int, metavar="I", help="from 0")
+    common.add_workdir(parser)
 
 
 def run(args: Namespace) -> None:

@@ -15,11 +15,10 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from bertgpt import config, console, sharding, tokenizers
+from bertgpt import config, console, sharding
 from bertgpt.errors import UserError, require
-from bertgpt.tasks import Layout
 from bertgpt.tpus import Tpu
-from bertgpt.training import batches, start
+from bertgpt.training import start
 from bertgpt.training.job import Job
 from bertgpt.training.step import Trainer
 
@@ -71,10 +70,9 @@ def bytes_per_device(tree: Any) -> int:
 def make(job: Job, tpu: Tpu) -> Plan:
     found, settings = devices(tpu), job.settings
     trainer, memory = start.make_trainer(job, found), found[0].device_memory_bytes_limit
-    layout = Layout(tokenizers.plain_bytes(), settings.seq_len, job.target_len, settings.data.isolate)
-    row = batches.specimen(job.task, layout)
+    row = job.specimen()
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((settings.batch_size, *x.shape[1:]), x.dtype), row.batch)
-    steps = math.ceil(settings.tokens / (row.tokens * settings.batch_size)) if settings.tokens else settings.steps
+    steps = math.ceil(settings.tokens / (row.tokens * settings.batch_size)) if settings.tokens else job.steps
     steps -= job.first_step
     try:
         compiled = trainer.compile(batch)
@@ -97,7 +95,7 @@ def fit(job: Job, tpu: Tpu, fixed: Collection[str] = ()) -> Plan:
     found, tried = devices(tpu), None
     least: dict[tuple[str, int], float] = {}  # Activations at accumulate=1, going by the failures so far.
     for overrides in _candidates(job, len(found), tpu.slices, fixed):
-        variant = Job(config.resolve(config.override(job.config.flat, overrides)))
+        variant = start.make_job(config.resolve(config.override(job.config.flat, overrides)))
         try:
             trainer = start.make_trainer(variant, found)
         except UserError:  # This mesh does not divide the batch or the devices.
@@ -149,7 +147,8 @@ def _candidates(job: Job, count: int, slices: int, fixed: Collection[str]) -> It
 def report(plan: Plan, utilisation: float, price: float | None = None) -> dict[str, Any]:
     """The fields of `plan --json`."""
     trainer, hours = plan.trainer, plan.hours(utilisation)
-    parameters, optimizer = map(bytes_per_device, trainer.abstract_state)
+    trained, optimizer, frozen = map(bytes_per_device, trainer.abstract_state)
+    parameters = trained + frozen
     compute = trainer.model.compute
     return {
         "tpu": str(plan.tpu),

@@ -18,20 +18,20 @@ class HoldOut(NamedTuple):
             return [("train", document)]
         if len(document) >= LONG or self.threshold is None:
             return _hold_out_passage(document, self.share)
-        return [("valid" if _rank(document) <= self.threshold else "train", document)]
+        return [("valid" if rank(document) <= self.threshold else "train", document)]
 
 
 def choose(documents: Iterable[str], share: float) -> HoldOut:
     """The threshold is `share`, moved just enough to leave a document on each side. It reads only until it knows."""
     low, high = 1.0, 0.0
     for document in documents:
-        low, high = min(low, rank := _rank(document)), max(high, rank)
+        low, high = min(low, place := rank(document)), max(high, place)
         if not share or len(document) >= LONG or low <= share < high:
             return HoldOut(share, share)
     return HoldOut(share, low if low < high else None)
 
 
-def _rank(document: str) -> float:
+def rank(document: str) -> float:
     """Uniform in [0, 1)."""
     return int.from_bytes(hashlib.sha256(document.encode(errors="surrogatepass")).digest()[:6]) / 2**48
 
@@ -44,7 +44,7 @@ def _hold_out_passage(document: str, share: float) -> Iterator[tuple[str, str]]:
         found = (document.find(space, near, near + size // 2) for space in "\n ")
         return next((place + 1 for place in found if place >= 0), near)
 
-    start = cut(int(_rank(document) * (len(document) - size)))
+    start = cut(int(rank(document) * (len(document) - size)))
     end = cut(start + size)
     parts = ("train", document[:start]), ("valid", document[start:end]), ("train", document[end:])
     return ((side, text) for side, text in parts if text)

@@ -22,10 +22,10 @@ def bucket(size: int) -> int:
     return power * 3 // 4 if power > 64 and size <= power * 3 // 4 else power
 
 
-def pad_rows(rows: Sequence[Sequence[int]], pad: int, left: bool = False) -> Tokens:
+def pad_rows(rows: Sequence[Sequence[int]], pad: int, left: bool = False, multiple: int = 1) -> Tokens:
     """One text to a row."""
     lengths = np.array([[len(row)] for row in rows])
-    places = np.arange(bucket(lengths.max()))
+    places = np.arange(-(-bucket(lengths.max()) // multiple) * multiple)
     positions = places - (len(places) - lengths) * left
     real = (positions >= 0) & (positions < lengths)
     ids = np.full(real.shape, pad)

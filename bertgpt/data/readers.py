@@ -40,10 +40,13 @@ codecs.register_error("bertgpt.mark", lambda error: (_UNDECODABLE, error.end))  
 Lines = Iterable[tuple[int, str]]
 
 
-def documents(path: Path, field: str | None = None, encoding: str | None = None) -> Iterator[str]:
-    """Each record's text, even if blank; or each stretch of plain text between separators that is not."""
+def documents(path: Path, field: str | None = None, encoding: str | None = None, trim: bool = True) -> Iterator[str]:
+    """Each record's text, even if blank; or each stretch of plain text between separators that is not.
+
+    `trim` drops the blank lines around such a stretch.
+    """
     with reading(path), open_bytes(path) as stream:
-        if path.suffix.lower() == ".parquet" or stream.peek(5)[:5] == b"PAR1\x15":
+        if is_parquet(path, stream):
             yield from _parquet(stream, str(path), field)
             return
         is_json, numbered = sniff(lines(stream, str(path), encoding), path.name)
@@ -51,7 +54,7 @@ def documents(path: Path, field: str | None = None, encoding: str | None = None)
             console.say_once(
                 f"Files that are not JSONL or Parquet have no field {field!r}, and are read as plain text."
             )
-        yield from records(numbered, str(path), field) if is_json else filter(str.strip, _plain(numbered))
+        yield from records(numbered, str(path), field) if is_json else filter(str.strip, _plain(numbered, trim))
 
 
 def text_field(names: Collection[str], field: str | None, where: str) -> str:
@@ -78,16 +81,25 @@ def as_text(value: Any, field: str, where: str) -> str:
     return value or ""
 
 
-def _parquet(stream: Any, name: str, field: str | None) -> Iterator[str]:
+def is_parquet(path: Path, stream: Any) -> bool:
+    return path.suffix.lower() == ".parquet" or stream.peek(5)[:5] == b"PAR1\x15"
+
+
+@contextlib.contextmanager
+def parquet(stream: Any, name: str) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
-        table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**22, pre_buffer=False)
+        yield pyarrow.parquet.ParquetFile(stream, buffer_size=2**22, pre_buffer=False)
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise UserError(f"cannot read {name} as Parquet: {' '.join(str(error).split())[:160]}") from None
+
+
+def _parquet(stream: Any, name: str, field: str | None) -> Iterator[str]:
+    with parquet(stream, name) as table:
         field = text_field(table.schema_arrow.names, field, name)
         values = (value for batch in table.iter_batches(256, columns=[field]) for value in batch[0].to_pylist())
         yield from (as_text(value, field, f"{name}, row {number}") for number, value in enumerate(values, 1))
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise UserError(f"cannot read {name} as Parquet: {' '.join(str(error).split())[:160]}") from None
 
 
 @contextlib.contextmanager
@@ -182,16 +194,20 @@ def _is_code_page(encoding: str) -> bool:
 
 
 def sniff(numbered: Lines, name: str) -> tuple[bool, Lines]:
-    """Whether the lines are JSONL, by the file's name or else its first line; and the lines from that one on."""
-    numbered = itertools.dropwhile(lambda line: not line[1].strip(), numbered)
-    first = list(itertools.islice(numbered, 1))
+    """Whether the lines are JSONL, by the file's name or else its first line that is not blank; and the lines again."""
+    numbered, blank, first = iter(numbered), list[tuple[int, str]](), []
+    for line in numbered:
+        if line[1].strip():
+            first = [line]
+            break
+        blank += [line] * (len(blank) < 1000)
     is_json = bool(re.search(r"\.(jsonl?|ndjson)(\.gz|\.zst)?$", name.lower()))
     if first and not is_json and first[0][1].lstrip().startswith("{"):
         try:
             is_json = isinstance(json.loads(first[0][1]), dict)
         except (ValueError, RecursionError):
             is_json = bool(re.match(r'\s*\{\s*"[^"]*"\s*:', first[0][1]))  # A broken record, to be refused.
-    return is_json, itertools.chain(first, numbered)
+    return is_json, itertools.chain(blank, first, numbered)
 
 
 def records(numbered: Lines, name: str, field: str | None = None) -> Iterator[str]:
@@ -215,17 +231,18 @@ def records(numbered: Lines, name: str, field: str | None = None) -> Iterator[st
         yield as_text(record[field], field, where)
 
 
-def _plain(numbered: Lines) -> Iterator[str]:
+def _plain(numbered: Lines, trim: bool) -> Iterator[str]:
     pending: list[str] = []
     size, is_wiki = 0, None
     for _, line in itertools.chain(numbered, [(0, SEPARATOR)]):
-        if is_wiki is None:
+        if is_wiki is None and line.strip():
             is_wiki = bool(_WIKI_TAG.match(line))
         if is_wiki and _WIKI_TAG.match(line):
             line = SEPARATOR
         size += len(line)
         *ended, rest = (line + SEPARATOR if size > LONGEST_DOCUMENT else line).split(SEPARATOR)
         for part in ended:
-            yield re.sub(r"\A\s*\n", "", "".join([*pending, part])).rstrip()
+            text = "".join([*pending, part])
+            yield re.sub(r"\A\s*\n", "", text).rstrip() if trim else text
             pending, size = [], 0
         pending.append(rest)

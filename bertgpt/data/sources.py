@@ -39,6 +39,7 @@ class Source:
     encoding: str | None = None
     held_out: float = 0.0
     tfds_dir: str | None = None
+    trim: bool = True
 
     @functools.cached_property
     def prepared(self) -> Path | None:
@@ -67,7 +68,7 @@ class Source:
                 )
             ]
         else:
-            read = functools.partial(readers.documents, field=self.field, encoding=self.encoding)
+            read = functools.partial(readers.documents, field=self.field, encoding=self.encoding, trim=self.trim)
             units = [Unit(file, functools.partial(read, file.path)) for file in _files(self.name)]
         require(any(text.strip() for unit in units for text in unit.read()), f"{self.name} holds no text")
         return units

@@ -1,18 +1,21 @@
 """Writes a model as a stock architecture, which `transformers` opens with no custom code."""
 
+import contextlib
 import dataclasses
 import json
+import math
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
 from bertgpt import console, storage
-from bertgpt.errors import UserError
+from bertgpt.errors import UserError, require
+from bertgpt.framing import HABITS
 from bertgpt.hf import configs, tensors, vocabulary
-from bertgpt.hf.architectures import ARCHITECTURES, HEAD_CLASSES, Architecture, Config
+from bertgpt.hf.architectures import ARCHITECTURES, HEAD_CLASSES, Architecture, Config, TaskHead
 from bertgpt.hf.files import WEIGHTS
-from bertgpt.model.arch import NEXT_SENTENCE, Filled
+from bertgpt.model.arch import NEXT_SENTENCE, Filled, Head
 from bertgpt.model.transformer import Transformer
 from bertgpt.stored import Stored
 
@@ -39,6 +42,13 @@ def write(stored: Stored, params: dict[str, np.ndarray], folder: Path) -> None:
             "label2id": {name: n for n, name in enumerate(task.labels)},
         }
         config |= {"classifier_pooling": "mean"} if task.pooling == "mean" else {}
+        config |= {"problem_type": "regression"} if task.classes == 1 else {}
+        own = f"head_{task.name}/"
+        params = params | {
+            name: task.scale * x + task.shift * name.endswith("bias")
+            for name, x in params.items()
+            if name.startswith(own)
+        }
     elif arch.token_head:
         class_name = "ForPreTraining" if kept else kind.language_model
     else:
@@ -49,6 +59,8 @@ def write(stored: Stored, params: dict[str, np.ndarray], folder: Path) -> None:
         weights["final_logits_bias"] = weights["final_logits_bias"][None]
     safetensors.numpy.save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
 
+    habits = {name: value for name in HABITS if (value := getattr(stored.framing, name))}
+    config |= {"bertgpt": habits} if habits else {}
     documents = {"config.json": {"model_type": model_type, "architectures": [kind.stem + class_name], **config}}
     if arch.decoder_layers and arch.token_head:
         documents["generation_config.json"] = _token_ids(stored) | configs.from_generation(stored.generation)
@@ -68,12 +80,44 @@ def describe(stored: Stored) -> tuple[str, Config]:
         except UserError:
             continue
         if not misses[kind.stem]:
+            _check_heads(kind, stored)
             return model_type, config
     stem = min(misses, key=lambda stem: len(misses[stem]))
     options = ", ".join(f"model.{name}={getattr(stored.arch, name)}" for name in misses[stem])
     raise UserError(
         f"no stock architecture expresses this model (the nearest, {stem}, cannot have {options}): use --format bertgpt"
     )
+
+
+def _spec(kind: Architecture, arch: Filled, head: Head) -> TaskHead | None:
+    """Of their class for this head. An encoder-decoder tags with its encoder, and does all else with both stacks."""
+    paired = "shared" in kind.names["embedding"]
+    return None if paired and len(arch.stacks) != 2 - (head.name == "tag") else kind.heads.get(head.name)
+
+
+def _check_heads(kind: Architecture, stored: Stored) -> None:
+    for head in stored.heads:
+        if head.name in HEAD_CLASSES:
+            spec = _spec(kind, stored.arch, head)
+            fits = spec and (head.through, head.bias) == (spec.through, spec.bias)
+            require(fits, f"{kind.stem} has no class for this model's {head.name} head: use --format bertgpt")
+    lone_encoder = kind.stem == "Bart" and not stored.arch.decoder_layers
+    require(not lone_encoder, "Bart has no class for its encoder alone: use --format bertgpt")
+
+
+def with_head(stored: Stored, head: Head) -> Transformer:
+    """A body with a new head, built as in the matching class of theirs if there is one, so that it exports."""
+    arch, spec = stored.arch, None
+    with contextlib.suppress(UserError):
+        spec = _spec(ARCHITECTURES[describe(dataclasses.replace(stored, heads=()))[0]], arch, head)
+    usual = "token" if head.pooling == "token" else "last" if arch.causal else "mean"
+    if spec is None:
+        return Transformer(arch, (dataclasses.replace(head, pooling=usual),))  # type: ignore[arg-type]
+    pooling = usual if spec.through == "transform" else spec.pooling  # ModernBERT's class can take the mean.
+    head = dataclasses.replace(head, pooling=pooling, through=spec.through, bias=spec.bias)  # type: ignore[arg-type]
+    if not spec.bias:
+        head = dataclasses.replace(head, scale=math.hypot(head.scale, head.shift), shift=0.0)
+    return Transformer(dataclasses.replace(arch, pooler=spec.pooler), (head,))  # type: ignore[arg-type]
 
 
 def _differences(kind: Architecture, arch: Filled, found: Filled) -> list[str]:

@@ -8,9 +8,9 @@ from typing import Any
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from bertgpt import sharding
+from bertgpt import schema, sharding
 from bertgpt.errors import UserError, require
-from bertgpt.framing import Framing
+from bertgpt.framing import HABITS, Framing
 from bertgpt.hf import configs, tensors, vocabulary
 from bertgpt.hf.architectures import ARCHITECTURES, HEAD_CLASSES, Architecture, Config, TaskHead
 from bertgpt.hf.files import Files, Tensors
@@ -132,6 +132,7 @@ def _framing(config: Config, tokenizer: HuggingFace | None, arch: Filled) -> Fra
         ends if isinstance(ends, list) else [ends] if ends is not None else [tokenizer.special.end] if tokenizer else []
     )
     start = config.get("decoder_start_token_id", config.get("pad_token_id")) if len(arch.stacks) == 2 else None
-    return Framing(
-        prefix, suffix, start, tuple(ends), config.get("pad_token_id"), sentinels=arch.positions == "buckets"
-    )
+    own = config["bertgpt"] if isinstance(config.get("bertgpt"), dict) else {}
+    habits = schema.build(Framing, {name: own[name] for name in HABITS if name in own})
+    ids: Config = {"decoder_start": start, "ends": tuple(ends), "pad": config.get("pad_token_id")}
+    return dataclasses.replace(habits, prefix=prefix, suffix=suffix, sentinels=arch.positions == "buckets", **ids)

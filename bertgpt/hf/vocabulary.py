@@ -48,13 +48,15 @@ def _backend(files: Files, settings: dict[str, Any]) -> Any:
 def write(tokenizer: Tokenizer, framing: Framing, arch: Filled) -> dict[str, bytes]:
     """Files for `AutoTokenizer`, which frame a text as the model was trained to see it."""
     backend, special = tokenizers.Tokenizer.from_str(tokenizer.as_json()), tokenizer.special
-    if not isinstance(tokenizer, HuggingFace) or tokenizer.surroundings() != (framing.prefix, framing.suffix):
-        before, after = ([tokenizer.spelling(token) for token in ids] for ids in (framing.prefix, framing.suffix))
+    usual = tokenizer.between(framing.prefix, framing.suffix)
+    around = framing.prefix, usual if framing.between is None else framing.between, framing.suffix
+    if not isinstance(tokenizer, HuggingFace) or (tokenizer.surroundings(), usual) != (around[::2], around[1]):
+        before, between, after = ([tokenizer.spelling(token) for token in ids] for ids in around)
         kind = int(arch.token_types > 1)
         backend.post_processor = processors.TemplateProcessing(
             single=[*before, "$A", *after],
-            pair=[*before, "$A", *after, *(f"{name}:{kind}" for name in ["$B", *after])],
-            special_tokens=[(tokenizer.spelling(token), token) for token in {*framing.prefix, *framing.suffix}],
+            pair=[*before, "$A", *between, *(f"{name}:{kind}" for name in ["$B", *after])],
+            special_tokens=[(tokenizer.spelling(token), token) for token in sorted(set().union(*around))],
         )
     roles = {"bos": special.start, "eos": special.end, "pad": special.pad, "mask": special.mask}
     roles |= {"cls": special.start, "sep": special.separator} if arch.stacks == ("encoder",) else {}

@@ -52,6 +52,7 @@ class Arch:
     output_bias: bool = False
     token_head: bool = True  # Whether it predicts tokens at all. A fine-tuned checkpoint may not.
     pooler: Literal["tanh", "relu"] | None = None  # A layer before heads that judge a whole row.
+    mix_layers: bool = False  # Heads read a learned mix of all the last stack's layers, as in ELMo.
 
     dropout: float = 0.0  # On embeddings and on each sublayer's output.
     attention_dropout: float = 0.0  # Fused kernels lack it.
@@ -136,6 +137,8 @@ class Head:
     through: Literal["pooler", "transform", "none"] = "none"  # The layer before it, if the `Arch` has that.
     bias: bool = True
     labels: tuple[str, ...] = ()
+    scale: float = 1.0  # Its output is multiplied by this, and then shifted,
+    shift: float = 0.0  # so that a regression learns as well in any unit.
 
 
 NEXT_SENTENCE = Head("next_sentence", 2, through="pooler")

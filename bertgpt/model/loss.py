@@ -43,15 +43,17 @@ def _join(chunks: Array, P: int) -> Array:
     return chunks.swapaxes(0, 1).reshape(B, -1, *rest)[:, :P]
 
 
-def _chunk_surprisal(readout: Readout, x_BPD: Array, labels_BP: Array) -> Array:
+def _chunk_surprisal(readout: Readout, x_BPD: Array, labels_BP: Array) -> tuple[Array, Array]:
     logits = nn.with_logical_constraint(readout(x_BPD.reshape(labels_BP.size, -1)), ("batch", "vocab"))
-    return surprisal(logits, labels_BP.reshape(-1)).reshape(labels_BP.shape)
+    losses, likeliest = surprisal(logits, labels_BP.reshape(-1)), logits.argmax(-1)
+    return losses.reshape(labels_BP.shape), likeliest.reshape(labels_BP.shape) == labels_BP
 
 
-def surprisals(chunk: int, readout: Readout, x_BPD: Array, labels_BP: Array) -> Array:
-    """The loss of each prediction, `[B, P]`."""
+def surprisals(chunk: int, readout: Readout, x_BPD: Array, labels_BP: Array) -> tuple[Array, Array]:
+    """The loss of each prediction, `[B, P]`, and whether its label was the likeliest."""
     pieces = _chunks(x_BPD, chunk), _chunks(labels_BP, chunk)
-    return _join(jax.lax.map(lambda piece: _chunk_surprisal(readout, *piece), pieces), labels_BP.shape[1])
+    losses, right = jax.lax.map(lambda piece: _chunk_surprisal(readout, *piece), pieces)
+    return _join(losses, labels_BP.shape[1]), _join(right, labels_BP.shape[1])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -61,14 +63,14 @@ def summed_surprisal(chunk: int, readout: Readout, x_BPD: Array, labels_BP: Arra
     The result is a scalar, so its gradient is known up to a factor while each chunk's logits still exist.
     Taking it then costs no more products than an unchunked loss, where rematerialising would cost a third more.
     """
-    return (surprisals(chunk, readout, x_BPD, labels_BP) * weights_BP).sum()
+    return (surprisals(chunk, readout, x_BPD, labels_BP)[0] * weights_BP).sum()
 
 
 def _forward(
     chunk: int, readout: Readout, x_BPD: Array, labels_BP: Array, weights_BP: Array
 ) -> tuple[Array, tuple[Readout, Array]]:
     def loss(readout: Readout, x: Array, labels: Array, weights: Array) -> Array:
-        return (_chunk_surprisal(readout, x, labels) * weights).sum()
+        return (_chunk_surprisal(readout, x, labels)[0] * weights).sum()
 
     def add(totals: tuple[Array, Readout], piece: tuple[Array, ...]) -> tuple[tuple[Array, Readout], Array]:
         value, (d_readout, d_x) = jax.value_and_grad(loss, (0, 1))(readout, *piece)

@@ -34,8 +34,13 @@ class Stack(nn.Module):
     depth: int
 
     @nn.compact
-    def __call__(self, x_BLD: Array, tokens: Tokens, view: View, until: int | None = None) -> Array:
-        """`until` stops after that many layers, before any final norm. It needs unstacked parameters."""
+    def __call__(
+        self, x_BLD: Array, tokens: Tokens, view: View, until: int | None = None, every: bool = False
+    ) -> Array:
+        """`until` stops after that many layers, before any final norm. It needs unstacked parameters.
+
+        `every` gives `[1 + depth, B, L, D]`: the embeddings, and each layer's output.
+        """
         arch, std = self.arch, self.arch.embedding_std
         if arch.positions == "learned":
             table = normal(self, "positions", std, table=arch.position_offset + arch.context, embed=arch.width)
@@ -51,20 +56,25 @@ class Stack(nn.Module):
         if arch.embedding_norm:
             x_BLD = Norm(arch, name="embedding_norm")(x_BLD)
         x_BLD = dropout(x_BLD.astype(self.compute.dtype), arch.dropout, fold_in(view.keys_B, self.depth))
-        x_BLD = self.run_layers(nn.with_logical_constraint(x_BLD, ("batch", None, "stream")), view, until)
-        return Norm(arch, name="final_norm")(x_BLD) if arch.norm_position == "pre" and until is None else x_BLD
+        first_BLD = nn.with_logical_constraint(x_BLD, ("batch", None, "stream"))
+        x_BLD, each = self.run_layers(first_BLD, view, until, every)
+        x_BLD = Norm(arch, name="final_norm")(x_BLD) if arch.norm_position == "pre" and until is None else x_BLD
+        return jnp.stack([first_BLD, *each[:-1], x_BLD]) if every else x_BLD
 
-    def run_layers(self, x_BLD: Array, view: View, until: int | None) -> Array:
-        def layer(block: Block, x_BLD: Array, index: int | Array) -> tuple[Array, None]:
-            return block(x_BLD, view.at(index)), None
+    def run_layers(self, x_BLD: Array, view: View, until: int | None, every: bool) -> tuple[Array, Any]:
+        def layer(block: Block, x_BLD: Array, index: int | Array) -> tuple[Array, Array | None]:
+            x_BLD = block(x_BLD, view.at(index))
+            return x_BLD, x_BLD if every else None
 
         unstacked = self.has_variable("params", "layer_0")
         if policy := REMAT_POLICIES.get(self.compute.remat):
             layer = nn.remat(layer, policy=policy, prevent_cse=unstacked, static_argnums=(2,) if unstacked else ())
         if unstacked:
+            each = []
             for index in range(self.depth)[:until]:
                 x_BLD, _ = layer(Block(self.arch, self.compute, name=f"layer_{index}"), x_BLD, index)
-            return x_BLD
+                each.append(x_BLD)
+            return x_BLD, each
         assert until is None
         scan = nn.scan(
             layer,
@@ -72,7 +82,7 @@ class Stack(nn.Module):
             split_rngs={"params": True},
             metadata_params={nn.PARTITION_NAME: "layers"},
         )
-        return scan(Block(self.arch, self.compute, name="layers"), x_BLD, jnp.arange(self.depth))[0]
+        return scan(Block(self.arch, self.compute, name="layers"), x_BLD, jnp.arange(self.depth))
 
 
 def unstack(params: Params) -> Params:

@@ -25,6 +25,20 @@ class Transform(nn.Module):
         return Norm(self.arch, name="norm")(ACTIVATIONS[self.arch.activation](x))
 
 
+class LayerMix(nn.Module):
+    """A weighted mean of layers, each normalised first (Peters et al. 2018)."""
+
+    @nn.compact
+    def __call__(self, x_NBLD: Array) -> Array:
+        shares_N = self.shares(vector(self, "bias", 0.0, len(x_NBLD))) * vector(self, "scale", 1.0, 1)
+        normalised = jax.nn.standardize(x_NBLD.astype(jnp.float32))
+        return (shares_N[:, None, None, None] * normalised).sum(0).astype(x_NBLD.dtype)
+
+    @staticmethod
+    def shares(bias_N: Array) -> Array:
+        return jax.nn.softmax(4 * bias_N)  # At a head's learning rate, plain logits would hardly move.
+
+
 class Output(nn.Module):
     arch: Filled
 
@@ -49,6 +63,7 @@ class Transformer(nn.Module):
         self.decoder = Stack(arch, self.compute, arch.decoder_layers)
         self.transform = Transform(arch)
         self.output = Output(arch)
+        self.layer_mix = LayerMix()
         self.pooler = Dense(arch, arch.width, ("embed", "hidden"), bias=True)
         self.head = {head.name: Dense(arch, head.classes, ("embed", "classes"), bias=head.bias) for head in self.heads}
 
@@ -71,19 +86,21 @@ class Transformer(nn.Module):
         """One stack."""
         view = self_view(tokens.positions, tokens.segments, self.arch.causal and name == self.arch.stacks[-1], offset)
         x_BLD = self.embedding[tokens.ids] * self.arch.width ** (0.5 * self.arch.scale_embedding)
-        return getattr(self, name)(x_BLD, tokens, dataclasses.replace(view, keys_B=keys_B, memory=memory), until)
+        mixes = self.arch.mix_layers and name == self.arch.stacks[-1] and until is None
+        x = getattr(self, name)(x_BLD, tokens, dataclasses.replace(view, keys_B=keys_B, memory=memory), until, mixes)
+        return self.layer_mix(x) if mixes else x
 
     def logits(self, x_BLD: Array, at_BP: Array | None = None, name: str = "tokens") -> Array:
         """The float32 output of the head called `name`, at the given positions."""
         if name == "tokens":
             readout, x_BPD = self.to_tokens(x_BLD, at_BP)
             return readout(x_BPD)
-        x_BPD, through = _select(x_BLD, at_BP), next(head.through for head in self.heads if head.name == name)
-        if through == "pooler" and self.arch.pooler:
+        x_BPD, head = _select(x_BLD, at_BP), next(head for head in self.heads if head.name == name)
+        if head.through == "pooler" and self.arch.pooler:
             x_BPD = ACTIVATIONS[self.arch.pooler](self.pooler(x_BPD))
-        if through == "transform" and self.arch.output_transform:
+        if head.through == "transform" and self.arch.output_transform:
             x_BPD = self.transform(x_BPD)
-        return self.head[name](x_BPD.astype(jnp.float32))
+        return self.head[name](x_BPD.astype(jnp.float32)) * head.scale + head.shift
 
     def to_tokens(self, x_BLD: Array, at_BP: Array | None) -> tuple[loss.Readout, Array]:
         """The output matrix, and the vectors to apply it to."""
@@ -98,8 +115,8 @@ class Transformer(nn.Module):
         readout, x_BPD = self.to_tokens(x_BLD, target.at)
         return loss.summed_surprisal(self.compute.loss_chunk, readout, x_BPD, target.labels, target.weights)
 
-    def surprisals(self, x_BLD: Array, target: Target) -> Array:
-        """The unweighted loss of each token prediction, `[B, P]`."""
+    def surprisals(self, x_BLD: Array, target: Target) -> tuple[Array, Array]:
+        """The unweighted loss of each token prediction, and whether its label was the likeliest. Each is `[B, P]`."""
         return loss.surprisals(self.compute.loss_chunk, *self.to_tokens(x_BLD, target.at), target.labels)
 
     @nn.nowrap

@@ -1,19 +1,36 @@
 """Objectives, one to a file."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from bertgpt import storage, usercode
 from bertgpt.errors import require
+from bertgpt.framing import Framing
+from bertgpt.model.arch import Head
 from bertgpt.tasks.causal import Causal
+from bertgpt.tasks.classify import Classify, Regress
+from bertgpt.tasks.contrastive import Contrastive
 from bertgpt.tasks.denoise import Denoise
+from bertgpt.tasks.labelled import Labelled
 from bertgpt.tasks.masked import Masked
+from bertgpt.tasks.qa import Qa
 from bertgpt.tasks.span import Span
+from bertgpt.tasks.tag import Tag
 from bertgpt.tasks.task import Layout, Task
+from bertgpt.tasks.text2text import Text2Text
 
-__all__ = ["Layout", "Task", "file_of", "find"]
+__all__ = ["Labelled", "Layout", "Task", "file_of", "find"]
 
-BUILT_IN: dict[str, type[Task]] = {"causal": Causal, "masked": Masked, "span": Span, "denoise": Denoise}
+LABELLED: dict[str, type[Labelled]] = {
+    "classify": Classify,
+    "regress": Regress,
+    "tag": Tag,
+    "qa": Qa,
+    "text2text": Text2Text,
+    "contrastive": Contrastive,
+}
+BUILT_IN: dict[str, type[Task]] = {"causal": Causal, "masked": Masked, "span": Span, "denoise": Denoise, **LABELLED}
 
 
 def file_of(name: str) -> Path | None:
@@ -31,3 +48,10 @@ def find(name: str) -> type[Task]:
     for field in dataclasses.fields(found):
         require(field.default is not dataclasses.MISSING, f"{name}: the field {field.name} needs a default")
     return found
+
+
+def taught(heads: Sequence[Head], framing: Framing) -> str | None:
+    """The task that a model was fine-tuned to predict for."""
+    if head := next((head for head in heads if head.name in LABELLED), None):
+        return "regress" if head.classes == 1 else head.name
+    return None if framing.template is None else "text2text"

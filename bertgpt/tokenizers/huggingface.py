@@ -101,6 +101,13 @@ class HuggingFace(Tokenizer):
         text = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
         return tuple(encoding.ids[: text[0]]), tuple(encoding.ids[text[-1] + 1 :])
 
+    def between(self, prefix: tuple[int, ...], suffix: tuple[int, ...]) -> tuple[int, ...]:
+        if self.surroundings() != (prefix, suffix):
+            return suffix
+        size = len(self.encode("a"))
+        ids = self._prompts.encode("a", "a").ids
+        return tuple(ids[len(prefix) + size : len(ids) - size - len(suffix)])
+
     def having(self, needs: Sequence[str]) -> Tokenizer:
         special = self.special
         lacks = {"start": special.start == special.end, "mask": special.mask < 0, "sentinels": not special.sentinels}

@@ -71,6 +71,10 @@ class Tokenizer(abc.ABC):
         """With a "mask", "sentinels", or a "start" other than its end token appended, if it lacks them."""
         return self
 
+    def between(self, prefix: tuple[int, ...], suffix: tuple[int, ...]) -> tuple[int, ...]:
+        """The ids between the texts of a pair, for a model that puts these around one text."""
+        return suffix
+
     def extends(self, other: "Tokenizer") -> bool:
         """Whether it is `other`, perhaps with special tokens appended."""
         probe = "The  E\u0301lan \u00c9 \ufb01ve\n\u732b, 1234567"  # Tells normalisers and word splits apart.

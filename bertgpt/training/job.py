@@ -5,19 +5,20 @@ import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from bertgpt import console, formats, runs, schema, storage, tokenizers
 from bertgpt.config import Resolved, resolve
 from bertgpt.data.order import Origin
 from bertgpt.data.prepare import Streams, Text
 from bertgpt.errors import require
-from bertgpt.framing import Framing
+from bertgpt.framing import Framing, Generation
 from bertgpt.model import cost
 from bertgpt.model.arch import Filled
 from bertgpt.model.transformer import Transformer
 from bertgpt.stored import Stored
+from bertgpt.supply.text import Rows, TrainBatches, specimen
 from bertgpt.tasks import Layout
-from bertgpt.training.batches import TrainBatches
 
 _TUNABLE = ("dropout", "attention_dropout")  # The `model.*` keys that a new run may change in an old model.
 
@@ -41,7 +42,7 @@ class Job:
         data, flat = self.settings.data, self.config.flat
         if any(map(storage.is_remote, data.train + data.valid)):
             flat = flat | {"data.train": [], "data.valid": [], "data.weights": []}
-        return Job(
+        return type(self)(
             resolve(flat | {"tokenizer.path": None} if storage.is_remote(flat["tokenizer.path"] or "") else flat)
         )
 
@@ -100,8 +101,13 @@ class Job:
         own, inherited = self.task.framing(self.tokenizer), self.parent.framing.ends if self.parent else ()
         return dataclasses.replace(own, ends=tuple(dict.fromkeys(own.ends + inherited))) if own.ends else own
 
+    @property
+    def generation(self) -> Generation:
+        return self.parent.generation if self.parent and self.model.arch.decoder_layers else Generation()
+
     @functools.cached_property
-    def batches(self) -> TrainBatches:
+    def batches(self) -> Any:
+        """With `at(step, rows)`, `tokens_per_step` and `steps_per_epoch`."""
         origin = Origin(*self.record.get("order", {}).get("origin", ()))
         if not self.record and self.trunk:
             order, batch_size = self.trunk.record()["order"], self.trunk.config()["batch_size"]
@@ -127,8 +133,57 @@ class Job:
 
     @property
     def steps(self) -> int:
-        tokens = self.settings.tokens
-        return math.ceil((tokens - self.pace[0]) / self.pace[1] - 1e-9) if tokens else self.settings.steps
+        settings = self.settings
+        if settings.tokens:
+            return math.ceil((settings.tokens - self.pace[0]) / self.pace[1] - 1e-9)
+        if settings.steps and not settings.epochs:
+            return settings.steps
+        epochs = settings.epochs or min(max(3, math.ceil(200 / self.batches.steps_per_epoch)), 20)
+        return math.ceil(epochs * self.batches.steps_per_epoch - 1e-9)
+
+    @property
+    def eval_every(self) -> int:
+        return self.settings.eval.every or math.ceil(self.batches.steps_per_epoch)
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The `valid/` metrics that can judge a checkpoint."""
+        return ("loss", *["bits_per_byte"] * self.task.for_validation().scores_all_text)
+
+    def data_facts(self) -> dict[str, list[dict[str, Any]]]:
+        """For `run.json`, like `order`."""
+        facts = ("fingerprint", "documents", "tokens", "bytes")
+        return {
+            side: [
+                {"name": name, **{fact: getattr(stream, fact) for fact in facts}} for name, stream in streams.items()
+            ]
+            for side, streams in self.streams._asdict().items()
+        }
+
+    def order(self) -> dict[str, Any]:
+        return {"block": self.batches.order.block, "origin": self.batches.order.origin, "pace": self.pace}
+
+    def describe_data(self) -> list[str]:
+        lines, steps = [], self.steps - self.first_step
+        if self.text.carried:
+            kind, size = self.tokenizer.kind, self.tokenizer.vocab_size
+            lines.append(f"The tokenizer is the corpus's own ({kind}, {size:,} pieces), not the config's.")
+        for name, epochs in self.batches.epochs_per_step.items():
+            lines.append(
+                f"{name}: {self.streams.train[name].tokens:,} tokens, {epochs * steps:.3g} epochs in {steps:,} steps."
+            )
+        return lines
+
+    def check_data(self) -> None:
+        """Refuses what it can without tokenizing."""
+        self.text.check(self.given_tokenizer)
+
+    def specimen(self) -> Rows:
+        """A batch of the largest shapes, with any number of rows."""
+        settings = self.settings
+        return specimen(
+            self.task, Layout(tokenizers.plain_bytes(), settings.seq_len, self.target_len, settings.data.isolate)
+        )
 
     @property
     def flat(self) -> schema.Flat:
@@ -137,7 +192,11 @@ class Job:
         if self.settings.init or self.settings.tokenizer.path or self.text.carried:
             flat["tokenizer.vocab_size"] = self.tokenizer.vocab_size
         if self.settings.init:
-            arch = {name: value for name, value in vars(self.model.arch).items() if name not in (*_TUNABLE, "causal")}
+            arch = {
+                name: value
+                for name, value in vars(self.model.arch).items()
+                if name not in (*_TUNABLE, "causal", "mix_layers")
+            }
             flat |= {f"model.{name}": list(v) if isinstance(v, tuple) else v for name, v in arch.items()}
         return flat
 
@@ -145,26 +204,16 @@ class Job:
     def model(self) -> Transformer:
         if self.existing:
             return Transformer(*formats.shape(self.record)[:2])
-        settings, given = self.settings, self.given_tokenizer
-        pieces, longest = (
-            given.vocab_size if given else settings.tokenizer.vocab_size,
-            max(settings.seq_len, self.target_len),
-        )
-        arch = settings.model.filled(pieces, longest)
-        arch = self._inherit(arch, self.parent) if self.parent else arch
+        return self._new_model()
+
+    def _new_model(self) -> Transformer:
+        arch = self._arch()
         require(
             arch.stacks == self.task.stacks,
             f"task.name={self.config.flat['task.name']} needs "
             f"{' and '.join(f'model.{stack}_layers' for stack in self.task.stacks)} above 0 and no other stack, and "
             f"this model has {arch.encoder_layers} encoder and {arch.decoder_layers} decoder layers",
         )
-        advice = (
-            "it lacks special tokens that this task needs; use its own family's recipe" if self.parent else "raise it"
-        )
-        require(
-            arch.vocab_size >= pieces, f"model.vocab_size={arch.vocab_size} is below the tokenizer's {pieces}: {advice}"
-        )
-        require(longest <= arch.context, f"rows of {longest} tokens are longer than model.context={arch.context}")
         types = self.task.token_types()
         require(
             not 0 < arch.token_types < types,
@@ -172,13 +221,30 @@ class Job:
         )
         return Transformer(arch, self.task.heads())
 
+    def _arch(self) -> Filled:
+        settings, given = self.settings, self.given_tokenizer
+        pieces = given.vocab_size if given else settings.tokenizer.vocab_size
+        longest = max(settings.seq_len, self.target_len)
+        arch = settings.model.filled(pieces, longest)
+        arch = self._inherit(arch, self.parent) if self.parent else arch
+        advice = (
+            "it lacks special tokens that this task needs; use its own family's recipe" if self.parent else "raise it"
+        )
+        require(
+            arch.vocab_size >= pieces, f"model.vocab_size={arch.vocab_size} is below the tokenizer's {pieces}: {advice}"
+        )
+        require(longest <= arch.context, f"rows of {longest} tokens are longer than model.context={arch.context}")
+        return arch
+
     def _inherit(self, own: Filled, parent: Stored) -> Filled:
         context = parent.arch.context if parent.arch.positions == "learned" else max(parent.arch.context, own.context)
         arch = dataclasses.replace(parent.arch, context=context, **{name: getattr(own, name) for name in _TUNABLE})
         if not self.trunk:
             causal = arch.causal if self.settings.model.causal is None else own.causal
-            return dataclasses.replace(arch, causal=causal, token_head=True)
+            return dataclasses.replace(arch, causal=causal, token_head=True, mix_layers=own.mix_layers)
         before, now = self.trunk.config(), self.flat
+        adapted = before.get("adapter.rank") or before.get("adapter.frozen")
+        require(not adapted, f"{parent.name} trained only an adapter, so it cannot be branched: use init")
         free = [f"model.{name}" for name in (*_TUNABLE, "context")]
         fixed = [key for key in now if key.startswith(("model.", "tokenizer.", "optim.name")) and key not in free]
         changed = [key for key in fixed if before.get(key, now[key]) != now[key]]
@@ -186,7 +252,7 @@ class Job:
         require(not changed, f"a branch cannot change {', '.join(changed)}: start from --config {parent.name}")
         return arch
 
-    @property
+    @functools.cached_property
     def flops_per_token(self) -> float:
         seq_len = self.settings.seq_len
         return cost.flops_per_token(self.model, seq_len, self.task.predicted(seq_len), self.target_len)

@@ -1,9 +1,10 @@
 """Adds up the steps between two lines of metrics."""
 
 import collections
+import contextlib
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -40,8 +41,8 @@ class Sums:
 class Meter:
     """Results stay on the devices until `settle`, so steps are queued without a wait."""
 
-    def __init__(self, progress: dict[str, Any], flops_per_step: float, peak_flops: float, feed: Feed) -> None:
-        self._flops_per_step, self._peak_flops, self._feed = flops_per_step, peak_flops, feed
+    def __init__(self, progress: dict[str, Any], peak_flops: float, feed: Feed) -> None:
+        self._peak_flops, self._feed = peak_flops, feed
         self._own_tokens = 0
         self._totals = {name: progress.get(name, 0) for name in ("tokens", "flops", "seconds")}
         self._sums = Sums(progress.get("losses"), progress.get("weights"))
@@ -53,10 +54,19 @@ class Meter:
         """Speed is measured from here, which leaves out compilation and evaluation."""
         self._mark, self._clock = dict(self._totals), time.perf_counter()
 
-    def add(self, step: int, result: Result, tokens: int) -> None:
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leaves the time inside out of the speed."""
+        if self._pending:
+            self.settle()
+        began = time.perf_counter()
+        yield
+        self._clock += time.perf_counter() - began
+
+    def add(self, step: int, result: Result, tokens: int, flops: float) -> None:
         self._pending[step] = result
         self._own_tokens += tokens
-        self._totals["flops"] += self._flops_per_step
+        self._totals["flops"] += flops
 
     def settle(self) -> None:
         """Waits for the queued steps."""

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from bertgpt import hosts, sharding
-from bertgpt.training.batches import Rows
+from bertgpt.supply.text import Rows
 
 
 class Feed:

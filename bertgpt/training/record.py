@@ -6,7 +6,7 @@ import platform
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,8 @@ _JUDGED_BY_EFFECT = (
     "data.text",
     "data.encoding",
     "data.tfds_dir",
-    "steps",
-    "tokens",
+    "data.label",
+    *config.LENGTH_KEYS,
     "precision",
 )
 
@@ -98,7 +98,7 @@ def check_resume(job: Job, files: dict[str, Path], allow_code_change: bool) -> N
 
 
 def check_text(job: Job) -> None:
-    for side, streams in _describe_data(job).items():
+    for side, streams in job.data_facts().items():
         if [s["fingerprint"] for s in streams] != [s["fingerprint"] for s in job.record["data"][side]]:
             keys = [key for key in _changes(job) if key.startswith("data.")] or [f"data.{side}"]
             raise _refusal(job, keys, "; the text differs")
@@ -108,7 +108,7 @@ def check_length(job: Job) -> None:
     assert job.existing
     record, changed = job.record, _changes(job)
     if job.steps != record["steps"]:
-        keys, optim = [key for key in changed if key in ("steps", "tokens")], job.settings.optim
+        keys, optim = [key for key in changed if key in config.LENGTH_KEYS], job.settings.optim
         if job.steps < record["steps"]:
             raise _refusal(job, keys, "; a run may grow but not shrink")
         past = np.arange(job.first_step, max([0, *runs.saved_steps(job.existing.checkpoints)]))
@@ -143,11 +143,13 @@ def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe 
     }
     record = job.record or {
         **formats.describe(job.model.arch, job.model.heads, job.framing),
+        "generation": vars(job.generation),
+        "trained_parameters": trainer.trained,
         "parent": job.parent and {"path": job.parent.name, "step": job.parent.step},
         "precision": trainer.model.compute.dtype,
         "tokenizer": job.tokenizer.fingerprint,
-        "data": _describe_data(job),
-        "order": {"block": job.batches.order.block, "origin": job.batches.order.origin, "pace": job.pace},
+        "data": job.data_facts(),
+        "order": job.order(),
         "flops_per_token": job.flops_per_token,
         "earlier": [],
     }
@@ -169,11 +171,3 @@ def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe 
             storage.write_whole(folder / name, content)
     if not tokenizers.exists(run.tokenizer):
         job.tokenizer.save(run.tokenizer)
-
-
-def _describe_data(job: Job) -> dict[str, list[dict[str, Any]]]:
-    facts = ("fingerprint", "documents", "tokens", "bytes")
-    return {
-        side: [{"name": name, **{fact: getattr(stream, fact) for fact in facts}} for name, stream in streams.items()]
-        for side, streams in job.streams._asdict().items()
-    }

@@ -1,17 +1,27 @@
 """Everything between a config and the first step: the checks, the trainer and the state to start from."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bertgpt import checkpoint, console, hardware, metrics, runs, sharding
+from bertgpt import checkpoint, console, hardware, hosts, metrics, runs, sharding
+from bertgpt.config import Resolved
 from bertgpt.errors import require
 from bertgpt.model import cost
-from bertgpt.settings import Settings
+from bertgpt.settings import Checkpointing, Settings
+from bertgpt.tasks import Labelled
 from bertgpt.training.job import Job
 from bertgpt.training.step import State, Trainer
+from bertgpt.training.tuning import Tuning
+
+
+def make_job(config: Resolved, existing: runs.Run | None = None, shared_cache: Path | None = None) -> Job:
+    return (Tuning if isinstance(config.task, Labelled) else Job)(config, existing, shared_cache)
 
 
 def check_batch(settings: Settings, row_shards: int) -> None:
@@ -28,46 +38,73 @@ def make_trainer(job: Job, devices: Sequence[Any] | None = None) -> Trainer:
     check_batch(settings, sharding.row_shards(mesh))
     if job.record:  # `auto` may mean something else on this machine.
         settings = dataclasses.replace(settings, precision=job.record["precision"])
+    if isinstance(job, Tuning) and settings.attention_kernel == "auto":  # Most of its rows are too short to gain.
+        settings = dataclasses.replace(settings, attention_kernel="xla")
     model = job.model.clone(compute=hardware.choose(settings, job.model, job.target_len, mesh))
-    return Trainer(model, job.task, settings.optim, settings.accumulate, mesh)
+    return _shared(Trainer(model, job.task, settings.optim, settings.accumulate, mesh, settings.adapter))
+
+
+@functools.lru_cache(4)
+def _shared(trainer: Trainer) -> Trainer:
+    """An equal one from earlier in this process, as for a sweep's next seed, has already traced its step."""
+    return trainer
 
 
 def describe(job: Job, trainer: Trainer) -> None:
-    mesh, compute, steps, batches = trainer.mesh, trainer.model.compute, job.steps - job.first_step, job.batches
-    require(steps > 0, f"the run's length, {job.steps} steps, must be past the branch point, {job.first_step}")
-    layout = " x ".join(f"{name} {size}" for name, size in mesh.shape.items())
+    mesh, compute, best = trainer.mesh, trainer.model.compute, job.settings.eval.best
+    require(
+        job.steps > job.first_step,
+        f"the run's length, {job.steps} steps, must be past the branch point, {job.first_step}",
+    )
+    require(best in (None, *job.metrics), f"eval.best must be one of {', '.join(job.metrics)}, not {best!r}")
+    layout, total = (
+        " x ".join(f"{name} {size}" for name, size in mesh.shape.items()),
+        sum(cost.parameters(job.model).values()),
+    )
     console.say(
-        f"{sum(cost.parameters(job.model).values()):,} parameters on {mesh.size} {mesh.devices.flat[0].device_kind}"
+        f"{total:,} parameters on {mesh.size} {mesh.devices.flat[0].device_kind}"
         f" ({layout}); {compute.dtype}, remat {compute.remat}, {compute.kernel} attention."
     )
+    if trainer.adapter.freezes:
+        console.say(
+            f"The body is frozen: training {trainer.trained:,} parameters, {trainer.trained / total:.2%} as many."
+        )
     for reason in sorted(sharding.place(mesh, job.model.abstract_params())[1]):
         console.warn(f"{reason}, so that dimension is not split")
-    if job.text.carried:
-        kind, size = job.tokenizer.kind, job.tokenizer.vocab_size
-        console.say(f"The tokenizer is the corpus's own ({kind}, {size:,} pieces), not the config's.")
-    for name, epochs in batches.epochs_per_step.items():
-        tokens = job.streams.train[name].tokens
-        console.say(f"{name}: {tokens:,} tokens, {epochs * steps:.3g} epochs in {steps:,} steps.")
+    for line in job.describe_data():
+        console.say(line)
 
 
 def first_state(job: Job, trainer: Trainer, run: runs.Run) -> tuple[int, State, dict[str, Any]]:
     """The step, state and progress to start from: the run's own, a parent's, or new ones."""
-    like = trainer.abstract_state._asdict()
+    like, frozen = trainer.abstract_state.saved, trainer.abstract_state.frozen
     if runs.saved_steps(run.checkpoints):
         step, trees, progress = checkpoint.restore(run.checkpoints, like)
         console.say(f"Resuming from step {step:,}." if step < job.steps else f"Already finished, at step {step:,}.")
-        return step, State(**trees), progress
+        frozen = frozen and checkpoint.restore(run.base, {"params": frozen}).trees["params"]
+        return step, State(**trees, frozen=frozen), progress
     if metrics.read(run.path):
         console.warn(f"{run.path} has no checkpoint, so it starts again from its first step")
     if job.trunk:
         step, trees, progress = checkpoint.restore(job.trunk.checkpoints, like, job.first_step)
-        return step, State(**trees), progress
+        return step, State(**trees, frozen={}), progress
 
     state = trainer.new_state(np.uint32(job.settings.seed))
     if job.parent:
         console.say(f"Architecture, parameters and tokenizer come from {job.settings.init}, not from the config.")
-        given, _ = job.parent.params(trainer.mesh)
-        if new := sorted(state.params.keys() - given.keys()):
+        others = [f"head_{head.name}" for head in job.parent.heads if head not in job.model.heads]
+        given = {name: part for name, part in job.parent.params(trainer.mesh)[0].items() if name not in others}
+        if new := sorted({*state.params, *state.frozen} - {*given, "lora"}):
             console.say(f"It has no {' or '.join(new)}, so those parameters start at random.")
-        state = state._replace(params={name: given.get(name, fresh) for name, fresh in state.params.items()})
+        params, frozen = (
+            {name: given.get(name, new) for name, new in part.items()} for part in (state.params, state.frozen)
+        )
+        state = State(params, state.optimizer, frozen)
     return 0, state, {}
+
+
+def keep_base(run: runs.Run, state: State) -> None:
+    """Once, so that the run needs no parent and its checkpoints hold only the adapter."""
+    if state.frozen and hosts.announce(not runs.saved_steps(run.base)):
+        with contextlib.closing(checkpoint.Saver(run.base, Checkpointing(), 0)) as saver:
+            saver.save(0, {"params": state.frozen}, {})

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from bertgpt import sharding
 from bertgpt.batch import Batch
+from bertgpt.model.adapter import Adapter, abstract_parts
 from bertgpt.model.stack import Params, unstack
 from bertgpt.model.transformer import Transformer
 from bertgpt.settings import Optim
@@ -21,7 +22,14 @@ from bertgpt.training import optimizer
 
 class State(NamedTuple):
     params: Params
+    """Those that are trained."""
     optimizer: Any
+    frozen: Params
+
+    @property
+    def saved(self) -> dict[str, Any]:
+        """What a checkpoint holds."""
+        return {"params": self.params, "optimizer": self.optimizer}
 
 
 class Result(NamedTuple):
@@ -48,11 +56,12 @@ class Trainer:
     optim: Optim
     accumulate: int
     mesh: Mesh
+    adapter: Adapter = Adapter()
 
     @functools.cached_property
     def abstract_state(self) -> State:
         """Shapes and shardings. Optimizer state that mirrors a parameter is split like it; the rest is small."""
-        params, _ = sharding.place(self.mesh, self.model.abstract_params())
+        (params, frozen), _ = sharding.place(self.mesh, abstract_parts(self.model, self.adapter))
         by_path = dict(jax.tree.leaves_with_path(params))
 
         def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -61,16 +70,25 @@ class Trainer:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=split)
 
         state = jax.eval_shape(optimizer.direction(self.optim).init, params)
-        return State(params, jax.tree.map_with_path(place, state))
+        return State(params, jax.tree.map_with_path(place, state), frozen)
+
+    @property
+    def trained(self) -> int:
+        """How many parameters."""
+        return sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state.params))
 
     def new_state(self, seed: Any) -> State:
         """Each device makes only its own part."""
+        return self._initialise(seed)
 
+    @functools.cached_property
+    def _initialise(self) -> Any:
         def initialise(seed: Array) -> State:
-            params = nn.unbox(self.model.new_params(_key(seed, 0)))
-            return State(params, optimizer.direction(self.optim).init(params))
+            boxed = self.model.new_params(_key(seed, 0))
+            params, frozen = nn.unbox(self.adapter.split(self.model.arch, boxed, _key(seed, 2)))
+            return State(params, optimizer.direction(self.optim).init(params), frozen)
 
-        return jax.jit(initialise, out_shardings=sharding.of(self.abstract_state))(seed)
+        return jax.jit(initialise, out_shardings=sharding.of(self.abstract_state))
 
     @functools.cached_property
     def step(self) -> Any:
@@ -98,18 +116,20 @@ class Trainer:
         with sharding.using(self.mesh):
             rows = jnp.arange(len(batch.last.ids))
             keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(_key(seed, 1), step), rows)
-            grads, losses = self.gradients(state.params, batch, keys_B)
+            grads, losses = self.gradients(state.params, batch, keys_B, state.frozen)
             with jax.named_scope("optimizer"):
-                params, moments, grad_norm = optimizer.update(self.optim, *state, grads, lr)
-            return State(params, moments), Result(losses, _weights(batch), grad_norm)
+                params, moments, grad_norm = optimizer.update(self.optim, state.params, state.optimizer, grads, lr)
+            return State(params, moments, state.frozen), Result(losses, _weights(batch), grad_norm)
 
-    def gradients(self, params: Params, batch: Batch, keys_B: Array) -> tuple[Params, dict[str, Array]]:
+    def gradients(
+        self, params: Params, batch: Batch, keys_B: Array, frozen: Params | None = None
+    ) -> tuple[Params, dict[str, Array]]:
         """Of the whole batch's loss. Each micro-batch is divided by the whole batch's weights, so they just add."""
         totals = {name: jnp.where(weight > 0, weight, 1) for name, weight in _weights(batch).items()}
 
         @functools.partial(jax.grad, has_aux=True)
         def gradient(params: Params, batch: Batch, keys_B: Array) -> tuple[Array, dict[str, Array]]:
-            losses = self.losses(self.task, params, batch, keys_B)
+            losses = self.losses(self.task, self.adapter.merge(params, frozen or {}), batch, keys_B)
             return sum((loss / totals[name] for name, loss in losses.items()), jnp.zeros(())), losses
 
         if self.accumulate == 1:

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from helpers import make_job, stories
 
-from bertgpt.training import batches
+from bertgpt.supply import text as batches
 
 
 def masked(job, rows=400, step=0):

@@ -1,4 +1,4 @@
-"""A run's training and validation batches, each a pure function of its arguments."""
+"""Training and validation batches from streams of tokens."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
@@ -54,13 +54,17 @@ class TrainBatches(_Windowed):
     ) -> None:
         super().__init__(list(streams.values()), task, layout)
         shares = np.array(settings.data.weights or [stream.tokens for stream in streams.values()], float)
-        seed = settings.seed if settings.data.seed is None else settings.data.seed
+        seed = settings.data_seed
         self.order = Order(self.counts, list(shares / self.sizes), settings.batch_size, seed, origin)
         if self.order.block > 1:
             self.reader.spans = [self.order.block * size for size in self.sizes]
         rows_per_step = settings.batch_size * self.order.quotas / self.order.quotas.sum()
         self.tokens_per_step = float(rows_per_step @ self.sizes)
         self.epochs_per_step = dict(zip(streams, rows_per_step / self.counts, strict=True))
+
+    @property
+    def steps_per_epoch(self) -> float:
+        return sum(stream.tokens for stream in self.reader.streams) / self.tokens_per_step
 
     def at(self, step: int, rows: np.ndarray | None = None) -> Rows:
         """The batch that the model at `step` trains on, or some of its rows."""

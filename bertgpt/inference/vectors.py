@@ -25,8 +25,12 @@ def embed(model: Transformer, params: Params, rows: Sequence[list[int]], how: st
     return vectors
 
 
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+
+
 def nearest(queries: np.ndarray, documents: np.ndarray, top: int) -> list[list[tuple[int, float]]]:
     """For each query, the (index, cosine) of the nearest documents. Ties go to the earlier one."""
-    queries, documents = (x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-12) for x in (queries, documents))
+    queries, documents = unit(queries), unit(documents)
     cosines = (documents @ query for query in queries)
     return [[(int(index), float(row[index])) for index in np.argsort(-row, kind="stable")[:top]] for row in cosines]

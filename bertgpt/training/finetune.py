@@ -1,0 +1,96 @@
+"""Fills in the `finetune` recipe for one model, trains, and scores the best checkpoint."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from bertgpt import config, evaluate, formats, runs, schema, sharding
+from bertgpt.data.sources import Source
+from bertgpt.evaluate import corpus
+from bertgpt.model import cost
+from bertgpt.model.adapter import Adapter
+from bertgpt.model.arch import Filled
+from bertgpt.pretrained import Model
+from bertgpt.scores import Scores
+from bertgpt.supply import examples
+from bertgpt.training import loop, record
+from bertgpt.training.job import Job
+from bertgpt.training.tuning import Tuning
+
+
+class Outcome(NamedTuple):
+    scores: Scores
+    facts: dict[str, Any]
+
+
+def learning_rate(arch: Filled, adapter: Adapter) -> float:
+    """In inverse proportion to the width: 5e-5 for BERT-base, and 3e-4 at a width of 128."""
+    if adapter.frozen and not adapter.rank:
+        return 3e-3
+    rate = 0.04 / arch.width * (4 if arch.positions == "buckets" else 1)  # T5's weights are far larger than others'.
+    return float(f"{min(rate * (8 if adapter.rank else 1), 3e-3):.2g}")
+
+
+def recipe(model: str, task: str, overrides: schema.Flat, run: runs.Run) -> record.Recipe:
+    """A resume takes the values that the run began with, and so does not need the model."""
+    found = record.recipe(f"finetune:{task}", run)
+    if run.exists():
+        return found
+    arch, values, devices = formats.find_model(model).arch, found.values, jax.device_count()
+    fitted = {
+        "optim.lr": learning_rate(arch, schema.build(Adapter, overrides, "adapter.")),
+        "seq_len": min(values["seq_len"], arch.context),
+        "batch_size": -(-values["batch_size"] // devices) * devices,
+    }
+    return found._replace(values=values | fitted)
+
+
+def finetune(
+    model: str,
+    task: str,
+    overrides: schema.Flat,
+    run: runs.Run,
+    test: Sequence[str] = (),
+    allow_code_change: bool = False,
+) -> Outcome:
+    """`overrides` name the data. The scores are on `test`, or else on the validation data."""
+    filled, seen = recipe(model, task, overrides, run), dict[str, Any]()
+
+    def read_test(job: Job) -> None:  # Now, so that a fault in it does not wait for the end of training.
+        seen.update(job=job, data=_final_data(job, test))
+
+    resolved = config.resolve(config.override(filled.values, {"init": model, **overrides}))
+    best = loop.run_job(resolved, run, filled, allow_code_change, read_test)
+    best, job = dataclasses.replace(best, params=sharding.local(best.params)), seen["job"]
+    facts = {
+        "train_examples": len(job.train)
+        if isinstance(job, Tuning)
+        else sum(s.documents for s in job.streams.train.values()),
+        "scored_on": "test" if test else "valid",
+        "step": best.step,
+        "parameters": sum(cost.parameters(best.module).values()),
+        "trained_parameters": run.record()["trained_parameters"],
+        **({"layer_weights": best.layer_weights} if best.layer_weights else {}),
+    }
+    return Outcome(_score(job, best, seen["data"]), facts)
+
+
+def _final_data(job: Job, test: Sequence[str]) -> Iterable[Any]:
+    data = job.settings.data
+    if isinstance(job, Tuning):
+        return job.task.aligned(job.task.read(examples.wanted(test, data)), job.form) if test else job.valid
+    if test or data.valid:
+        sources = [Source(name, data.text, data.encoding, 0, data.tfds_dir, trim=False) for name in test or data.valid]
+        return [text for source in sources for text in source.documents()]
+    sources = [Source(name, data.text, data.encoding, data.held_out, data.tfds_dir) for name in data.train]
+    return (text for source in sources for side, text in source.split() if side == "valid")
+
+
+def _score(job: Job, model: Model, data: Iterable[Any]) -> Scores:
+    if isinstance(job, Tuning):
+        return job.task.score(model.subject, list(data))
+    settings, task = job.settings, "masked" if model.arch.encoder_layers else "causal"
+    options = evaluate.Options(task, settings.data.train, window=settings.seq_len, max_tokens=settings.eval.tokens)
+    return corpus.score(model, data, options)
