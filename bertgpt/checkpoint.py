@@ -147,7 +147,7 @@ class Saver:
             kept = self._directory / str(step) / "KEPT"  # It outlasts a resume with another `keep_every`.
             if kept.exists():
                 continue
-            if every and step % every == 0:
+            if (every and step % every == 0) or step in self._settings.keep_steps:
                 storage.write_whole(kept, b"")
             elif step not in (best, *found[-self._settings.keep :]):
                 self._retire(step)

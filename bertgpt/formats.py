@@ -15,8 +15,8 @@ from bertgpt.errors import UserError, require
 from bertgpt.framing import Framing, Generation
 from bertgpt.hf import exporting, importing, vocabulary
 from bertgpt.hf.files import Files
-from bertgpt.model.adapter import Adapter, abstract_parts
-from bertgpt.model.arch import Filled, Head
+from bertgpt.model import adapting
+from bertgpt.model.arch import Adapter, Filled, Head
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
 from bertgpt.settings import MeshShape
@@ -52,11 +52,11 @@ def _restore(run: runs.Run, step: int | None, like: Params) -> tuple[Params, int
     """An adapter is merged into its base."""
     adapter, frozen = schema.build(Adapter, run.config(), "adapter."), {}
     if adapter.freezes:
-        boxed = abstract_parts(Transformer(*shape(run.record())[:2]), adapter)
+        boxed = adapting.abstract_parts(Transformer(*shape(run.record())[:2]), adapter)
         like, base = sharding.place(like["embedding"].sharding.mesh, boxed)[0]
         frozen = checkpoint.restore(run.base, {"params": base}).trees["params"]
     restored = checkpoint.restore(run.checkpoints, {"params": like}, step)
-    return adapter.merge(restored.trees["params"], frozen), restored.step
+    return adapting.merge(adapter, restored.trees["params"], frozen), restored.step
 
 
 def find_tokenizer(name: str) -> tokenizers.Tokenizer:

@@ -104,3 +104,15 @@ def find(name: str | os.PathLike[str]) -> tuple[Run, int | None]:
         return run, best
     require(which == "last" or which.isdecimal(), f"{name}@{which}: after @ comes a step, 'last' or 'best'")
     return run, None if which == "last" else int(which)
+
+
+def logs(folder: Path) -> list[storage.File]:
+    """In a bucket, what shows the progress of a run or of a sweep: its metrics, and its checkpoints' marks."""
+    return [file for file in storage.objects(folder) if file.path.name in ("metrics.jsonl", COMMITTED)]
+
+
+def saves(folder: Path) -> list[str]:
+    """In a bucket, the checkpoints of a run or of all a sweep's runs."""
+    return [
+        str(file.path) for file in logs(folder) if file.path.name == COMMITTED and file.path.parent.name.isdecimal()
+    ]

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from bertgpt.errors import require
-from bertgpt.model.adapter import Adapter
-from bertgpt.model.arch import Arch
+from bertgpt.model.arch import Adapter, Arch
 
 
 def at_least(least: float, section: object, prefix: str, names: str) -> None:
@@ -115,6 +114,7 @@ class Checkpointing:
     minutes: float = 20  # Also save when this long has passed since the last; 0 never does.
     keep: int = 2  # The newest.
     keep_every: int = 0  # Multiples of this step are saved and kept for good; 0 keeps none.
+    keep_steps: tuple[int, ...] = ()  # And these.
 
     def __post_init__(self) -> None:
         at_least(1, self, "checkpoint.", "every keep")

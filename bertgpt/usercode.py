@@ -25,7 +25,7 @@ def load_object(path: Path, name: str) -> Any:
     if key not in sys.modules:
         module = sys.modules[key] = types.ModuleType(key)  # Dataclasses look their module up there.
         module.__file__ = str(path)
-        if path.parent != built_in("configs") and str(path.parent) not in sys.path:
+        if path.parent not in map(built_in, ("configs", "experiments")) and str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # So that it can import the files beside it.
         try:
             exec(compile(source, path, "exec", dont_inherit=True), vars(module))

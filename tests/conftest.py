@@ -114,3 +114,8 @@ class Cli:
 @pytest.fixture
 def cli(capsys):
     return Cli(capsys)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and not os.environ.get("BERTGPT_TEST_HUB"):
+        pytest.skip("BERTGPT_TEST_HUB is not set")

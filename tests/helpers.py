@@ -1,6 +1,7 @@
 """Small text, small configs and ways to run the command line."""
 
 import hashlib
+import json
 import os
 import random
 import socket
@@ -146,3 +147,16 @@ def batch_of(model, inputs):
     if "decoder_input_ids" in inputs:
         tokens.append(padded(inputs["decoder_input_ids"], np.ones(inputs["decoder_input_ids"].shape)))
     return Batch(**dict(zip(model.arch.stacks, tokens, strict=True)))
+
+
+def labelled(count, seed=0):
+    """Short stories, each with the animal that it begins with, and where."""
+    draw = random.Random(seed)
+    for story in stories(count, seed):
+        text = " ".join(story.replace(",", "").split()[: 5 * draw.randint(1, 2)])
+        yield {"text": text, "animal": text.split()[1], "sound": text.split()[2], "name": text.split()[4][:-1]}
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

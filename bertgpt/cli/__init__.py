@@ -32,6 +32,9 @@ COMMANDS: tuple[str, ...] = (
     "embed",
     "search",
     "export",
+    "sweep",
+    "report",
+    "scaling",
     "plan",
     "launch",
 )
@@ -46,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the terminal cannot show.
-    resumable = argv[:1] in (["train"], ["finetune"], ["demo"], ["prepare"], ["launch"])
+    resumable = argv[:1] in (["train"], ["finetune"], ["sweep"], ["demo"], ["prepare"], ["launch"])
     try:
         with _interruptible():
             _dispatch(argv)
@@ -109,13 +112,13 @@ def _dispatch(argv: list[str]) -> None:
 
 
 def _split_overrides(argv: list[str]) -> tuple[dict[str, str], list[str]]:
-    """Takes out each `--config.KEY=VALUE` and `--config.KEY VALUE`."""
+    """Takes out each `--config.KEY=VALUE` and `--config.KEY VALUE`; and a sweep's `--then.KEY`, as `then.KEY`."""
     overrides, rest, words = {}, [], iter(argv)
     for word in words:
-        if not word.startswith("--config."):
+        if not word.startswith(("--config.", "--then.")):
             rest.append(word)
             continue
-        key, equals, value = word.removeprefix("--config.").partition("=")
+        key, equals, value = word.removeprefix("--").removeprefix("config.").partition("=")
         overrides[key] = value if equals else next(words, "--")
         require(equals or not overrides[key].startswith("--"), f"{word} needs a value, as in {word}=VALUE")
     return overrides, rest

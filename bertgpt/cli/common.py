@@ -34,8 +34,8 @@ def add_config(parser: ArgumentParser, required: bool = True) -> None:
     add_json(parser)
 
 
-def add_workdir(parser: ArgumentParser) -> None:
-    parser.add_argument("--workdir", required=True, metavar="DIR", help="the run directory")
+def add_workdir(parser: ArgumentParser, required: bool = True) -> None:
+    parser.add_argument("--workdir", required=required, metavar="DIR", help="where the results go")
     parser.add_argument("--allow-code-change", action="store_true", help="resume although your .py files changed")
     others = parser.add_argument_group("several processes", "On Cloud TPU, GKE and Slurm they need none of these.")
     others.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")

@@ -15,23 +15,24 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 from bertgpt import console, storage
-from bertgpt.cli import common, plan
+from bertgpt.cli import common, plan, sweep
 from bertgpt.errors import require
 
 if TYPE_CHECKING:
+    from bertgpt.cloud.cargo import Cargo
     from bertgpt.cloud.places import Place
-    from bertgpt.training.job import Job
-    from bertgpt.training.record import Recipe
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=("status", "logs", "stop"), help="for a launch under way")
     parser.add_argument("launched", nargs="?", metavar="WORKDIR")
     common.add_config(parser, required=False)
+    parser.add_argument("--experiment", metavar="NAME", help="run this sweep; give each TPU its own --shard")
+    sweep.add_seeds(parser)
     plan.add_tpu(parser, required=False)
     parser.add_argument("--zone")
     parser.add_argument("--project")
-    parser.add_argument("--workdir", metavar="gs://...", help="the run directory")
+    parser.add_argument("--workdir", metavar="gs://...", help="the run's or the sweep's directory")
     parser.add_argument("--via", choices=("queued", "gke"), default="queued", help="gke uses kubectl's current context")
     parser.add_argument("--spot", action="store_true", help="cheaper, and may be preempted")
     parser.add_argument("--max-restarts", type=int, default=5, metavar="N", help="in a row (default: 5)")
@@ -46,95 +47,64 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     if args.action:
         return _manage(args)
-    missing = [f"--{name}" for name in ("config", "on", "zone", "project", "workdir") if not getattr(args, name)]
+    missing = [f"--{name}" for name in ("on", "zone", "project", "workdir") if not getattr(args, name)]
+    missing = ["--config or --experiment"] * (not args.config and not args.experiment) + missing
     require(not missing, f"launch needs {', '.join(missing)} (see bertgpt launch --help)")
+    require(not (args.config and args.experiment), "give --config or --experiment, not both")
+    require(args.experiment or not (args.seeds or args.shard), "--seeds and --shard go with --experiment")
     require(
         storage.is_remote(args.workdir),
         f"--workdir must be in a bucket (gs://...) to outlast the TPU, not {args.workdir}",
     )
     require(not (args.tpu and args.via == "gke"), "--tpu names a TPU VM, so it cannot go with --via gke")
     plan.leave_tpus_alone()
-    from bertgpt import config, runs
-    from bertgpt.cloud import bundle, launch, places, reach
-    from bertgpt.training import record, start
+    from bertgpt.cloud import cargo, launch, places
 
-    workdir = runs.Run(storage.to_path(args.workdir))
+    workdir, shard = storage.to_path(args.workdir), sweep.shard(args)
     given = ("on", "zone", "project", "slices", "spot", "max_restarts", "service_account", "tpu", "image")
     options = {name: getattr(args, name) for name in given if getattr(args, name) is not None}
     stamp = time.strftime("%Y%m%d-%H%M%S-", time.gmtime()) + uuid.uuid4().hex[:8]
-    place = places.PLACES["existing" if args.tpu else args.via](str(workdir.path), stamp, **options)
+    place = places.PLACES["existing" if args.tpu else args.via](str(launch.home(workdir, shard)), stamp, **options)
     commands = [place.start(), place.describe(), *filter(None, [place.remove()])]
-
-    existing = None if args.dry_run or not workdir.exists() else workdir
-    recipe = record.recipe(args.config, existing)
-    job = start.make_job(config.resolve(config.override(recipe.values, args.overrides)), existing)
-    reach.check(job.settings, workdir.path)
-    files = bundle.collect(args.config, args.overrides, job.config.flat, workdir.path, args.allow_code_change)
+    request = cargo.Request(
+        args.config or args.experiment, args.overrides, workdir, args.allow_code_change, args.dry_run
+    )
+    load = cargo.of_sweep(request, args.seeds, shard) if args.experiment else cargo.of_run(request)
 
     if args.dry_run:
-        _check(job, place, args)
-        shown = place.files() | {name: text.decode(errors="replace") for name, text in files.items() if _is_shown(name)}
+        _check(load, place, args)
+        shown = {name: text.decode(errors="replace") for name, text in load.files.items() if _is_shown(name)}
+        shown = place.files() | shown
         lines = [f"# Uploads the files below, with bertgpt's source, to {place.state}/"]
         lines += [line for name, text in shown.items() for line in (f"\n# {name}", text.rstrip())]
         lines += ["\n# Starts it, looks at it, and removes it with:", *map(shlex.join, commands)]
         return common.emit(args, {"commands": commands, "files": shown}, lines)
-    if earlier := launch.under_way(place, files):
+    if earlier := launch.under_way(place, load.files):
         place = earlier
-    elif existing and _is_finished(job, recipe, args):
-        return common.emit(args, {"job": "finished"}, [f"{workdir.path}: already finished, at step {job.steps:,}"])
+    elif load.is_finished():
+        return common.emit(args, {"job": "finished"}, [f"{workdir}: already finished"])
     else:
-        workdir.check_usable()
-        _check(job, place, args)
-        place = launch.start(place, files)
+        _check(load, place, args)
+        place = launch.start(place, load.files)
     if isinstance(place, places.Queued):
         console.say("Watching, to replace the TPU if it is preempted. Ctrl-C leaves the job running.")
         launch.watch(place)
     _show_status(args, place)
 
 
-def _is_finished(job: "Job", recipe: "Recipe", args: Namespace) -> bool:
-    """It also refuses what the run in the workdir cannot resume under."""
-    from bertgpt import runs
-    from bertgpt.training import record
-
-    assert job.existing
-    record.check_code(job, record.user_files(job, recipe), args.allow_code_change)
-    record.check_keys(job)
-    record.check_length(job)
-    if job.text.is_prepared:  # Raw text would have to be tokenized here.
-        record.check_text(job)
-    return job.steps in runs.saved_steps(job.existing.checkpoints)
-
-
 def _is_shown(name: str) -> bool:
     return not name.startswith("bertgpt/") and name != "commit"
 
 
-def _check(job: "Job", place: "Place", args: Namespace) -> None:
-    """All that can be refused before a TPU is paid for."""
-    from bertgpt import config, sharding
-    from bertgpt.cloud import plan as planning
-    from bertgpt.training import start
-    from bertgpt.training.job import Job
+def _check(load: "Cargo", place: "Place", args: Namespace) -> None:
+    from bertgpt.cloud import cargo
+    from bertgpt.cloud.plan import report
 
-    settings = job.settings
-    require(
-        settings.data.train, "data.train is not set: name your corpus, as in --config.data.train=gs://bucket/corpus"
-    )
-    tpu = place.hardware
-    mesh = sharding.mesh_sizes(settings.mesh, tpu.slices * tpu.chips * tpu.chip.devices, tpu.slices)
-    start.check_batch(settings, mesh["data"] * mesh["fsdp"])
-    if not args.dry_run:
-        job.check_data()
-    elif settings.init or settings.branch:
-        return console.say("Not planned: a dry run does not read the model that init or branch names.")
-    else:
-        job = Job(config.resolve(job.config.flat | {"tokenizer.path": None})).without_bucket()
-    assert job.model  # Making it checks the model against the task.
-    if not args.no_plan:
-        found = planning.make(job, place.hardware)
-        console.say("\n".join(plan.lines(planning.report(found, plan.UTILISATION))))
-        require(found.fits, f"it does not fit on {place.hardware}: `bertgpt plan --fit` looks for settings that do")
+    for name, job in load.jobs.items():
+        if found := cargo.check(job, place.hardware, args.dry_run, not args.no_plan):
+            console.say("\n".join([*[f"{name}:"] * bool(name), *plan.lines(report(found, plan.UTILISATION))]))
+            advice = "`bertgpt plan --fit` looks for settings that do"
+            require(found.fits, f"{name or 'it'} does not fit on {place.hardware}: {advice}")
 
 
 def _manage(args: Namespace) -> None:
@@ -142,7 +112,7 @@ def _manage(args: Namespace) -> None:
     require(name and storage.is_remote(name), f"name the launch's workdir: bertgpt launch {args.action} gs://...")
     from bertgpt.cloud import launch
 
-    place = launch.find(storage.to_path(name))
+    place = launch.find(launch.home(storage.to_path(name), sweep.shard(args)))
     if args.action == "logs":
         found = [{"host": host, "text": text} for host, text in launch.logs(place)]
         lines = [f"==> {log['host']}\n{log['text']}" for log in found]

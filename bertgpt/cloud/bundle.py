@@ -31,14 +31,29 @@ def collect(
         f"{name} is a run on this machine: name its recipe or config file, or copy it to the bucket",
     )
     config_file, task_file = config.user_file(name), tasks.file_of(flat["task.name"])
-    own, imported = _with_imports(path for path in (config_file, task_file) if path and not storage.is_remote(path))
-    root = Path(os.path.commonpath([Path.cwd(), *own]))
-    if config_file in own:
+    if config_file and not storage.is_remote(config_file):
         name = os.path.relpath(source) + f":{size}" * bool(size)
-    if task_file in own and "task.name" in overrides:
-        overrides = overrides | {"task.name": os.path.relpath(flat["task.name"])}
+    return _ship(["train", f"--config={name}"], overrides, [config_file, task_file], workdir, allow_code_change)
 
-    flags = [f"--config.{key}={value}" for key, value in overrides.items()]
+
+def collect_sweep(
+    name: str, flags: list[str], overrides: dict[str, str], files: list[Path], workdir: Path, allow_code_change: bool
+) -> dict[str, bytes]:
+    """The files for `sweep name`. `files` are the user's that it runs."""
+    stem, colon, size = name.partition(".py:")
+    if stem.endswith(".py") or colon:
+        name = os.path.relpath(storage.to_path(stem + ".py" * bool(colon))) + f":{size}" * bool(colon)
+    return _ship(["sweep", *flags, name], overrides, files, workdir, allow_code_change)
+
+
+def _ship(
+    command: list[str], overrides: dict[str, str], files: Iterable[Path | None], workdir: Path, allow_code_change: bool
+) -> dict[str, bytes]:
+    own, imported = _with_imports(path for path in files if path and not storage.is_remote(path))
+    root = Path(os.path.commonpath([Path.cwd(), *own]))
+    if tasks.file_of(overrides.get("task.name", "")) in own:
+        overrides = overrides | {"task.name": os.path.relpath(storage.to_path(overrides["task.name"]))}
+    flags = [f"--{'' if key.startswith('then.') else 'config.'}{key}={value}" for key, value in overrides.items()]
     job = {
         "folder": str(WORK / Path.cwd().relative_to(root)),
         "workdir": str(workdir),
@@ -46,8 +61,10 @@ def collect(
     }
     commit, diff = usercode.git_state(own[0].parent if own else Path.cwd())
     return {
-        "job.json": json.dumps({**job, "arguments": ["train", f"--config={name}", *flags]}, indent=2).encode(),
-        "requirements.txt": "".join(f"{line}\n" for line in _requirements(imported)).encode(),
+        "job.json": json.dumps({**job, "arguments": [*command, *flags]}, indent=2).encode(),
+        "requirements.txt": "".join(
+            f"{line}\n" for line in _requirements(imported, "tfds" in " ".join(flags))
+        ).encode(),
         "constraints.txt": "".join(f"{name}=={version}\n" for name, version in _installed().items()).encode(),
         "commit": (commit or "").encode(),
         "uncommitted.diff": diff,
@@ -105,8 +122,9 @@ def _installed() -> dict[str, str]:
     return {name: version.partition("+")[0] for name, version in sorted(found.items()) if name != "bertgpt"}
 
 
-def _requirements(imported: set[str]) -> list[str]:
+def _requirements(imported: set[str], reads_tfds: bool) -> list[str]:
     """What to install. `constraints.txt` pins these and all that they need."""
-    ours = [line for line in importlib.metadata.requires("bertgpt") or [] if "extra ==" not in line]
+    listed = [line.partition(";") for line in importlib.metadata.requires("bertgpt") or []]
+    ours = [name for name, _, extra in listed if not extra or (reads_tfds and "tfds" in extra)]
     providers = importlib.metadata.packages_distributions() if imported else {}
     return ["jax[tpu]", *ours, *sorted({name for module in imported for name in providers.get(module, [])})]

@@ -103,7 +103,7 @@ def supervise(code: Path, state: Path, restarts: int, pause: float) -> int:
         "BERTGPT_LAUNCHED_FROM": str(code),
     }
     told: list[bool] = []
-    fruitless, saved = 0, _quietly(lambda: runs.saved_steps(run.checkpoints))
+    fruitless, saved = 0, _quietly(lambda: runs.saves(run.path))
 
     def stopped() -> bool:
         return bool(_quietly(lambda: storage.exists(state / "stop")))
@@ -117,7 +117,7 @@ def supervise(code: Path, state: Path, restarts: int, pause: float) -> int:
                 break
             if restarts < 0:  # The JobSet restarts it.
                 return 75 if status == 75 else 1
-            before, saved = saved, _quietly(lambda: runs.saved_steps(run.checkpoints)) or saved
+            before, saved = saved, _quietly(lambda: runs.saves(run.path)) or saved
             fruitless = 1 if saved != before else fruitless + 1
             if fruitless > restarts:
                 return 1
@@ -136,7 +136,7 @@ def _attend(
         time.sleep(0.2)
         if time.monotonic() - looked > pause:
             looked = time.monotonic()
-            now = _quietly(lambda: (storage.describe(run.path / "metrics.jsonl"), storage.names(run.checkpoints)))
+            now = _quietly(lambda: runs.logs(run.path))
             seen, changed = (seen, changed) if now in (None, seen) else (now, looked)
             if stopped():
                 told.append(True)

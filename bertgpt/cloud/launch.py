@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,11 @@ FORMAT = 1
 SILENT_LOOKS = 60  # 20 minutes. A running host sends its log every minute.
 STOP_SECONDS = 300  # How long `stop` waits for the run to save.
 _ENDINGS = {0: "finished", 2: "refused its input", host.STOPPED: "stopped"}
+
+
+def home(workdir: Path, shard: tuple[int, int]) -> Path:
+    """Where a launch is recorded. Each shard of a sweep is a launch of its own."""
+    return workdir / ".shard-{}-of-{}".format(*shard) if shard[1] > 1 else workdir
 
 
 def _record(workdir: Path) -> Path:
@@ -87,7 +93,7 @@ def start(place: Place, files: dict[str, bytes]) -> Place:
 @dataclasses.dataclass
 class _Watcher:
     place: Queued
-    saved: list[int] | None = None
+    saved: list[str] | None = None
     losses: int = 0  # TPUs lost in a row with no new checkpoint.
     replacing: bool = False
     refusals: int = 0
@@ -121,8 +127,8 @@ class _Watcher:
             self.shown = now
         return None
 
-    def _checkpoints(self) -> list[int]:
-        return runs.saved_steps(runs.Run(storage.to_path(self.place.workdir)).checkpoints)
+    def _checkpoints(self) -> list[str]:
+        return runs.saves(storage.to_path(re.sub(r"/\.shard-\d+-of-\d+$", "", self.place.workdir)))
 
     def _replace(self) -> str | None:
         place = self.place

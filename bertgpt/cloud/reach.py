@@ -5,19 +5,27 @@ from pathlib import Path
 
 from bertgpt import storage
 from bertgpt.data.sources import BUILTIN
-from bertgpt.errors import UserError
+from bertgpt.errors import UserError, require
 from bertgpt.settings import Settings, TokenizerSettings
+from bertgpt.training.job import Job
+from bertgpt.training.tuning import Tuning
 
 
 def is_local(name: str) -> bool:
     return not (name == BUILTIN or name.startswith(("gs://", "hf:", "tfds:")))
 
 
-def check(settings: Settings, workdir: Path) -> None:
+def check(job: Job, workdir: Path) -> None:
     """Refuses what is only on this machine, with the commands that put it in the bucket."""
+    settings = job.settings
     bucket, data = "/".join(str(workdir).split("/")[:3]), settings.data
     sources = {"data.train": data.train, "data.valid": data.valid}
     for key, names in sources.items():
+        if isinstance(job, Tuning):  # Labelled files are read as they are.
+            places = [data.tfds_dir or "~/tensorflow_datasets" if name.startswith("tfds:") else name for name in names]
+            local = next(filter(is_local, places), None)
+            require(not local, f"{key}: {local} is only on this machine; copy it to {bucket}, and name it there")
+            continue
         if any(name.startswith("tfds:") for name in names):
             raise UserError(
                 f"{key} names a TFDS set, which is too slow to tokenize on a TPU: {_mend(settings, bucket)}"

@@ -107,8 +107,9 @@ def table(found: Split, name: str, known: Collection[str]) -> tuple[list[str] | 
     return header, [Record(line, (cells + [""] * width)[:width]) for line, cells in body]
 
 
-def _below(records: list[Record], row: int, column: int) -> list[str]:
-    cells = (record.cells for record in records[row + 1 : row + 2000] if record.cells != records[row].cells)
+def _elsewhere(records: list[Record], row: int, column: int) -> list[str]:
+    """A column's cells in the other records."""
+    cells = (record.cells for record in records[:2000] if record.cells != records[row].cells)
     return [others[column].strip() for others in cells if column < len(others) and others[column].strip()]
 
 
@@ -118,8 +119,10 @@ def _names_a_column(records: list[Record], row: int, wanted: set[str]) -> bool:
     following = max((len(record.cells) for record in records[row + 1 : row + 3]), default=0)
     if sum(map(bool, cells)) < min(2, following) or any(len(cell.split()) > 6 for cell in cells):
         return False
-    named = [n for n, cell in enumerate(cells) if plain_name(cell) in wanted and cell not in _below(records, row, n)]
-    return len(named) > 1 or (bool(named) and not any(map(is_number, cells)))
+    named = [
+        n for n, cell in enumerate(cells) if plain_name(cell) in wanted and cell not in _elsewhere(records, row, n)
+    ]
+    return len(named) > 1 or (bool(named) and not any(is_number(cell) or len(cell.split()) > 2 for cell in cells))
 
 
 def _stands_out(records: list[Record]) -> bool:
@@ -127,10 +130,10 @@ def _stands_out(records: list[Record]) -> bool:
     if len(records) < 3 or any(is_number(cell) or len(cell.split()) > 4 for cell in records[0].cells):
         return False
     for column, cell in enumerate(records[0].cells):
-        below = _below(records, 0, column)
+        below = _elsewhere(records, 0, column)
         if cell.strip() in below:
             return False
-    columns = [below for column in range(len(records[0].cells)) if (below := _below(records, 0, column))]
+    columns = [below for column in range(len(records[0].cells)) if (below := _elsewhere(records, 0, column))]
     one_word_each = all(len(cell.split()) <= 1 for cell in records[0].cells)
     return any(
         all(map(is_number, below))

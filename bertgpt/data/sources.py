@@ -16,6 +16,7 @@ from typing import NamedTuple
 from bertgpt import console, storage
 from bertgpt.data import builtin, corpus, holding, readers, tfds
 from bertgpt.errors import UserError, require
+from bertgpt.settings import Data
 from bertgpt.storage import File
 
 BUILTIN = "builtin"
@@ -96,6 +97,15 @@ class Source:
 
 def training_text(sources: Sequence[Source]) -> Iterator[str]:
     return (text for source in sources for side, text in source.split() if side == "train")
+
+
+def held_out_text(data: Data) -> Iterator[str]:
+    """A run's validation documents."""
+    sources = [
+        Source(name, data.text, data.encoding, 0 if data.valid else data.held_out, data.tfds_dir, not data.valid)
+        for name in data.valid or data.train
+    ]
+    return (text for source in sources for side, text in source.split() if data.valid or side == "valid")
 
 
 @functools.cache

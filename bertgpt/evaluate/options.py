@@ -1,7 +1,6 @@
 """What to evaluate, and how. The fields are the flags of `eval`."""
 
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bertgpt.data.columns import Wanted
@@ -30,7 +29,7 @@ TASKS = {
 @dataclass(frozen=True)
 class Options:
     task: str
-    data: Sequence[str]
+    data: tuple[str, ...]
     text: str | None = None
     label: str | None = None
     encoding: str | None = None
@@ -41,7 +40,7 @@ class Options:
     label_words: str | None = None
     choices: str | None = None
     shots: int = 0
-    shots_from: Sequence[str] = ()
+    shots_from: tuple[str, ...] = ()
     window: int | None = None
     stride: int | None = None
     max_tokens: int | None = None

@@ -99,7 +99,7 @@ def _check_heads(kind: Architecture, stored: Stored) -> None:
     for head in stored.heads:
         if head.name in HEAD_CLASSES:
             spec = _spec(kind, stored.arch, head)
-            fits = spec and (head.through, head.bias) == (spec.through, spec.bias)
+            fits = spec and (head.through, head.bias or bool(head.shift)) == (spec.through, spec.bias)
             require(fits, f"{kind.stem} has no class for this model's {head.name} head: use --format bertgpt")
     lone_encoder = kind.stem == "Bart" and not stored.arch.decoder_layers
     require(not lone_encoder, "Bart has no class for its encoder alone: use --format bertgpt")
@@ -115,7 +115,7 @@ def with_head(stored: Stored, head: Head) -> Transformer:
         return Transformer(arch, (dataclasses.replace(head, pooling=usual),))  # type: ignore[arg-type]
     pooling = usual if spec.through == "transform" else spec.pooling  # ModernBERT's class can take the mean.
     head = dataclasses.replace(head, pooling=pooling, through=spec.through, bias=spec.bias)  # type: ignore[arg-type]
-    if not spec.bias:
+    if not spec.bias and abs(head.shift) < 3 * head.scale:  # With more, learning well comes before exporting.
         head = dataclasses.replace(head, scale=math.hypot(head.scale, head.shift), shift=0.0)
     return Transformer(dataclasses.replace(arch, pooler=spec.pooler), (head,))  # type: ignore[arg-type]
 

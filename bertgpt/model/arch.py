@@ -1,4 +1,4 @@
-"""What a model is (`Arch`, `Head`) and how it is computed (`Compute`)."""
+"""What a model is (`Arch`, `Head`), what of it is trained (`Adapter`) and how it is computed (`Compute`)."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -142,6 +142,23 @@ class Head:
 
 
 NEXT_SENTENCE = Head("next_sentence", 2, through="pooler")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """These are the `adapter.*` config keys. The defaults train everything."""
+
+    rank: int = 0  # Above 0, the body is frozen, and each matrix in its layers gains a product of this rank.
+    alpha: float = 16.0  # That product is multiplied by alpha / rank.
+    frozen: bool = False  # Freeze the body even with no rank, so that only the heads learn.
+
+    def __post_init__(self) -> None:
+        require(self.rank >= 0, f"adapter.rank (--lora) must not be negative, and is {self.rank}")
+        require(self.alpha > 0, f"adapter.alpha must be positive, not {self.alpha}")
+
+    @property
+    def freezes(self) -> bool:
+        return self.frozen or self.rank > 0
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,17 @@
 """Fills in the `finetune` recipe for one model, trains, and scores the best checkpoint."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from bertgpt import config, evaluate, formats, runs, schema, sharding
-from bertgpt.data.sources import Source
+from bertgpt.data.sources import held_out_text
 from bertgpt.evaluate import corpus
 from bertgpt.model import cost
-from bertgpt.model.adapter import Adapter
-from bertgpt.model.arch import Filled
+from bertgpt.model.arch import Adapter, Filled
 from bertgpt.pretrained import Model
 from bertgpt.scores import Scores
 from bertgpt.supply import examples
@@ -54,8 +54,9 @@ def finetune(
     run: runs.Run,
     test: Sequence[str] = (),
     allow_code_change: bool = False,
+    limit: int | None = None,
 ) -> Outcome:
-    """`overrides` name the data. The scores are on `test`, or else on the validation data."""
+    """`overrides` name the data. It scores `test` or else the validation data, up to `limit` examples."""
     filled, seen = recipe(model, task, overrides, run), dict[str, Any]()
 
     def read_test(job: Job) -> None:  # Now, so that a fault in it does not wait for the end of training.
@@ -74,18 +75,14 @@ def finetune(
         "trained_parameters": run.record()["trained_parameters"],
         **({"layer_weights": best.layer_weights} if best.layer_weights else {}),
     }
-    return Outcome(_score(job, best, seen["data"]), facts)
+    return Outcome(_score(job, best, itertools.islice(seen["data"], limit)), facts)
 
 
 def _final_data(job: Job, test: Sequence[str]) -> Iterable[Any]:
     data = job.settings.data
     if isinstance(job, Tuning):
         return job.task.aligned(job.task.read(examples.wanted(test, data)), job.form) if test else job.valid
-    if test or data.valid:
-        sources = [Source(name, data.text, data.encoding, 0, data.tfds_dir, trim=False) for name in test or data.valid]
-        return [text for source in sources for text in source.documents()]
-    sources = [Source(name, data.text, data.encoding, data.held_out, data.tfds_dir) for name in data.train]
-    return (text for source in sources for side, text in source.split() if side == "valid")
+    return list(held_out_text(dataclasses.replace(data, valid=tuple(test)))) if test else held_out_text(data)
 
 
 def _score(job: Job, model: Model, data: Iterable[Any]) -> Scores:

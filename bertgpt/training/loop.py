@@ -15,6 +15,7 @@ from bertgpt import checkpoint, console, hardware, hosts, metrics, runs, schema,
 from bertgpt.config import Resolved, resolve, to_flat
 from bertgpt.errors import Diverged, Stopped, require
 from bertgpt.framing import Generation
+from bertgpt.model import adapting
 from bertgpt.pretrained import Model, load
 from bertgpt.scores import lower_is_better
 from bertgpt.training import record, start, validation
@@ -69,7 +70,7 @@ def run_job(
                 raise Diverged(f"{error}; {saved}. In a new workdir, try a lower optim.lr") from None
         if job.settings.eval.best and hosts.announce(runs.best_step(run.checkpoints)) not in (None, job.steps):
             return load(run.path)
-    params, generation = trainer.adapter.merge(state.params, state.frozen), run.record().get("generation", {})
+    params, generation = adapting.merge(trainer.adapter, state.params, state.frozen), run.record().get("generation", {})
     return Model(
         job.model.arch,
         params,
@@ -124,7 +125,13 @@ def _loop(job: Job, trainer: Trainer, run: runs.Run, first: int, state: State, p
             stopping, overdue = must_stop(), 0 < every.minutes * 60 < time.monotonic() - saved_at
             if jax.process_count() > 1:  # Their clocks differ, so they go by the first host's.
                 overdue = step % 8 == 0 and hosts.announce(overdue)
-            if stopping or overdue or judged or _due(step, steps, every.every, every.keep_every):
+            if (
+                stopping
+                or overdue
+                or judged
+                or step in every.keep_steps
+                or _due(step, steps, every.every, every.keep_every)
+            ):
                 log.flush()
                 saver.save(step, state.saved, meter.progress() | judged)
                 saved_at = time.monotonic()

@@ -89,11 +89,15 @@ def check_keys(job: Job) -> None:
         raise _refusal(job, ["precision"], f"; it was trained in {job.record['precision']}")
 
 
-def check_resume(job: Job, files: dict[str, Path], allow_code_change: bool) -> None:
-    """Refuses a job whose results would not be those of the run that it is about to continue."""
+def check_resume(job: Job, files: dict[str, Path], allow_code_change: bool, read: bool = True) -> None:
+    """Refuses a job whose results would not be those of the run that it is about to continue.
+
+    `read` is whether to compare the data too.
+    """
     check_code(job, files, allow_code_change)
     check_keys(job)
-    check_text(job)
+    if read:
+        check_text(job)
     check_length(job)
 
 
@@ -144,6 +148,7 @@ def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe 
     record = job.record or {
         **formats.describe(job.model.arch, job.model.heads, job.framing),
         "generation": vars(job.generation),
+        "validation_task": repr(job.task.for_validation()),
         "trained_parameters": trainer.trained,
         "parent": job.parent and {"path": job.parent.name, "step": job.parent.step},
         "precision": trainer.model.compute.dtype,

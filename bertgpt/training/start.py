@@ -44,7 +44,7 @@ def make_trainer(job: Job, devices: Sequence[Any] | None = None) -> Trainer:
     return _shared(Trainer(model, job.task, settings.optim, settings.accumulate, mesh, settings.adapter))
 
 
-@functools.lru_cache(4)
+@functools.lru_cache(16)
 def _shared(trainer: Trainer) -> Trainer:
     """An equal one from earlier in this process, as for a sweep's next seed, has already traced its step."""
     return trainer

@@ -12,7 +12,8 @@ from jax.sharding import Mesh
 
 from bertgpt import sharding
 from bertgpt.batch import Batch
-from bertgpt.model.adapter import Adapter, abstract_parts
+from bertgpt.model import adapting
+from bertgpt.model.arch import Adapter
 from bertgpt.model.stack import Params, unstack
 from bertgpt.model.transformer import Transformer
 from bertgpt.settings import Optim
@@ -61,7 +62,7 @@ class Trainer:
     @functools.cached_property
     def abstract_state(self) -> State:
         """Shapes and shardings. Optimizer state that mirrors a parameter is split like it; the rest is small."""
-        (params, frozen), _ = sharding.place(self.mesh, abstract_parts(self.model, self.adapter))
+        (params, frozen), _ = sharding.place(self.mesh, adapting.abstract_parts(self.model, self.adapter))
         by_path = dict(jax.tree.leaves_with_path(params))
 
         def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -85,7 +86,7 @@ class Trainer:
     def _initialise(self) -> Any:
         def initialise(seed: Array) -> State:
             boxed = self.model.new_params(_key(seed, 0))
-            params, frozen = nn.unbox(self.adapter.split(self.model.arch, boxed, _key(seed, 2)))
+            params, frozen = nn.unbox(adapting.split(self.adapter, self.model.arch, boxed, _key(seed, 2)))
             return State(params, optimizer.direction(self.optim).init(params), frozen)
 
         return jax.jit(initialise, out_shardings=sharding.of(self.abstract_state))
@@ -129,7 +130,7 @@ class Trainer:
 
         @functools.partial(jax.grad, has_aux=True)
         def gradient(params: Params, batch: Batch, keys_B: Array) -> tuple[Array, dict[str, Array]]:
-            losses = self.losses(self.task, self.adapter.merge(params, frozen or {}), batch, keys_B)
+            losses = self.losses(self.task, adapting.merge(self.adapter, params, frozen or {}), batch, keys_B)
             return sum((loss / totals[name] for name, loss in losses.items()), jnp.zeros(())), losses
 
         if self.accumulate == 1:

@@ -5,6 +5,7 @@ import math
 import jax
 
 from bertgpt import metrics, sharding
+from bertgpt.model import adapting
 from bertgpt.model.arch import Compute
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
@@ -18,7 +19,7 @@ from bertgpt.training.tuning import Tuning
 
 
 def validate(job: Job, trainer: Trainer, state: State) -> metrics.Line:
-    params = trainer.adapter.merge(state.params, state.frozen)
+    params = adapting.merge(trainer.adapter, state.params, state.frozen)
     return _on_examples(job, trainer, params) if isinstance(job, Tuning) else _on_text(job, trainer, params)
 
 

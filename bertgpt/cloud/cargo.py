@@ -1,0 +1,106 @@
+"""What a launch carries: one run, or a sweep. Each refuses what it can before a TPU is paid for."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from bertgpt import config, console, runs, sharding, storage
+from bertgpt.cloud import bundle, plan, reach
+from bertgpt.errors import require
+from bertgpt.study import experiment, steps, sweep, trials
+from bertgpt.study.experiment import Evaluate, Finetune
+from bertgpt.tpus import Tpu
+from bertgpt.training import record, start
+from bertgpt.training.job import Job
+
+
+class Request(NamedTuple):
+    name: str
+    overrides: dict[str, str]
+    workdir: Path
+    allow_code_change: bool
+    dry_run: bool
+    """If so, nothing in the bucket is read."""
+
+
+class Cargo(NamedTuple):
+    files: dict[str, bytes]
+    jobs: dict[str, Job]
+    """Those that must fit the TPU, by name."""
+    is_finished: Callable[[], bool]
+    """It also refuses a workdir that this cannot go on in."""
+
+
+def of_run(request: Request) -> Cargo:
+    run = runs.Run(request.workdir)
+    existing = None if request.dry_run or not run.exists() else run
+    recipe = record.recipe(request.name, existing)
+    job = start.make_job(config.resolve(config.override(recipe.values, request.overrides)), existing)
+    reach.check(job, run.path)
+
+    def is_finished() -> bool:
+        run.check_usable()
+        if existing:  # Raw text would have to be tokenized here to be compared.
+            record.check_resume(job, record.user_files(job, recipe), request.allow_code_change, job.text.is_prepared)
+        return bool(existing) and job.steps in runs.saved_steps(run.checkpoints)
+
+    files = bundle.collect(request.name, request.overrides, job.config.flat, run.path, request.allow_code_change)
+    return Cargo(files, {"": job}, is_finished)
+
+
+def of_sweep(request: Request, seeds: int | None, shard: tuple[int, int]) -> Cargo:
+    source, root = experiment.find(request.name), request.workdir
+    arms = sweep.plan(source, request.overrides, {} if request.dry_run else sweep.read(root))
+    chosen = trials.trials(arms, seeds or source.experiment.seeds, root, shard)
+    own = {trial.arm.name: trial.arm for trial in chosen}.values()
+    jobs = {arm.name: start.make_job(config.resolve(arm.flat)) for arm in own if arm.recipe and not arm.trunk}
+    for job in jobs.values():
+        reach.check(job, root)
+    for arm in own:
+        for name in filter(None, [arm.model, *(name for step in arm.then for name in steps.files(step))]):
+            require(
+                not reach.is_local(name), f"{name} is only on this machine: copy it to the bucket, and name it there"
+            )
+        for step in (step for step in arm.then if any(name.startswith("tfds:") for name in steps.files(step))):
+            folder = (
+                step.config.get("data.tfds_dir")
+                if isinstance(step, Finetune)
+                else step.options.get("tfds_dir")
+                if isinstance(step, Evaluate)
+                else None
+            )
+            advice = (
+                "pass --config.data.tfds_dir=gs://..., or name files in the bucket with --then.train and --then.valid"
+            )
+            require(storage.is_remote(folder or ""), f"the hosts cannot reach {steps.files(step)[0]}: {advice}")
+
+    def is_finished() -> bool:
+        sweep.check_resume(source, arms, root, request.allow_code_change)
+        sweep.check_data([dataclasses.replace(arm, recipe=None) for arm in own])
+        return all(sweep.result(trial.path) for trial in chosen)
+
+    flags = [f"--seeds={seeds}"] * bool(seeds) + ["--shard={}/{}".format(*shard)] * (shard[1] > 1)
+    files = bundle.collect_sweep(
+        request.name, flags, request.overrides, sweep.user_files(source, arms), root, request.allow_code_change
+    )
+    return Cargo(files, jobs, is_finished)
+
+
+def check(job: Job, tpu: Tpu, dry_run: bool, compile: bool) -> plan.Plan | None:
+    """The plan, if there can be one."""
+    settings = job.settings
+    require(
+        settings.data.train, "data.train is not set: name your corpus, as in --config.data.train=gs://bucket/corpus"
+    )
+    mesh = sharding.mesh_sizes(settings.mesh, tpu.slices * tpu.chips * tpu.chip.devices, tpu.slices)
+    start.check_batch(settings, mesh["data"] * mesh["fsdp"])
+    if not dry_run:
+        job.check_data()
+    elif settings.init or settings.branch:
+        console.say("Not planned: a dry run does not read the model that init or branch names.")
+        return None
+    else:
+        job = Job(config.resolve(job.config.flat | {"tokenizer.path": None})).without_bucket()
+    assert job.model  # Making it checks the model against the task.
+    return plan.make(job, tpu) if compile else None

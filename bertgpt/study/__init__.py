@@ -1,0 +1,1 @@
+"""Experiments: running them, judging them, and showing the results."""

@@ -1,0 +1,224 @@
+"""Reads runs and sweeps back, and says which of their figures can be compared."""
+
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bertgpt import metrics, runs, schema, storage, tokenizers
+from bertgpt.errors import UserError, nearest, require
+from bertgpt.scores import lower_is_better
+from bertgpt.settings import FREE_KEYS
+from bertgpt.study import sweep, verdicts
+from bertgpt.study.trials import trial_path
+
+_DEEPEST = 4  # Folders below the one named.
+
+
+@dataclass
+class Entry:
+    """A run; or a sweep's trial, which may have pretrained nothing."""
+
+    name: str
+    path: Path
+    variant: str | None = None
+    seed: int | None = None
+
+    @functools.cached_property
+    def record(self) -> dict[str, Any]:
+        run = runs.Run(self.path)
+        return run.record() if run.exists() else {}
+
+    @functools.cached_property
+    def lines(self) -> list[metrics.Line]:
+        return metrics.read(self.path)
+
+    @functools.cached_property
+    def result(self) -> dict[str, Any] | None:
+        return sweep.result(self.path)
+
+    @functools.cached_property
+    def settings(self) -> schema.Flat:
+        own = {"variant": self.variant, "seed": self.seed} if self.variant else {}
+        return own | schema.flatten(self.record.get("config", {}))
+
+    @functools.cached_property
+    def final(self) -> dict[str, Any]:
+        """The latest of each metric; in a run that keeps its best checkpoint, as they stood there."""
+        best = runs.best_step(self.path / "checkpoints") if self.settings.get("eval.best") and self.is_trained else None
+        found = {
+            key: value for line in self.lines if best is None or line["step"] <= best for key, value in line.items()
+        }
+        return found | (self.result["metrics"] if self.result else {})
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(self.lines) and self.lines[-1]["step"] >= self.record["steps"]
+
+    @property
+    def state(self) -> str:
+        if self.result or (self.variant is None and self.is_trained):
+            return "finished"
+        failure = storage.read(self.path / sweep.FAILURE)
+        return f"failed: {failure.decode(errors='replace')}" if failure else "unfinished"
+
+
+class Sweep(NamedTuple):
+    name: str
+    record: dict[str, Any]
+    entries: list[Entry]
+
+
+def read_sweep(root: Path, name: str) -> Sweep:
+    record = sweep.read(root)
+    places = [
+        (variant, seed, trial_path(root, variant, seed))
+        for variant in record["variants"]
+        for seed in range(record["seeds"])
+    ]
+    entries = [Entry(f"{name}/{path.parent.name}/{path.name}", path, variant, seed) for variant, seed, path in places]
+    return Sweep(name, record, entries)
+
+
+def gather(names: Sequence[str]) -> tuple[list[Entry], list[Sweep]]:
+    """The runs at or below each folder, and the sweeps among them."""
+
+    def walk(path: Path, name: str, depth: int) -> Iterator[Entry | Sweep]:
+        inside = storage.names(path) if path.is_dir() else []
+        if sweep.RECORD in inside:
+            yield read_sweep(path, name)
+        elif "run.json" in inside:
+            yield Entry(name, path)
+        elif depth < _DEEPEST:
+            for child in (child for child in inside if not child.startswith(".")):
+                yield from walk(path / child, f"{name}/{child}", depth + 1)
+
+    found = []
+    for name in names:
+        require(storage.exists(storage.to_path(name)), f"{name}: no such directory")
+        own = list(walk(storage.to_path(name), name.rstrip("/"), 0))
+        require(own, f"{name} holds no run and no sweep")
+        found += own
+    sweeps = [item for item in found if isinstance(item, Sweep)]
+    entries = {e.path: e for item in found for e in (item.entries if isinstance(item, Sweep) else [item])}
+    return [entry for entry in entries.values() if entry.record or entry.state != "unfinished"], sweeps
+
+
+def short_names(entries: Sequence[Entry]) -> list[str]:
+    """Without the folders that all share."""
+    parts = [entry.name.split("/") for entry in entries]
+    shared = min(len(os.path.commonprefix(parts)), min(map(len, parts)) - 1)  # noqa: RUF071
+    return ["/".join(own[shared:]) for own in parts]
+
+
+def differing(entries: Sequence[Entry]) -> list[str]:
+    """The settings that are not the same in all, and that can change a result. A key that a run lacks is no change."""
+    keys = dict.fromkeys(key for entry in entries for key in entry.settings if not key.startswith(FREE_KEYS))
+    return [key for key in keys if len({repr(entry.settings[key]) for entry in entries if key in entry.settings}) > 1]
+
+
+def full_name(metric: str, entries: Sequence[Entry]) -> str:
+    """`f1` is `tag/f1`, if only that ends so."""
+    known = list(dict.fromkeys(key for entry in entries for key in entry.final))
+    found = [key for key in known if key == metric] or [key for key in known if key.endswith(f"/{metric}")]
+    found = [key for key in found if key != "train/loss"] or found
+    if known and len(found) != 1:
+        raise UserError(
+            f"{metric} could be {' or '.join(found)}"
+            if found
+            else f"no run has {metric}: the nearest is {nearest(metric, known)}"
+        )
+    return next(iter(found), metric)
+
+
+def _objective(entry: Entry, side: str) -> Any:
+    fields = {key: value for key, value in entry.settings.items() if key.startswith("task.")}
+    return entry.record["arch"]["causal"], fields if side == "train" else entry.record.get("validation_task", fields)
+
+
+def _validation(entry: Entry, facts: Sequence[str], side: str = "valid") -> Any:
+    return [
+        [stream.get(fact) for fact in facts] for stream in entry.record["data"][side]
+    ], side == "valid" and entry.settings["eval.tokens"]
+
+
+def _differences(metric: str, entries: Sequence[Entry]) -> list[str]:
+    side, _, kind = metric.partition("/")
+    tokenizer = {"tokenizer": lambda entry: entry.record["tokenizer"]}
+    text = {"validation set": lambda entry: _validation(entry, ("documents", "bytes", "examples"))}
+    objective = {"objective": lambda entry: _objective(entry, side)}
+    if "bits_per_byte" in kind:
+        lossy = not all(tokenizers.load(runs.Run(entry.path).tokenizer).lossless for entry in entries)
+        aspects = (tokenizer if lossy else {}) | (text | objective if side == "valid" else {})
+    elif side in ("valid", "train") and lower_is_better(kind):
+        aspects = (
+            tokenizer
+            | objective
+            | (text if side == "valid" else {"training set": lambda entry: _validation(entry, ("fingerprint",), side)})
+        )
+    elif side == "valid":  # A fine-tuning run's score.
+        aspects = {"validation set": lambda entry: _validation(entry, ("fingerprint",))}
+    else:
+        aspects = tokenizer if side in ("perplexity", "causal", "masked") and lower_is_better(kind) else {}
+    found = [name for name, of in aspects.items() if len({repr(of(entry)) for entry in entries}) > 1]
+    same_ids = side == "valid" and len({entry.record["tokenizer"] for entry in entries}) == 1
+    other_text = same_ids and len({repr(_validation(entry, ("fingerprint",))) for entry in entries}) > 1
+    return list(dict.fromkeys(found + ["validation set"] * other_text))
+
+
+def why_not_comparable(metric: str, entries: Sequence[Entry]) -> str | None:
+    entries = [entry for entry in entries if entry.record and entry.final.get(metric) is not None]
+    if not (found := _differences(metric, entries)):
+        return None
+    other = "valid/bits_per_byte"
+    in_bytes = metric != other and all(entry.final.get(other) for entry in entries) and not _differences(other, entries)
+    remedy = (
+        f"{other}, which is comparable here"
+        if in_bytes
+        else "a downstream score, or `eval`'s bits per byte on one text (for lossless tokenizers)"
+    )
+    return (
+        f"{metric} is not comparable, so it is not ranked: the runs differ in {' and '.join(found)}. Compare {remedy}."
+    )
+
+
+def judge(found: Sweep) -> tuple[list[dict[str, Any]], list[str]]:
+    """A row for each metric and variant, and notes for the reader."""
+    record, done = found.record, [entry for entry in found.entries if entry.result]
+    names = [
+        full_name(metric, done)
+        for metric in record["metrics"]
+        if any(key.endswith(metric) for e in done for key in e.final)
+        or len(done) == len(found.entries)
+        or metric == record["metrics"][0]
+    ]
+    values = {
+        name: {
+            v: {
+                e.seed or 0: e.final[name]
+                for e in done
+                if e.variant == v and isinstance(e.final.get(name), int | float)
+            }
+            for v in record["variants"]
+        }
+        for name in names
+    }
+    reasons = {name: reason for name in names if (reason := why_not_comparable(name, done))}
+    lower = {
+        name: lower_is_better(name) if record["lower_is_better"] is None else record["lower_is_better"]
+        for name in names
+    }
+    rows = verdicts.judge(values, record["baseline"], lower, list(reasons))
+    rows = [row for row in rows if row["seeds"] or row["metric"] == names[0]]
+    notes = [
+        *reasons.values(),
+        *(f"{e.variant}, seed {e.seed} {e.state}" for e in found.entries if e.state.startswith("failed")),
+    ]
+    if waiting := sum(entry.state == "unfinished" for entry in found.entries):
+        notes.append(f"{waiting} of {len(found.entries)} runs are unfinished, and are left out.")
+    if record["baseline"] is not None and record["seeds"] == 1:
+        notes.append("One seed gives no verdict: it shows nothing of the noise.")
+    texts = ((e, key, value) for e in done if e.seed == 0 for key, value in e.final.items() if isinstance(value, str))
+    return rows, notes + [f"{entry.variant}, {key}: {value!r}" for entry, key, value in texts]

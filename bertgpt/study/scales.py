@@ -1,0 +1,38 @@
+"""The two sizes that the built-in experiments come in."""
+
+from typing import Any, NamedTuple
+
+from bertgpt.config import pick
+from bertgpt.study.experiment import Finetune
+
+
+class Scale(NamedTuple):
+    encoder: str  # The size of `bert`, `modern_bert`, `t5` and `bart`.
+    decoder: str  # The size of `gpt` and `modern_gpt`.
+    config: dict[str, Any]  # For pretraining.
+    masked: dict[str, Any]  # Beside that, for `modern_bert`.
+    tuning: dict[str, Any]
+
+    def finetune(self, task: str) -> Finetune:
+        """It is validated once, at the end, so that the scored data chooses no checkpoint."""
+        return Finetune(task, config={"eval.every": 10**9, **self.tuning})
+
+
+_SCALES = {
+    # Half the width of the tiny recipes, so that all the variants of a seed fit in minutes.
+    "tiny": Scale(
+        encoder="tiny",
+        decoder="tiny",
+        config={"model.width": 64, "model.heads": 2, "tokenizer.vocab_size": 1024, "steps": 500}
+        | {"eval.every": 100, "eval.tokens": 40_000, "log.every": 50},
+        # With the recipe's own values, a model this narrow would spend the whole run at the unigram loss.
+        masked={"model.embedding_std": 0.2, "optim.lr": 2.5e-3, "optim.muon_rms": 0.5},
+        tuning={"steps": 200, "data.limit": 6400, "optim.lr": 3e-3, "model.dropout": 0.0, "log.every": 200},
+    ),
+    # The published models, for about 10 billion tokens.
+    "base": Scale("base", "small", {"batch_size": 512, "seq_len": 512, "steps": 40_000, "optim.warmup": 2000}, {}, {}),
+}
+
+
+def scale(size: str) -> Scale:
+    return pick(_SCALES, size)

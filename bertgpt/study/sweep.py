@@ -1,0 +1,162 @@
+"""Runs an experiment's trials, and keeps the sweep's own files.
+
+sweep.json        the plan: variants, seeds, metrics, and what decides each variant's results
+code/             the user's experiment file
+VARIANT/seed-N/   a run, with `then/` for its fine-tuning runs and `result.json` once all of it is done
+"""
+
+import functools
+import json
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from bertgpt import console, hosts, metrics, runs, schema, storage
+from bertgpt.errors import Diverged, Failed, UserError, require
+from bertgpt.pretrained import load
+from bertgpt.study import steps, trials
+from bertgpt.study.experiment import Source
+from bertgpt.study.trials import Arm, Trial
+from bertgpt.training import loop, start
+
+FORMAT = 1
+RECORD, RESULT, FAILURE = "sweep.json", "result.json", ".failure"
+
+
+def read(root: Path) -> dict[str, Any]:
+    """Empty if there is no sweep yet."""
+    return storage.read_record(root / RECORD, FORMAT) if storage.exists(root / RECORD) else {}
+
+
+def result(folder: Path) -> dict[str, Any] | None:
+    return storage.read_record(folder / RESULT, FORMAT) if storage.exists(folder / RESULT) else None
+
+
+def plan(source: Source, overrides: schema.Flat, earlier: dict[str, Any]) -> list[Arm]:
+    arms = trials.arms(
+        source, overrides, {name: schema.flatten(values) for name, values in earlier.get("recipes", {}).items()}
+    )
+    for step in _distinct_steps(arms):
+        steps.check(step, read=False)
+    return arms
+
+
+def _distinct_steps(arms: list[Arm]) -> list[Any]:
+    return list({repr(step): step for arm in arms for step in arm.then}.values())
+
+
+def user_files(source: Source, arms: list[Arm]) -> list[Path]:
+    tasks = (arm.flat["task.name"].rpartition(":")[0] for arm in arms if arm.recipe)
+    named = [
+        source.file,
+        *(arm.recipe.file for arm in arms if arm.recipe),
+        *(storage.to_path(name) for name in tasks if name),
+    ]
+    return list(dict.fromkeys(filter(None, named)))
+
+
+def check_resume(source: Source, arms: list[Arm], root: Path, allow_code_change: bool) -> None:
+    """Variants and seeds may be added. One that has begun may not change."""
+    earlier = read(root)
+    require(
+        earlier or storage.is_vacant(root), f"the workdir {root} is not empty and holds no sweep: name a new folder"
+    )
+    begun = [arm for arm in arms if arm.name in earlier.get("variants", {}) and _has_begun(root, arm.name, earlier)]
+    for file in user_files(source, arms) if begun else ():
+        now = storage.digest(file)
+        advice = "(its copy is in code/): pass --allow-code-change to go on"
+        require(
+            allow_code_change or earlier["code"].get(file.name, now) == now,
+            f"{file} has changed since {root} began {advice}",
+        )
+    for arm in begun:
+        old, new = earlier["variants"][arm.name], json.loads(metrics.to_json(arm.describe()))
+        keys = [key for key in new | old if old.get(key) != new.get(key) and (key in old or key.startswith("then."))]
+        changes = ", ".join(f"{key} (was {old.get(key)}, now {new.get(key)})" for key in keys[:4])
+        require(not keys, f"{root} holds a different sweep: in variant {arm.name}, {changes}. Use a new workdir")
+
+
+def _has_begun(root: Path, variant: str, record: dict[str, Any]) -> bool:
+    return not all(storage.is_vacant(trials.trial_path(root, variant, seed)) for seed in range(record["seeds"]))
+
+
+def check_data(arms: list[Arm]) -> None:
+    for job in {
+        repr(arm.flat["data.train"] + arm.flat["data.valid"]): start.make_job(Trial(arm, 0, Path()).config)
+        for arm in arms
+        if arm.recipe and not arm.trunk
+    }.values():
+        job.check_data()
+    for step in _distinct_steps(arms):
+        try:
+            steps.check(step, read=True)
+        except UserError as error:
+            name = steps.name_of(step)
+            raise UserError(
+                f"{error}. For other data, pass --then.{name}.train=FILE --then.{name}.valid=FILE"
+            ) from None
+
+
+def write(source: Source, arms: list[Arm], seeds: int, root: Path) -> None:
+    experiment, earlier, files = source.experiment, read(root), user_files(source, arms)
+    storage.make_directory(root, "choose another workdir")
+    recipes = {arm.recipe.name: schema.nest(arm.recipe.values) for arm in arms if arm.recipe and not arm.recipe.file}
+    record = {
+        "experiment": source.name,
+        "question": source.question,
+        "baseline": (experiment.baseline or arms[0].name) if experiment.verdicts else None,
+        "metrics": experiment.metrics,
+        "lower_is_better": experiment.lower_is_better,
+        "seeds": max(seeds, earlier.get("seeds", 0)),
+        "variants": {arm.name: json.loads(metrics.to_json(arm.describe())) for arm in arms},
+        "recipes": earlier.get("recipes", {}) | recipes,
+        "code": {file.name: storage.digest(file) for file in files},
+    }
+    storage.write_record(root / RECORD, FORMAT, record)
+    for file in files:  # Code that has changed goes beside the original.
+        copy = root / "code" / file.name
+        changed = storage.read(copy) not in (None, file.read_bytes())
+        storage.write_whole(
+            copy.with_name(f"{storage.digest(file)[:8]}-{file.name}") if changed else copy, file.read_bytes()
+        )
+
+
+def run(chosen: list[Trial], allow_code_change: bool) -> dict[str, str]:
+    """Does those that are not finished, and returns why each that failed did."""
+    failures = {}
+    for number, trial in enumerate(chosen, 1):
+        title = f"{trial.arm.name}, seed {trial.seed}"
+        if hosts.announce(storage.exists(trial.path / RESULT)):
+            continue
+        console.say(f"\n[{number}/{len(chosen)}] {title}")
+        try:
+            _run_one(trial, allow_code_change)
+        except Exception as error:
+            # Only a divergence is sure to have reached every host at the same point.
+            if jax.process_count() > 1 and not isinstance(error, Diverged):
+                raise
+            if not isinstance(error, UserError | Failed):
+                traceback.print_exc()
+            failures[title] = str(error) if isinstance(error, UserError | Failed) else repr(error)
+            console.warn(f"{title} failed: {failures[title]}")
+            if hosts.is_first():
+                storage.write_whole(trial.path / FAILURE, failures[title].encode(errors="replace"))
+    return failures
+
+
+def _run_one(trial: Trial, allow_code_change: bool) -> None:
+    arm, began, found = trial.arm, time.monotonic(), {}
+    if arm.recipe:
+        model = loop.run_job(trial.config, runs.Run(trial.path), arm.recipe, allow_code_change)
+        hosts.gather()
+        found = metrics.read(trial.path)[-1]
+    loaded = functools.cache(lambda: load(arm.model) if arm.model else model)
+    for step in arm.then:
+        values = steps.run(step, arm.model or str(trial.path), loaded, trial, trial.path)
+        found |= {f"{steps.name_of(step)}/{key}": value for key, value in values.items()}
+    if hosts.is_first():
+        record = {"metrics": json.loads(metrics.to_json(found)), "seconds": time.monotonic() - began}
+        storage.write_record(trial.path / RESULT, FORMAT, record)
