@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass
 
-HABITS = ("window", "template", "abstains")  # The fields of `Framing` that Hugging Face's files have no key for.
+HABITS = (
+    "texts",
+    "window",
+    "template",
+    "abstains",
+)  # The fields of `Framing` that Hugging Face's files have no key for.
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,7 @@ class Framing:
     sentinels: bool = False  # Whether gaps are numbered, as in T5, and not masks.
     # The rest come from fine-tuning.
     between: tuple[int, ...] | None = None  # The two texts of a pair. With none, as the tokenizer has it.
+    texts: int | None = None  # In each example of a classification or regression.
     window: int | None = None  # The longest row that it was given.
     template: str | None = None  # What a text-to-text model's input is put into.
     abstains: bool = False  # Whether it was taught that a question may have no answer.

@@ -1,6 +1,8 @@
 """At equal FLOPs, which family fine-tunes best: BERT, GPT, T5 or BART?
 
 bertgpt sweep families --workdir runs/families
+
+Each family comes with its recipe, so this compares blocks and optimizer settings along with objectives.
 """
 
 from bertgpt import Experiment, Variant

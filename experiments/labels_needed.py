@@ -23,5 +23,9 @@ def get_experiment(size: str = "tiny") -> Experiment:
         for count in counts:
             config = {"data.limit": count, "adapter.rank": rank, "eval.every": 10**9, "eval.tokens": 1000}
             config |= {"batch_size": 16, "steps": max(16, count // 16)} if size == "tiny" else {}
-            variants[f"{method}, {count} labels"] = Variant(then=Finetune("classify", limit=scored, config=config))
+            step, rival = (
+                Finetune("classify", limit=scored, config=config),
+                f"fine-tuning, {count} labels" if rank else None,
+            )
+            variants[f"{method}, {count} labels"] = Variant(then=step, against=rival)
     return Experiment(model=model, variants=variants, metric="accuracy", seeds=seeds)

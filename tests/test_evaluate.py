@@ -96,6 +96,11 @@ def test_shots_never_hold_the_example_or_a_copy_of_it(cli, trained, tmp_path):
             "Question: Q\nAnswer:",
             [" x", " y"],
         ),
+        (
+            {"context": "C", "question": "Q", "answerB": "y", "answerA": "x", "label": 2},
+            "C\nQuestion: Q\nAnswer:",
+            [" x", " y"],
+        ),
         ({"ctx": "He [MASK]", "endings": ["x", "y"], "label": "2"}, "He [MASK]", [" x", " y"]),
         (
             {"premise": "It fell.", "question": "cause", "choice1": "X", "choice2": "Y", "label": 1},

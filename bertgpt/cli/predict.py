@@ -35,7 +35,15 @@ def run(args: Namespace) -> None:
     if is_table:
         task = Text2Text(model.framing.template) if model.task == "text2text" else tasks.LABELLED[model.task]()
         task = task if args.context is None else tasks.LABELLED["classify"]()  # The table then holds only questions.
-        examples = task.read(Wanted([args.input], args.text, encoding=args.encoding), labelled=False)
+        examples = task.read(
+            Wanted(
+                [args.input],
+                args.text,
+                encoding=args.encoding,
+                count=model.framing.texts if args.context is None else 1,
+            ),
+            labelled=False,
+        )
         inputs = [example.texts if example.texts[1:] else example.texts[0] for example in examples]
     results = model.predict(inputs, args.context)
     labelled.write(path, [{"input": text, **result} for text, result in zip(inputs, results, strict=True)])

@@ -73,7 +73,7 @@ def _lines(found: dict[str, Any], budget: float | None) -> Iterator[str]:
         yield (
             f"Fitted without the {test['left_out']} largest, it predicts {test['predicted']:.4g} for a run with "
             f"{test['compute_ratio']:.2g} times the compute of any other, whose loss is {test['loss']:.4g}: "
-            f"an error of {test['error']:+.1%}.\nThe mean error over all those left out is {test['mean_absolute_error']:.1%}."
+            f"an error of {test['error']:+.1%}. Over all those left out, the mean is {test['mean_absolute_error']:.1%}."
         )
     else:
         yield "There are too few runs to leave the largest out, so the fit is untested."

@@ -1,6 +1,7 @@
 """Works out which columns of a table hold what: as asked, by their usual names, or else by their content."""
 
 import math
+import numbers
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,10 +14,12 @@ from bertgpt.errors import UserError, require
 
 # In each list the first name wins outright. Of the others, a table may have only one.
 TEXTS = "text sentence review content body tweet comment message document article utterance input question".split()
-LABELS = "label labels gold_label class category sentiment target intent topic emotion is_duplicate y".split()
+LABELS = "label labels gold_label class category sentiment target intent topic emotion is_duplicate quality y".split()
 SCORES = "score label labels similarity relatedness_score rating target value y".split()
-SOURCES = "source src input inputs prompt instruction article document dialogue question text sentence".split()
-TARGETS = "target tgt output targets completion response summary highlights answer answers.text label".split()
+SOURCES = "source src source_text input_text input inputs prompt instruction article document dialogue".split()
+SOURCES += ["question", "text", "sentence"]
+TARGETS = "target tgt target_text output_text output targets completion response summary highlights".split()
+TARGETS += ["answer", "answers.text", "label"]
 WORDS = "tokens words token word form text sentence".split()
 TAGS = "tags ner_tags ner tag labels label upos pos_tags".split()
 PAIRS = [
@@ -39,6 +42,7 @@ class Wanted:
     label: str | None = None
     encoding: str | None = None
     tfds_dir: str | None = None
+    count: int | None = None  # Of texts, if the model is known to take one or a pair.
 
     def open(self, by_word: bool = False, also: Sequence[str] = ()) -> "Columns":
         asked = [name for name in (*(self.text or "").split(","), self.label or "") if not name.isdecimal()]
@@ -174,7 +178,9 @@ def as_text(cell: Any, where: str) -> str:
     """A list, such as a text's sentences, is joined by spaces."""
     if isinstance(cell, list) and not any(isinstance(item, list) for item in cell):
         return " ".join(as_text(item, where).strip() for item in cell)
-    return readers.as_text(str(cell) if isinstance(cell, int | float) else cell, "text", where)
+    if not isinstance(cell, str | bytes | numbers.Number | None):
+        raise UserError(f"{where}: a cell holds {type(cell).__name__}, not text")
+    return readers.as_text(str(cell) if isinstance(cell, numbers.Number) else cell, "text", where)
 
 
 def as_list(cell: Any) -> list[Any]:
@@ -197,11 +203,11 @@ def as_numbers(cells: Sequence[tuple[str, Any]]) -> list[float]:
     if commas and not decimal_comma and not any("." in text or text.count(",") > 1 for _, text in texts):
         where, text = commas[0]
         raise UserError(f"{where}: the comma in {text} could be a decimal one or group thousands; write it without")
-    numbers = []
+    values = []
     for where, text in texts:
         separator = "." if decimal_comma else ","
         plain = text.replace(separator, "") if re.match(grouped % re.escape(separator) + r"(\D|$)", text) else text
         value = float(plain.replace(",", ".")) if is_number(plain) else math.nan
         require(abs(value) < 1e30, f"{where}: {text[:40]!r} is not a number")
-        numbers.append(value)
-    return numbers
+        values.append(value)
+    return values

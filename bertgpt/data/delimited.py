@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import itertools
 import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -23,6 +24,7 @@ class Record(NamedTuple):
 
 class Split(NamedTuple):
     records: list[Record]
+    delimiter: str
     width: int
     """The commonest number of cells."""
     share: float
@@ -48,39 +50,48 @@ def split(lines: Sequence[str], delimiters: str) -> Split:
 
 
 def _split_at(lines: Sequence[str], delimiter: str) -> Split:
-    bare = _measure([Record(number, line.rstrip("\n").split(delimiter)) for number, line in enumerate(lines, 1)])
+    bare = _measure([Record(n, line.rstrip("\n").split(delimiter)) for n, line in enumerate(lines, 1)], delimiter)
     marked = [cell for record in bare.records for cell in record.cells if '"' in cell]
     if not marked:
         return bare
     # A writer that quotes would have quoted every cell with a quote in it. GLUE's files have them as plain characters.
-    stray = not all(map(_QUOTED.fullmatch, marked))
-    body = list(bare.records)
-    while len(body) > 1 and len(body[0].cells) < bare.width:  # A title.
-        body.pop(0)
+    body = list(itertools.dropwhile(lambda record: len(record.cells) < bare.width, bare.records))
     regular = bare.width > 1 and all(len(record.cells) == bare.width for record in body)
-    if regular and stray and delimiter == "\t":
+    if regular and delimiter == "\t" and not all(map(_QUOTED.fullmatch, marked)):
         return bare
 
     csv.field_size_limit(readers.LONGEST_RECORD)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
-    records, start = [], 1
+    records, spans, start = [], [], 1
     try:
         for cells in reader:
             records.append(Record(start, cells))
+            spans += [range(start, reader.line_num + 1)] * (reader.line_num > start)
             start = reader.line_num + 1
     except csv.Error:
         fault = f"line {start}: a quote is not closed where its cell ends; inside quotes, write a quote twice"
-        return bare if regular else bare._replace(fault=fault)
-    quoted = _measure(records)
-    swallowed = regular and stray and any("\n" in cell for record in records for cell in record.cells)
-    return bare if swallowed and any('"' in cell[1:-1] and cell[0] != '"' for cell in marked) else quoted
+        return bare if regular or (delimiter == "\t" and bare.share > 0.9) else bare._replace(fault=fault)
+    whole = _like_rows(bare) if spans else set()
+    return bare if any(len(whole.intersection(span)) > 1 for span in spans) else _measure(records, delimiter)
 
 
-def _measure(records: list[Record]) -> Split:
+def _like_rows(bare: Split) -> set[int]:
+    """The lines that have a label where others have one. Quotes around two such lines are stray ones."""
+    full = [record for record in bare.records if len(record.cells) == bare.width > 1]
+    seen = collections.Counter(place for record in full for place in enumerate(record.cells))
+
+    def is_label(column: int, cell: str) -> bool:
+        return cell.isalnum() and (is_number(cell) or seen[column, cell] > 1)
+
+    columns = [n for n in range(bare.width) if 2 * sum(is_label(n, r.cells[n]) for r in full) > len(bare.records)]
+    return {record.line for record in full if columns and all(is_label(n, record.cells[n]) for n in columns)}
+
+
+def _measure(records: list[Record], delimiter: str) -> Split:
     records = [record for record in records if any(map(str.strip, record.cells))]
     widths = collections.Counter(len(record.cells) for record in records)
     width = max(widths, key=lambda width: (widths[width], width), default=0)
-    return Split(records, width, widths[width] / max(1, len(records)))
+    return Split(records, delimiter, width, widths[width] / max(1, len(records)))
 
 
 def table(found: Split, name: str, known: Collection[str]) -> tuple[list[str] | None, list[Record]]:
@@ -89,15 +100,21 @@ def table(found: Split, name: str, known: Collection[str]) -> tuple[list[str] | 
     records, wanted = found.records, set(map(plain_name, known))
     start = next((n for n in range(min(_HEADER_WITHIN, len(records))) if _names_a_column(records, n, wanted)), None)
     header = None
+    if start is None and records and len(records[0].cells) == 1 and plain_name(records[0].cells[0]) in wanted:
+        return records[0].cells, [Record(line, [found.delimiter.join(cells)]) for line, cells in records[1:]]
     if start is None:
         filled = (n for n, record in enumerate(records) if sum(map(bool, record.cells)) >= min(2, found.width))
         start = next(filled, 0)
-        header = records[start].cells if _stands_out(records[start:]) else None
+        header = records[start].cells if found.width > 1 and _stands_out(records[start:]) else None
+        if header:
+            console.say(f"{name}: taking line {records[start].line} for the header.")
     else:
         header = records[start].cells
     if start:
         console.say(f"{name}: skipped {start} title row(s) above line {records[start].line}.")
     width, body = len(header or ()) or found.width, [record for record in records[start:] if record.cells != header]
+    if spanning := [line for line, cells in body if any("\n" in cell for cell in cells)]:
+        console.say(f"{name}: {len(spanning):,} row(s) go on over several lines, in quotes (from line {spanning[0]}).")
     for line, cells in body:
         if any(map(str.strip, cells[width:])):
             raise UserError(

@@ -99,7 +99,8 @@ def _read_one(name: str, reading: Reading, alone: bool) -> Table:
     opening = "".join(lines[:20]).lstrip()
     if suffix in _JSON or (suffix not in _SHEETS and re.match(r'(\[\s*)?\{\s*"[^"]*"\s*:', opening)):
         return _from_records(name, _json("".join(lines), name))
-    if reading.by_word and suffix != ".csv":
+    by_sentence = 2 * sum(" " in line.strip().rpartition("\t")[2] for line in lines if "\t" in line) > len(lines)
+    if reading.by_word and suffix != ".csv" and not by_sentence:
         return _from_cells(name, *conll.read(lines, name, set(map(delimited.plain_name, reading.known))))
 
     any_delimiter = suffix in _SHEETS or (alone and suffix in ("", ".txt", ".dat"))

@@ -42,7 +42,7 @@ def score(model: Model, options: Options) -> Scores:
     if options.window:
         framing = dataclasses.replace(model.framing, window=options.window_for(model.arch.context))
         subject = subject._replace(form=dataclasses.replace(subject.form, framing=framing))
-    examples = task.read(options.wanted)
+    examples = task.read(dataclasses.replace(options.wanted, count=model.framing.texts))
     if isinstance(task, Text2Text) and options.shots:
         return prompting.write_after_shots(subject, task, examples, options)
     return task.score(subject, task.aligned(examples[: options.limit], subject.form))

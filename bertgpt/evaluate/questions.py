@@ -88,7 +88,7 @@ def _last_words(found: Columns, template: str | None) -> Questions:
 def _choice_columns(found: Columns, asked: str | None) -> list[str]:
     if asked:
         return list(map(found.exactly, asked.split(",")))
-    numbered = [name for name in found.table.columns if _NUMBERED.fullmatch(name)]
+    numbered = sorted(filter(_NUMBERED.fullmatch, found.table.columns), key=str.lower)
     if listed := found.usual(_LISTS)[:1] or (numbered[1:] and numbered):
         return listed
     rest = [] if found.table.named else found.prose()[1:]  # As in CODAH: a prompt, then its endings.
@@ -105,6 +105,8 @@ def _multiple_choice(found: Columns, template: str | None, choices: list[str]) -
     texts = (template and templates.columns(template, found)) or found.asked_texts()
     if is_copa:
         texts, template = [found.exactly("premise"), "question"], "{a} {b}"
+    if not (texts or template) and (passage := found.usual(("context", "passage"))[:1]) and found.named("question"):
+        texts, template = [*passage, found.exactly("question")], "{a}\nQuestion: {b}\nAnswer:"
     texts = texts or [found.one(found.usual(_ASKED + _BEGUN)[:1] or found.prose([label, *choices]), "text")]
     template = template or ("Question: {a}\nAnswer:" if texts[0].lower() in _ASKED else "{a}")
     require(len(texts) == len(templates.fields(template)), "the template needs one field for each --text column")
@@ -115,6 +117,9 @@ def _multiple_choice(found: Columns, template: str | None, choices: list[str]) -
         [columns.as_text(x, where) for cell in cells[len(texts) : -1] for x in columns.as_list(cell)]
         for where, cells in rows
     ]
+    for (where, cells), own in zip(rows, offered, strict=True):
+        gap = len(choices) > 1 and any(map(columns.is_blank, cells[len(texts) :][: len(own)]))
+        require(not gap, f"{where}: a choice is blank, and a later one is not")
     answers = _answers([(where, columns.as_label(cells[-1], where)) for where, cells in rows], offered)
     each = []
     for (where, cells), own, answer in zip(rows, offered, answers, strict=True):
@@ -122,7 +127,8 @@ def _multiple_choice(found: Columns, template: str | None, choices: list[str]) -
         if is_copa:
             values = [values[0].rstrip(". "), "because" if values[1] == "cause" else "therefore"]
             own = [choice[:1].lower() + choice[1:] for choice in own]
-        each.append(_question(template, values, own, answer))
+        halves = re.split(r"(?<!\w)_(?!\w)", values[0]) if template == "{a}" else []  # WinoGrande marks its gap.
+        each.append(_question(*(("{a}[MASK]{b}", halves) if len(halves) == 2 else (template, values)), own, answer))
     return Questions(each)
 
 

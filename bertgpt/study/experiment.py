@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -63,13 +63,14 @@ class Variant:
     branch: str | None = None  # An earlier variant, whose run this one leaves where its own cool-down starts.
     model: str | None = None  # A MODEL to use in place of pretraining one.
     then: Step | Sequence[Step] | None = None  # In place of the experiment's.
+    against: str | None = None  # The variant that it is compared with, if not the baseline.
 
 
 @dataclass(frozen=True)
 class Experiment:
     base: str | None = None
     """The CONFIG that variants change."""
-    variants: Mapping[str, Variant | Keys] | Sequence[Keys] = ()
+    variants: Mapping[str, Variant | Keys] | Sequence[Variant | Keys] = ()
     """By name; or a list, whose names come from its values."""
     baseline: str | None = None
     """With none, the first variant."""
@@ -89,13 +90,21 @@ class Experiment:
     question: str = ""
     """With none, the first line of the file's docstring."""
     lower_is_better: bool | None = None
-    """With none, true of a loss, a perplexity, bits per byte and RMSE."""
+    """Of the first metric. With none, true of a loss, a perplexity, bits per byte and RMSE."""
     verdicts: bool = True
     """False where the variants are not rivals, as on a scaling ladder."""
 
     def __post_init__(self) -> None:
         require(self.equal in ("steps", "tokens", "flops", None), "equal must be steps, tokens, flops or None")
         require(self.seeds >= 1, f"an experiment needs at least one seed, not {self.seeds}")
+        for key, values in self.grid.items():
+            require(
+                isinstance(values, Collection) and not isinstance(values, str), f"grid[{key!r}] must list its values"
+            )
+        given = self.variants.values() if isinstance(self.variants, Mapping) else self.variants
+        require(
+            all(isinstance(v, Variant | Mapping) for v in given), "each variant must be a dict of keys, or a Variant"
+        )
         names = list(self.each)
         require(names and self.metrics, "an experiment needs a metric, and variants or a grid")
         require(
@@ -111,6 +120,13 @@ class Experiment:
                 variant.branch in (None, *names[:number]),
                 f"{name} branches from {variant.branch!r}, which is not an earlier variant",
             )
+            require(
+                variant.against in (None, *names), f"{name} is compared with {variant.against!r}, which is no variant"
+            )
+            require(
+                "seed" not in {**self.config, **variant.config},
+                "a sweep sets each run's seed: choose how many with seeds=",
+            )
             require(variant.length > 0, f"the length of {name} must be above 0")
 
     @property
@@ -118,7 +134,10 @@ class Experiment:
         listed = (
             self.variants.items()
             if isinstance(self.variants, Mapping)
-            else [(_title(v) or "base", v) for v in self.variants]
+            else [
+                (_title(v.config if isinstance(v, Variant) else v) or getattr(v, "base", None) or "base", v)
+                for v in self.variants
+            ]
         )
         named = [(str(name), v if isinstance(v, Variant) else Variant(v)) for name, v in listed]
         require(len(dict(named)) == len(named), "two variants have the same name")

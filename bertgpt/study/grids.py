@@ -104,6 +104,7 @@ def of_verdicts(rows: Sequence[dict[str, Any]], baseline: str | None, notes: Seq
                 **{name: row[name] for name in ("variant", "metric", "seeds", "mean")},
                 "95% interval": row["interval"] and Interval(row["interval"]),
                 "difference": row["difference"],
+                "from": row.get("against") if any(r.get("against", baseline) != baseline for r in rows) else None,
                 "verdict": verdict(row),
             }
             for row in rows

@@ -163,9 +163,8 @@ def _grouped(found: list[_Point], choice: Choice) -> dict[str | None, Points]:
 
 
 def _best(points: list[_Point]) -> list[_Point]:
-    """At each size and length, the seeds of the choice with the lowest mean. Lengths within 3% count as one."""
-    lengths = np.unique([point.values[1] for point in points])
-    starts = lengths[np.r_[True, lengths[1:] > 1.03 * lengths[:-1]]]
+    """At each size and length, the seeds of the choice with the lowest mean."""
+    starts = scaling.distinct(np.array([point.values[1] for point in points]))
     cells: dict[Any, dict[str, list[_Point]]] = collections.defaultdict(lambda: collections.defaultdict(list))
     for point in points:
         cells[point.values[0], np.searchsorted(starts, point.values[1], "right")][point.choice].append(point)

@@ -58,7 +58,8 @@ class Report:
 
     def rows(self) -> list[dict[str, Any]]:
         """The fields of `--json`, best first. Only finished runs whose figures are comparable have a rank."""
-        keys, sign = results.differing(self.entries), 1 if lower_is_better(self.metric) else -1
+        wants_less = self.sweeps[0].wants_less if self.sweeps else lower_is_better
+        keys, sign = results.differing(self.entries), 1 if wants_less(self.metric) else -1
         scored = [
             e for e in self.entries if e.state == "finished" and isinstance(e.final.get(self.metric), int | float)
         ]

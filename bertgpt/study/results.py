@@ -1,8 +1,9 @@
 """Reads runs and sweeps back, and says which of their figures can be compared."""
 
 import functools
+import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,6 +54,9 @@ class Entry:
         }
         return found | (self.result["metrics"] if self.result else {})
 
+    def basis(self, step: str) -> dict[str, Any]:
+        return (self.result or {}).get("steps", {}).get(step, {})
+
     @property
     def is_trained(self) -> bool:
         return bool(self.lines) and self.lines[-1]["step"] >= self.record["steps"]
@@ -69,6 +73,10 @@ class Sweep(NamedTuple):
     name: str
     record: dict[str, Any]
     entries: list[Entry]
+
+    def wants_less(self, metric: str) -> bool:
+        said, first = self.record["lower_is_better"], self.record["metrics"][0]
+        return said if said is not None and f"/{metric}".endswith(f"/{first}") else lower_is_better(metric)
 
 
 def read_sweep(root: Path, name: str) -> Sweep:
@@ -138,38 +146,36 @@ def _objective(entry: Entry, side: str) -> Any:
     return entry.record["arch"]["causal"], fields if side == "train" else entry.record.get("validation_task", fields)
 
 
-def _validation(entry: Entry, facts: Sequence[str], side: str = "valid") -> Any:
-    return [
-        [stream.get(fact) for fact in facts] for stream in entry.record["data"][side]
-    ], side == "valid" and entry.settings["eval.tokens"]
+def _text(entry: Entry, side: str, one_tokenizer: bool) -> Any:
+    """A corpus's fingerprint is of its ids, so under several tokenizers its size must stand for it."""
+    streams = entry.record["data"][side]
+    known = [s["fingerprint"] if one_tokenizer or "bytes" not in s else (s["documents"], s["bytes"]) for s in streams]
+    return known, side == "valid" and entry.settings["eval.tokens"]
 
 
 def _differences(metric: str, entries: Sequence[Entry]) -> list[str]:
     side, _, kind = metric.partition("/")
-    tokenizer = {"tokenizer": lambda entry: entry.record["tokenizer"]}
-    text = {"validation set": lambda entry: _validation(entry, ("documents", "bytes", "examples"))}
-    objective = {"objective": lambda entry: _objective(entry, side)}
-    if "bits_per_byte" in kind:
-        lossy = not all(tokenizers.load(runs.Run(entry.path).tokenizer).lossless for entry in entries)
-        aspects = (tokenizer if lossy else {}) | (text | objective if side == "valid" else {})
-    elif side in ("valid", "train") and lower_is_better(kind):
-        aspects = (
-            tokenizer
-            | objective
-            | (text if side == "valid" else {"training set": lambda entry: _validation(entry, ("fingerprint",), side)})
-        )
-    elif side == "valid":  # A fine-tuning run's score.
-        aspects = {"validation set": lambda entry: _validation(entry, ("fingerprint",))}
+    aspects: dict[str, Callable[[Entry], Any]] = {}
+    if side not in ("train", "valid"):  # A step's.
+        aspects["the data scored"] = lambda entry: entry.basis(side).get("data")
+        if kind in ("loss", "perplexity"):
+            aspects["tokenizer"] = lambda entry: entry.basis(side).get("tokenizer")
     else:
-        aspects = tokenizer if side in ("perplexity", "causal", "masked") and lower_is_better(kind) else {}
-    found = [name for name, of in aspects.items() if len({repr(of(entry)) for entry in entries}) > 1]
-    same_ids = side == "valid" and len({entry.record["tokenizer"] for entry in entries}) == 1
-    other_text = same_ids and len({repr(_validation(entry, ("fingerprint",))) for entry in entries}) > 1
-    return list(dict.fromkeys(found + ["validation set"] * other_text))
+        one_tokenizer = len({entry.record["tokenizer"] for entry in entries}) == 1
+        in_bytes = "bits_per_byte" in kind and all(
+            tokenizers.load(runs.Run(e.path).tokenizer).lossless for e in entries
+        )
+        if lower_is_better(kind):
+            aspects = {
+                "tokenizer": lambda e: in_bytes or e.record["tokenizer"],
+                "objective": lambda e: _objective(e, side),
+            }
+        aspects["validation set" if side == "valid" else "training set"] = lambda e: _text(e, side, one_tokenizer)
+    return [name for name, of in aspects.items() if len({repr(of(entry)) for entry in entries}) > 1]
 
 
 def why_not_comparable(metric: str, entries: Sequence[Entry]) -> str | None:
-    entries = [entry for entry in entries if entry.record and entry.final.get(metric) is not None]
+    entries = [entry for entry in entries if entry.final.get(metric) is not None]
     if not (found := _differences(metric, entries)):
         return None
     other = "valid/bits_per_byte"
@@ -184,35 +190,32 @@ def why_not_comparable(metric: str, entries: Sequence[Entry]) -> str | None:
     )
 
 
+def _known_metrics(record: dict[str, Any], done: Sequence[Entry]) -> tuple[list[str], list[str]]:
+    """The full names of the sweep's metrics, and why any has none. The first stays, as it is if need be."""
+    names, notes = [], []
+    for metric in record["metrics"]:
+        try:
+            names.append(full_name(metric, done))
+        except UserError as error:
+            names += [metric] * (not names)
+            notes.append(f"Of the finished runs, {error}.")
+    return names, notes
+
+
 def judge(found: Sweep) -> tuple[list[dict[str, Any]], list[str]]:
     """A row for each metric and variant, and notes for the reader."""
     record, done = found.record, [entry for entry in found.entries if entry.result]
-    names = [
-        full_name(metric, done)
-        for metric in record["metrics"]
-        if any(key.endswith(metric) for e in done for key in e.final)
-        or len(done) == len(found.entries)
-        or metric == record["metrics"][0]
-    ]
-    values = {
-        name: {
-            v: {
-                e.seed or 0: e.final[name]
-                for e in done
-                if e.variant == v and isinstance(e.final.get(name), int | float)
-            }
-            for v in record["variants"]
-        }
-        for name in names
-    }
+    names, notes = _known_metrics(record, done)
+    values: dict[str, dict[str, dict[int, float]]] = {name: {v: {} for v in record["variants"]} for name in names}
+    for name, entry in itertools.product(names, done):
+        if isinstance(entry.final.get(name), int | float):
+            values[name][str(entry.variant)][entry.seed or 0] = entry.final[name]
     reasons = {name: reason for name in names if (reason := why_not_comparable(name, done))}
-    lower = {
-        name: lower_is_better(name) if record["lower_is_better"] is None else record["lower_is_better"]
-        for name in names
-    }
-    rows = verdicts.judge(values, record["baseline"], lower, list(reasons))
+    lower = {name: found.wants_less(name) for name in names}
+    rows = verdicts.judge(values, record["baseline"], lower, list(reasons), record.get("against"))
     rows = [row for row in rows if row["seeds"] or row["metric"] == names[0]]
-    notes = [
+
+    notes += [
         *reasons.values(),
         *(f"{e.variant}, seed {e.seed} {e.state}" for e in found.entries if e.state.startswith("failed")),
     ]
@@ -220,5 +223,9 @@ def judge(found: Sweep) -> tuple[list[dict[str, Any]], list[str]]:
         notes.append(f"{waiting} of {len(found.entries)} runs are unfinished, and are left out.")
     if record["baseline"] is not None and record["seeds"] == 1:
         notes.append("One seed gives no verdict: it shows nothing of the noise.")
+    if any(row.get("difference_interval") and not row["verdict"] for row in rows):
+        notes.append(
+            "Where every seed gives the same difference there is no verdict: `eval` has intervals over examples."
+        )
     texts = ((e, key, value) for e in done if e.seed == 0 for key, value in e.final.items() if isinstance(value, str))
     return rows, notes + [f"{entry.variant}, {key}: {value!r}" for entry, key, value in texts]

@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
+from scipy.special import expit, logit
 
+from bertgpt import console
 from bertgpt.errors import require
 
 DELTA = 1e-3  # Of the Huber loss on log loss.
 RESAMPLES = 400
+STEEPEST = 3.0  # Exponents lie between 0 and this.
 FEWEST, NARROWEST = 6, 2.0  # Different runs; and the least ratio of the largest size to the smallest, and of lengths.
 BEYOND = 4  # How many times the compute of any fitted run the largest has, in the test of the fit.
 _SAME_BUDGET = 1.25
@@ -38,18 +41,28 @@ class Law(NamedTuple):
         return self.E + self.A / parameters**self.alpha + self.B / tokens**self.beta
 
 
+def distinct(values: np.ndarray) -> list[float]:
+    """The least of each run of values within 3%. Token counts vary that much with the seed."""
+    found = [values.min()]
+    for value in np.sort(values):
+        found += [value] * int(value > 1.03 * found[-1])
+    return found
+
+
 def obstacle(points: Points) -> str | None:
     """Why these runs cannot settle five constants."""
     count = len(set(zip(points.parameters, points.tokens, strict=True)))
     if count < FEWEST:
         return f"{count} different runs are too few for five constants: a fit needs at least {FEWEST}"
     for name, values in (("model sizes", points.parameters), ("token counts", points.tokens)):
-        kinds, span = 1 + (np.diff(np.sort(np.log(values))) > 0.02).sum(), values.max() / values.min()
-        if (kinds < 3 and count < 30) or span < NARROWEST:
+        kinds, span = len(distinct(values)), values.max() / values.min()
+        if kinds < 3 or span < NARROWEST:
             return f"the runs are too narrow: {kinds} {name} span {span:.2g}x, and a fit needs 3 over {NARROWEST:g}x"
     sizes, lengths = np.log(points.parameters), np.log(points.tokens)
     if np.ptp(lengths - np.polyval(np.polyfit(sizes, lengths, 1), sizes)) < np.log(1.3):
         return "the runs are too narrow: tokens grow in step with size; vary them at each size, to part the two"
+    if (np.polyfit(sizes, np.log(points.loss), 1)[0] >= 0) and np.polyfit(lengths, np.log(points.loss), 1)[0] >= 0:
+        return "this metric falls with neither size nor tokens, so it is not a loss that the law can describe"
     return None
 
 
@@ -59,36 +72,36 @@ class _Problem:
     def __init__(self, points: Points) -> None:
         logs = np.log([points.parameters, points.tokens])
         self.middle, self.target = logs.mean(1), np.log(points.loss)
-        self.offsets = logs - self.middle[:, None]
+        self.offsets = np.vstack([0 * self.target, logs - self.middle[:, None]])
 
     def cost(self, theta: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
-        terms = np.vstack([np.full(len(weights), theta[0]), theta[1:3, None] - theta[3:, None] * self.offsets])
-        total = np.logaddexp.reduce(terms)
+        """`theta` is the logarithms of the three terms at the middle, then the exponents before they are bounded."""
+        powers = STEEPEST * expit(theta[3:])
+        terms = theta[:3, None] - np.array([0, *powers])[:, None] * self.offsets
+        total = np.logaddexp(np.logaddexp(terms[0], terms[1]), terms[2])
         error = total - self.target
         slope = np.clip(error / DELTA, -1, 1)
-        pulls = np.exp(terms - total) * slope * weights
-        return weights @ (slope * (error - slope * DELTA / 2)), np.r_[pulls.sum(1), -(pulls[1:] * self.offsets).sum(1)]
+        pulls = np.exp(terms - total) * (slope * weights)
+        by_power = -(pulls * self.offsets).sum(1)[1:] * powers * (1 - powers / STEEPEST)
+        return (weights * slope * (error - slope * DELTA / 2)).sum(), np.concatenate([pulls.sum(1), by_power])
 
     def solve(self, starts: Any, weights: np.ndarray) -> np.ndarray:
-        options = {"ftol": 1e-13, "gtol": 1e-7, "maxiter": 1000}
-        bounds = [(self.target.min() - 8, self.target.max() + 1)] * 3 + [(0.001, 3)] * 2
-        found = [
-            minimize(self.cost, start, (weights,), "L-BFGS-B", jac=True, bounds=bounds, options=options)
-            for start in starts
-        ]
+        found = [minimize(self.cost, start, (weights,), "BFGS", jac=True, options={"maxiter": 300}) for start in starts]
         return min(found, key=lambda result: result.fun).x
 
     def best(self) -> np.ndarray:
         shares = [
             (floor, (1 - floor) * part, (1 - floor) * (1 - part)) for floor in (0.1, 0.5, 0.85) for part in (0.2, 0.8)
         ]
-        grid = itertools.product(shares, (0.1, 0.35, 0.9), (0.1, 0.35, 0.9))
-        return self.solve(
-            [[*np.log(share) + self.target.mean(), *powers] for share, *powers in grid], np.ones(len(self.target))
-        )
+        powers = logit(np.array([0.1, 0.35, 0.9]) / STEEPEST)
+        starts = [
+            [*np.log(share) + self.target.mean(), *rest] for share, *rest in itertools.product(shares, powers, powers)
+        ]
+        return self.solve(starts, np.ones(len(self.target)))
 
     def law(self, theta: np.ndarray) -> Law:
-        return Law(*np.r_[np.exp(theta[:3] + np.r_[0, theta[3:] * self.middle]), theta[3:]].tolist())
+        powers = STEEPEST * expit(theta[3:])
+        return Law(*np.exp(theta[:3] + np.r_[0, powers * self.middle]).tolist(), *powers.tolist())
 
 
 def fit(points: Points, budget: float | None = None) -> dict[str, Any]:
@@ -97,6 +110,12 @@ def fit(points: Points, budget: float | None = None) -> dict[str, Any]:
     problem, count, draw = _Problem(points), len(points.loss), np.random.default_rng(0)
     theta = problem.best()
     law = problem.law(theta)
+    for name, power, scale, values in (
+        ("size", law.alpha, law.A, points.parameters),
+        ("tokens", law.beta, law.B, points.tokens),
+    ):
+        if not 0.01 < power < 0.99 * STEEPEST or scale / values.min() ** power < DELTA * points.loss.min():
+            console.warn(f"these runs do not settle how the loss falls with {name}: do not rely on that term")
     others = [
         problem.law(problem.solve([theta], draw.multinomial(count, np.ones(count) / count))) for _ in range(RESAMPLES)
     ]

@@ -28,17 +28,29 @@ def name_of(step: Step) -> str:
     return step.name if isinstance(step, Probe) else step.name or step.task
 
 
+def listed(steps: Step | Sequence[Step]) -> list[Step]:
+    found = list(steps) if isinstance(steps, list | tuple) else [steps]
+    require(all(isinstance(step, Step) for step in found), "`then` takes Finetune, Evaluate and Probe steps")
+    return found  # type: ignore[return-value]
+
+
+def takes(step: Step, key: str) -> bool:
+    """Whether `--then.KEY` reaches it."""
+    key = key.removeprefix(f"{name_of(step)}.")
+    if isinstance(step, Finetune):
+        return key in _OWN or key in step.config
+    return isinstance(step, Evaluate) and key in {*_OWN, *schema.field_types(evaluate.Options)}
+
+
 def settle(steps: Step | Sequence[Step], asked: Keys, shared: Keys) -> tuple[Step, ...]:
     """With the command line's `--then.[NAME.]KEY=VALUE` in `asked`. `shared` are config keys for every fine-tuning."""
-    listed = [steps] if isinstance(steps, Step) else list(steps)
-    require(all(isinstance(step, Step) for step in listed), "`then` takes Finetune, Evaluate and Probe steps")
-    names = list(map(name_of, listed))
+    names = list(map(name_of, listed(steps)))
     require(
         len(set(names)) == len(names),
         f"two steps are called {max(names, key=names.count, default='')!r}: give one a name",
     )
     settled: list[Step] = []
-    for step, name in zip(listed, names, strict=True):
+    for step, name in zip(listed(steps), names, strict=True):
         own = {key: value for key, value in asked.items() if key.partition(".")[0] not in names}
         own |= {key.removeprefix(f"{name}."): value for key, value in asked.items() if key.startswith(f"{name}.")}
         settled.append(
@@ -144,6 +156,20 @@ def describe(step: Step) -> dict[str, Any]:
         "kind": type(step).__name__,
         **({"name": step.name} if isinstance(step, Probe) else dataclasses.asdict(step)),
     }
+
+
+def basis(step: Step, tokenizer: str) -> dict[str, Any]:
+    """What two of its results must share to be compared. A file is known by its name and size, so that it may move."""
+    if isinstance(step, Probe):
+        return {}
+    if isinstance(step, Finetune):
+        scored, limit = step.test or step.valid or step.train, [step.limit, None]
+    else:
+        scored, limit = step.data, [_options(step, 0).limit, _options(step, 0).max_tokens]
+    paths = [(name, None if name.startswith(tfds.PREFIX) else storage.to_path(name)) for name in str(scored).split(",")]
+    data = [[path.name, storage.describe(path).size] if path and path.is_file() else name for name, path in paths]
+    counts_tokens = step.task in ("perplexity", "causal", "masked", "text2text")
+    return {"data": [data, limit], "tokenizer": tokenizer if counts_tokens else None}
 
 
 def run(step: Step, name: str, model: Any, trial: Any, folder: Path) -> Mapping[str, Any]:

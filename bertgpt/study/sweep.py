@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from bertgpt import console, hosts, metrics, runs, schema, storage
+from bertgpt import console, formats, hosts, metrics, runs, schema, storage
 from bertgpt.errors import Diverged, Failed, UserError, require
 from bertgpt.pretrained import load
 from bertgpt.study import steps, trials
@@ -64,7 +64,8 @@ def check_resume(source: Source, arms: list[Arm], root: Path, allow_code_change:
     require(
         earlier or storage.is_vacant(root), f"the workdir {root} is not empty and holds no sweep: name a new folder"
     )
-    begun = [arm for arm in arms if arm.name in earlier.get("variants", {}) and _has_begun(root, arm.name, earlier)]
+    known = earlier.get("removed", {}) | earlier.get("variants", {})
+    begun = [arm for arm in arms if arm.name in known and _has_begun(root, arm.name, earlier)]
     for file in user_files(source, arms) if begun else ():
         now = storage.digest(file)
         advice = "(its copy is in code/): pass --allow-code-change to go on"
@@ -73,7 +74,7 @@ def check_resume(source: Source, arms: list[Arm], root: Path, allow_code_change:
             f"{file} has changed since {root} began {advice}",
         )
     for arm in begun:
-        old, new = earlier["variants"][arm.name], json.loads(metrics.to_json(arm.describe()))
+        old, new = known[arm.name], json.loads(metrics.to_json(arm.describe()))
         keys = [key for key in new | old if old.get(key) != new.get(key) and (key in old or key.startswith("then."))]
         changes = ", ".join(f"{key} (was {old.get(key)}, now {new.get(key)})" for key in keys[:4])
         require(not keys, f"{root} holds a different sweep: in variant {arm.name}, {changes}. Use a new workdir")
@@ -112,6 +113,12 @@ def write(source: Source, arms: list[Arm], seeds: int, root: Path) -> None:
         "lower_is_better": experiment.lower_is_better,
         "seeds": max(seeds, earlier.get("seeds", 0)),
         "variants": {arm.name: json.loads(metrics.to_json(arm.describe())) for arm in arms},
+        "removed": {
+            name: keys
+            for name, keys in (earlier.get("removed", {}) | earlier.get("variants", {})).items()
+            if name not in experiment.each
+        },
+        "against": {name: variant.against for name, variant in experiment.each.items() if variant.against},
         "recipes": earlier.get("recipes", {}) | recipes,
         "code": {file.name: storage.digest(file) for file in files},
     }
@@ -158,5 +165,7 @@ def _run_one(trial: Trial, allow_code_change: bool) -> None:
         values = steps.run(step, arm.model or str(trial.path), loaded, trial, trial.path)
         found |= {f"{steps.name_of(step)}/{key}": value for key, value in values.items()}
     if hosts.is_first():
+        tokenizer = formats.find_tokenizer(arm.model or str(trial.path)).fingerprint
         record = {"metrics": json.loads(metrics.to_json(found)), "seconds": time.monotonic() - began}
+        record["steps"] = {steps.name_of(step): steps.basis(step, tokenizer) for step in arm.then}
         storage.write_record(trial.path / RESULT, FORMAT, record)

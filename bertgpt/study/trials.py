@@ -12,7 +12,7 @@ from bertgpt.data.sources import held_out_text
 from bertgpt.errors import UserError, require
 from bertgpt.settings import FREE_KEYS
 from bertgpt.study import steps
-from bertgpt.study.experiment import Experiment, Source, Step, Variant, folder_name
+from bertgpt.study.experiment import Experiment, Finetune, Source, Step, Variant, folder_name
 from bertgpt.training import record, start
 from bertgpt.training.job import Job
 
@@ -84,10 +84,11 @@ def arms(source: Source, overrides: schema.Flat, recipes: Mapping[str, schema.Fl
             found[name] = _arm(source, name, variant, keys, asked, recipes)
         except UserError as error:
             raise UserError(f"variant {name}: {error}") from None
-    require(
-        not asked or any(arm.then for arm in found.values()),
-        "--then.* is for an experiment that fine-tunes or evaluates",
-    )
+    for key in asked:
+        require(
+            any(steps.takes(step, key) for arm in found.values() for step in arm.then),
+            f"no step of this experiment takes --then.{key}",
+        )
     baseline = found[experiment.baseline or next(iter(found))]
     found = {name: _budgeted(experiment, arm, baseline) for name, arm in found.items()}
     for name, variant in experiment.each.items():
@@ -108,7 +109,23 @@ def _arm(
     base = None if variant.model else variant.base or experiment.base
     then = experiment.then if variant.then is None else variant.then
     if not base:
-        settled = steps.settle(then, asked, {**experiment.config, **keys, **variant.config})
+        common = {**experiment.config, **keys}
+        if any(
+            (v.base or experiment.base) and not v.model for v in experiment.each.values()
+        ):  # Then they are pretraining's.
+            common = {key: value for key, value in common.items() if key in _SHARED}
+        settled = steps.settle(then, asked, {**common, **variant.config})
+        unused = [*variant.config, *(common.keys() - {*_SHARED})]
+        if unused and not any(isinstance(step, Finetune) for step in settled):
+            tuned = any(
+                isinstance(step, Finetune)
+                for v in experiment.each.values()
+                for step in steps.listed(v.then or experiment.then)
+            )
+            require(
+                tuned and not variant.config,
+                f"nothing is trained, so {unused[0]} would do nothing: give Evaluate options",
+            )
         require(settled, "a model that is not trained needs something to be done with it: set `then`")
         return Arm(name, settled, variant.model or experiment.model)
     if source.file and (source.file.parent / base.partition(":")[0]).is_file():  # Beside the experiment's file.
@@ -148,9 +165,9 @@ def _budgeted(experiment: Experiment, arm: Arm, baseline: Arm) -> Arm:
     sets_own = variant.config.keys() & {*config.LENGTH_KEYS} or not (experiment.equal and baseline.recipe)
     if not arm.recipe or (sets_own and variant.length == 1):
         return arm
-    if sets_own or experiment.equal == "steps":
+    if sets_own or (experiment.equal == "steps" and not baseline.flat["tokens"]):
         key, amount = "steps", float((arm if sets_own else baseline).steps)
-    elif experiment.equal == "tokens":
+    elif experiment.equal != "flops":
         key, amount = "tokens", baseline.flat["tokens"] or baseline.steps * _tokens_per_step(_job(baseline))
     else:
         key, amount = "steps", baseline.flops / arm.flops_per_step

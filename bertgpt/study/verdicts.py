@@ -48,23 +48,27 @@ def judge(
     baseline: str | None,
     lower: Mapping[str, bool],
     unranked: Sequence[str] = (),
+    against: Mapping[str, str] | None = None,
 ) -> list[dict[str, Any]]:
     """A row for each metric and variant. The correction covers all the comparisons at once.
 
-    `lower` says for each metric whether less is better. Those in `unranked` get only their means.
+    `lower` says for each metric whether less is better. Those in `unranked` get only their means. `against` names
+    other baselines for some variants.
     """
     rows, tests = [], []
     for metric, variants in values.items():
-        base = variants.get(baseline, {}) if baseline is not None and metric not in unranked else {}
         for variant, own in variants.items():
+            other = (against or {}).get(variant, baseline)
+            base = variants.get(other, {}) if other is not None and metric not in unranked else {}
             mean = mean_of(list(own.values())) if own else None
             row: dict[str, Any] = {"variant": variant, "metric": metric, "seeds": len(own), "mean": mean and mean.value}
             row |= {"interval": mean and mean.interval, "difference": None, "verdict": None}
             rows.append(row)
-            if variant != baseline and (pairs := [own[seed] - base[seed] for seed in own if seed in base]):
+            if variant != other and (pairs := [own[seed] - base[seed] for seed in own if seed in base]):
                 difference = mean_of(pairs)
-                row |= {"difference": difference.value, "difference_interval": difference.interval}
-                tests += [(row, difference)] * (len(pairs) > 1)
+                row |= {"difference": difference.value, "difference_interval": difference.interval, "against": other}
+                # A difference that no seed moves says that the seeds change nothing, not that there is no noise.
+                tests += [(row, difference)] * (len(pairs) > 1 and (len(set(pairs)) > 1 or not pairs[0]))
 
     tests.sort(key=lambda test: test[1].p)
     adjusted = np.minimum(

@@ -33,19 +33,23 @@ class _WholeText(Labelled):
         found = wanted.open()
         usual, guess = (columns.SCORES, found.numbers) if self.real_valued else (columns.LABELS, found.classes)
         label = [found.label(usual, guess)] if labelled else []
-        texts = found.texts(but=label or found.usual(usual))
+        texts = found.texts(label or found.usual(usual), (wanted.count,) if wanted.count else (1, 2))
         return [
             Example(tuple(columns.as_text(cell, where).strip() for cell in cells[: len(texts)]), cells[-1], where)
             for where, cells in found.rows({"text": texts, "label": label}, () if labelled else texts)
         ]
 
     def framed(self, form: Form, examples: Sequence[Example]) -> Framing:
-        return dataclasses.replace(form.framing, between=form.between or (form.tokenizer.special.separator,))
+        return dataclasses.replace(
+            form.framing, between=form.between or (form.tokenizer.special.separator,), texts=len(examples[0].texts)
+        )
 
     def outputs(self, model: Transformer, x_BLD: Array, batch: Batch) -> Array:
         return model.logits(pool(x_BLD, batch.last.segments, model.heads[0].pooling), name=self.target)
 
     def _logits(self, subject: Subject, examples: Sequence[Example]) -> np.ndarray:
+        if (count := subject.form.framing.texts) and any(len(example.texts) != count for example in examples):
+            console.warn(f"this model was trained on {'pairs' if count > 1 else 'single texts'}, which these are not")
         return np.array(self.run(subject, subject.form.cut_rows(examples)))
 
 
@@ -77,7 +81,7 @@ class Classify(_WholeText):
         return Head(self.target, len(labels), labels=labels)
 
     def aligned(self, examples: list[Example], form: Form) -> list[Example]:
-        names = match_labels(examples, form.head.labels)
+        names = match_labels(examples, form.head.labels, by_number=form.framing.texts is None)
         return [example._replace(label=names[example.label]) for example in examples]
 
     def rows(self, examples: Sequence[Example], form: Form) -> list[Row]:
@@ -158,11 +162,14 @@ def verdicts(labels: Sequence[str], log_p: np.ndarray) -> Predictions:
     ]
 
 
-def match_labels(examples: Sequence[Example], known: Sequence[str]) -> dict[str, str]:
-    """Each label in the data, as it is known: by its name in any letter case, or else by its number."""
+def match_labels(examples: Sequence[Example], known: Sequence[str], by_number: bool) -> dict[str, str]:
+    """Each label in the data, as it is known: by its name in any letter case, or else by its number.
+
+    Only an imported head is numbered as its data was. Ours are in sorted order, which a file's numbers need not be.
+    """
     names = {name.casefold(): name for name in known} | {name: name for name in known}
     first = {example.label: example.where for example in reversed(examples)}
-    if not any(map(str.isdecimal, known)) and all(map(str.isdecimal, first)):
+    if by_number and not any(map(str.isdecimal, known)) and all(map(str.isdecimal, first)):
         names = {str(number): name for number, name in enumerate(known)}
         console.say(f"Reading the labels as {', '.join(f'{number} = {name}' for number, name in names.items())}.")
     found = {label: names.get(label, names.get(label.casefold(), "")) for label in first}

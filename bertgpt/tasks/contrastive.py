@@ -24,6 +24,7 @@ from bertgpt.tasks.form import Example, Form, Row
 from bertgpt.tasks.labelled import Labelled, Subject, first_stack, in_second
 
 RECALLS = (1, 5, 10)
+_JUDGEMENTS = ("label", "labels", "gold_label", "is_duplicate", "quality", "score", "similarity", "relatedness_score")
 _MATCHES = ("1", "true", "yes", "entailment", "duplicate", "paraphrase", "positive")
 
 
@@ -45,7 +46,7 @@ class Contrastive(Labelled):
 
     def read(self, wanted: Wanted, labelled: bool = True) -> list[Example]:
         found = wanted.open()
-        label = [found.exactly(wanted.label)] if wanted.label else found.usual(("label", "score", "is_duplicate"))[:1]
+        label = [found.exactly(wanted.label)] if wanted.label else found.usual(_JUDGEMENTS)[:1]
         # As in text2text, two columns are a pair whatever they are called.
         pair = list(found.table.columns) if len(found.table.columns) == 2 and not wanted.text else []
         pair = [] if found.usual(("question", "query", "anchor", "sentence1")) else pair
@@ -112,7 +113,10 @@ class Contrastive(Labelled):
 def _matching(rows: list[tuple[str, list]]) -> list[tuple[str, list]]:
     """Those whose label says that the texts belong together."""
     labels = [columns.as_label(cells[2], where).lower() for where, cells in rows]
-    if len(set(labels)) > 3:
+    numeric = all(map(columns.is_number, labels))
+    advice = "are classes, and which marks a match is unknown: give them names, or keep only the matching pairs"
+    require(not numeric or set(labels) <= {"0", "1"} or len(set(labels)) > 4, f"{rows[0][0]}: the labels {advice}")
+    if numeric and len(set(labels)) > 2:
         values = np.array(columns.as_numbers([(where, cells[2]) for where, cells in rows]))
         least = values.min() + 0.8 * np.ptp(values)
         kept, rule = (values >= least).tolist(), f"at least {least:g}"

@@ -123,6 +123,8 @@ class Qa(Labelled):
     def score(self, subject: Subject, examples: Sequence[Example]) -> scores.Scores:
         expected = [example._replace(label=example.label.texts) for example in examples]
         abstains = subject.form.framing.abstains or not all(example.label for example in expected)
+        if abstains and not subject.form.framing.abstains:
+            console.say_once("Some of these questions have no answer, so the model may give none.")
         found, losses = self._answer(subject, examples, abstains)
         compared = [
             [_compare(one["answer"], text) for text in e.label or [""]] for e, one in zip(expected, found, strict=True)

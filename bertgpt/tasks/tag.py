@@ -1,5 +1,7 @@
 """Tagging: named entities or parts of speech. A word's tag stands on its first piece."""
 
+import ast
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -19,12 +21,15 @@ from bertgpt.tasks.labelled import Labelled, Predictions, Subject, beside, first
 from bertgpt.tokenizers.huggingface import well_formed
 
 _MARKED = re.compile(r"([BIESLU])[-_](.+)")
+_SENTENCE_NUMBERS = ("sentence_id", "sent_id", "sentence")
 _UNSPACED = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\u3040-\u30ff\u3400-\u9fff]+")  # Kana and Han, one by one.
 
 
 @dataclass(frozen=True)
 class Tag(Labelled):
     """An example's texts are its words."""
+
+    labels: tuple[str, ...] = ()  # For a file whose tags are numbers: their names, from 0.
 
     target = "tag"
     metrics = ("f1", "precision", "recall", "accuracy", "loss")
@@ -40,17 +45,32 @@ class Tag(Labelled):
         label = found.label(columns.TAGS, lambda: _tag_column(found))
         others = [name for name, cells in found.table.columns.items() if name != label and _numbers(cells[0]) is False]
         words = found.asked_texts() or found.usual(columns.WORDS, [label])[:1] or others[:1]
-        examples = []
-        for where, cells in found.rows({"words": [found.one(words, "text")], "tags": [label]}):
-            texts, tags = (cell if isinstance(cell, list) else columns.as_text(cell, where).split() for cell in cells)
-            require(len(texts) == len(tags), f"{where}: {len(texts)} words and {len(tags)} tags")
-            require(not any(map(columns.is_blank, tags)), f"{where}: a word of this sentence has no tag")
-            texts, tags = (
-                [columns.as_text(word, where) for word in texts],
-                [columns.as_label(tag, where) for tag in tags],
+        roles = {
+            "words": [found.one(words, "text")],
+            "tags": [label],
+            "sentence": found.usual(_SENTENCE_NUMBERS, words)[:1],
+        }
+        rows = list(found.rows(roles, may_be_blank=roles["sentence"]))
+        examples = [self._example(where, *cells[:2]) for where, cells in rows]
+        if len(rows) > 1 and all(
+            isinstance(cells[0], str) and len(e.texts) == 1 for (_, cells), e in zip(rows, examples, strict=True)
+        ):
+            require(
+                roles["sentence"],
+                f"{found.table.name} has one word in each row: add a sentence_id column, or use CoNLL",
             )
-            examples.append(Example(tuple(texts), tags, where))
+            return _sentences(examples, [str(cells[2] or "").strip() for _, cells in rows])
         return examples
+
+    def _example(self, where: str, *cells: object) -> Example:
+        words, tags = (_items(cell, where) for cell in cells)
+        require(len(words) == len(tags), f"{where}: {len(words)} words and {len(tags)} tags")
+        require(not any(map(columns.is_blank, tags)), f"{where}: a word of this sentence has no tag")
+        names = dict(zip(map(str, itertools.count()), self.labels, strict=False))
+        tags = [names.get(tag := columns.as_label(cell, where), tag) for cell in tags]
+        advice = "numbers do not show where entities are: write the tags out, or list their names in task.labels"
+        require(not all(map(str.isdecimal, tags)), f"{where}: {advice}")
+        return Example(tuple(columns.as_text(word, where) for word in words), tags, where)
 
     def group(self, example: Example) -> str:
         return " ".join(example.texts)
@@ -171,6 +191,27 @@ def entities(tags: Sequence[str], has_outside: bool = True) -> list[tuple[str, i
 
 def _type(tag: str) -> str:
     return marked[2] if (marked := _MARKED.fullmatch(tag)) else tag
+
+
+def _items(cell: object, where: str) -> list[object]:
+    """A list; one that pandas has written out; or words between spaces."""
+    if isinstance(cell, list):
+        return cell
+    text = columns.as_text(cell, where).strip()
+    with contextlib.suppress(ValueError, SyntaxError, MemoryError, RecursionError):
+        if re.fullmatch(r"\[.+\]", text, re.DOTALL) and isinstance(listed := ast.literal_eval(text), list):
+            return listed
+    return [*text.split()]
+
+
+def _sentences(words: list[Example], numbers: list[str]) -> list[Example]:
+    """From one word in each row. A blank number continues the sentence."""
+    filled = itertools.accumulate(numbers, lambda last, number: number or last)
+    groups = (
+        [word for _, word in group]
+        for _, group in itertools.groupby(zip(filled, words, strict=True), lambda pair: pair[0])
+    )
+    return [Example(tuple(w.texts[0] for w in own), [w.label[0] for w in own], own[0].where) for own in groups]
 
 
 def _numbers(cell: object) -> bool:

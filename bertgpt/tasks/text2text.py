@@ -35,7 +35,10 @@ class Text2Text(Labelled):
     def read(self, wanted: Wanted, labelled: bool = True) -> list[Example]:
         found = wanted.open(also=templates.fields(self.template or ""))
         texts = (self.template and templates.columns(self.template, found)) or found.asked_texts()
-        label = [found.label(columns.TARGETS, lambda: _others(found, texts)[0 if texts else 1 :])] if labelled else []
+        sources = texts or found.usual(columns.SOURCES)
+        label = (
+            [found.label(columns.TARGETS, lambda: _others(found, sources)[0 if sources else 1 :])] if labelled else []
+        )
         texts = texts or [found.one(found.usual(columns.SOURCES, label) or _others(found, label), "text")]
         require(self.template or len(texts) == 1, "several --text columns need a --template with a field for each")
         require(len(texts) == len(templates.fields(self.template or "{}")), "--text must name a column for each field")

@@ -3,8 +3,10 @@
 import math
 
 import jax
+import numpy as np
 
-from bertgpt import metrics, sharding
+from bertgpt import console, metrics, sharding
+from bertgpt.data.keyed import mix
 from bertgpt.model import adapting
 from bertgpt.model.arch import Compute
 from bertgpt.model.stack import Params
@@ -26,7 +28,12 @@ def validate(job: Job, trainer: Trainer, state: State) -> metrics.Line:
 def _on_examples(job: Tuning, trainer: Trainer, params: Params) -> metrics.Line:
     """As `eval` scores them. `eval.tokens` goes by the training examples' length."""
     tokens_each = job.batches.tokens_per_step * job.batches.steps_per_epoch / len(job.train)
-    chosen = job.valid[:: math.ceil(len(job.valid) * tokens_each / job.settings.eval.tokens)]
+    sample = np.argsort(mix(np.arange(len(job.valid))))[: math.ceil(job.settings.eval.tokens / tokens_each)]
+    chosen = [job.valid[index] for index in np.sort(sample)]
+    if len(chosen) < len(job.valid):
+        console.say_once(
+            f"While training, eval.tokens allows {len(chosen):,} of {len(job.valid):,} validation examples."
+        )
     module = Transformer(job.model.arch, job.model.heads, Compute(trainer.model.compute.dtype))
     scores = job.task.score(Subject(job.form, module, sharding.local(params), job.generation), chosen)
     return {f"valid/{name}": value for name, value in scores.metrics().items()}

@@ -147,3 +147,31 @@ def test_the_real_gcloud_accepts_every_command(dry, tmp_path):
     for command in commands:
         assert re.search("do not currently have an active account", said := answer(command)), (command, said)
     assert "unrecognized arguments" in answer([*commands[0], "--no-such-flag"])
+
+
+def test_a_sweep_is_shipped_with_its_file_and_each_shard_is_its_own_launch(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(
+        "from bertgpt import *\ndef get_experiment(size):\n"
+        "    return Experiment(base=f'gpt:{size}', grid={'optim.lr': [1e-3, 2e-3]}, then=Finetune('classify'))"
+    )
+    command = (
+        *BASE[:1],
+        *BASE[2:],
+        "--experiment=mine.py:small",
+        "--on=v5e-8",
+        "--workdir=gs://bucket/s",
+        "--dry-run",
+        "--no-plan",
+    )
+    assert "cannot reach tfds:glue/sst2:train" in cli.refusal(*command)
+    assert "a.csv is only on this machine" in cli.refusal(*command, "--then.train=a.csv")
+
+    data = "--then.train=gs://bucket/a.csv", "--then.valid=gs://bucket/b.csv"
+    first, second = (cli.json(*command, *data, "--seeds=2", f"--shard={n}/2") for n in (0, 1))
+    job = json.loads(second["files"]["job.json"])
+    assert job["arguments"] == ["sweep", "--seeds=2", "--shard=1/2", "mine.py:small", BASE[2], *data]
+    assert job["workdir"] == "gs://bucket/s" and "work/mine.py" in second["files"]
+    assert first["commands"][1] != second["commands"][1]  # So they are two TPUs.
+    planned = cli.json(*job["arguments"], "--dry-run")["results"]
+    assert [(row["variant"], row["seed"]) for row in planned] == [("optim.lr=0.002", 0), ("optim.lr=0.002", 1)]

@@ -241,3 +241,41 @@ def test_the_public_sets_load_as_they_stand(real_data, task, counts):
         if task == "classify":
             assert len({example.label for example in found}) == 2
             assert len(found[0].texts) == 1 + ("rte" in names) and " " in found[0].texts[0]
+
+
+@pytest.mark.parametrize(("name", "between"), [("a.csv", ","), ("a.tsv", "\t")])
+def test_two_stray_quotes_swallow_none_of_the_rows_between_them(read, name, between):
+    rows = [
+        ("text", "label"),
+        ('"an opening', "1"),
+        *[(f"row {n}", f"{n % 2}") for n in range(12)],
+        ("short",),
+        ('of 12"', "0"),
+    ]
+    assert read("".join(between.join(row) + "\n" for row in rows), name) == [row for row in rows[1:] if row[1:]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "Sentence #,Word,POS,Tag\nSentence: 1,New,X,B-LOC\n,York,X,I-LOC\nSentence: 2,Go,X,O\n,on,X,O\n"),
+        ("a.tsv", "New York\tB-LOC I-LOC\nGo on\tO O\n"),
+        ("a.csv", "tokens,tags\n\"['New', 'York']\",\"['B-LOC', 'I-LOC']\"\n\"['Go', 'on']\",\"['O', 'O']\"\n"),
+    ],
+)
+def test_tags_in_tables(read, name, content):
+    assert read(content, name, "tag") == [("New", "York", ["B-LOC", "I-LOC"]), ("Go", "on", ["O", "O"])]
+
+
+def test_numbers_that_stand_for_unknown_classes_are_refused(read):
+    with pytest.raises(UserError, match=r"task\.labels"):
+        read('{"tokens": ["a", "b"], "ner_tags": [1, 0]}', "a.jsonl", "tag")
+    with pytest.raises(UserError, match="which marks a match"):
+        read("premise,hypothesis,label\na,b,0\nc,d,1\ne,f,2\n", task="contrastive")
+
+
+def test_a_source_is_not_taken_for_a_target_nor_a_comma_for_a_second_column(read, tmp_path):
+    assert read("german,text\nJa gut,Yes fine\n", task="text2text") == [("Yes fine", ["Ja gut"])]
+    (tmp_path / "b.csv").write_text("text\ngood, but slow\nbad, and long\n")
+    found = LABELLED["classify"]().read(Wanted([str(tmp_path / "b.csv")]), labelled=False)
+    assert [example.texts for example in found] == [("good, but slow",), ("bad, and long",)]

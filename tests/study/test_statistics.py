@@ -51,6 +51,10 @@ def test_one_seed_gives_no_verdict_and_a_missing_one_is_left_out_of_its_pair():
     assert rows[1]["difference"] == pytest.approx(1.005)
 
 
+def test_a_difference_that_no_seed_moves_gets_no_verdict():
+    assert judge([[3, 3, 3], [2.9, 2.9, 2.9]])[1]["verdict"] is None
+
+
 def table(path, points, header="Params;Tokens;Val Loss"):
     rows = [";".join(f"{value:.12g}".replace(".", ",") for value in row) for row in points]
     path.write_text("\n".join([header, *rows]))
@@ -92,7 +96,8 @@ def test_settings_must_be_named_and_thin_ladders_are_refused(cli, tmp_path, monk
     assert cli.json("scaling", both, "--best-of=rate")["results"][0]["E"] == pytest.approx(1.8, abs=0.01)
     for message, points in {
         "too few": grid()[:5],
-        "2 model sizes": grid(sizes=(1e7, 1e9)),
+        "2 model sizes": grid(sizes=(1e7, 1e9), budgets=np.geomspace(1e18, 1e20, 20)),
+        "falls with neither": [(n, d, 1 / TRUE(n, d)) for n in (1e7, 1e8, 1e9) for d in (1e9, 1e10, 1e11)],
         "3 model sizes span 1.2x": grid(sizes=(1e8, 1.1e8, 1.2e8)),
         "in step with size": [(n, 20 * n, TRUE(n, 20 * n)) for n in np.geomspace(1e7, 1e9, 8)],
         "line 2: loss must be above 0": [(1, 1, 0), *grid()],

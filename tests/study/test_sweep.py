@@ -61,6 +61,8 @@ def test_a_changed_sweep_is_refused_and_a_grown_one_goes_on(cli, swept, tmp_path
     (copy / "question.py").write_text((copy / "question.py").read_text().replace("'wild': {'optim.lr': 1e+30}", ""))
     assert "--allow-code-change" in cli.refusal(*command) and snapshot(copy / "out") == before
     assert [row["seeds"] for row in cli.json(*command, "--allow-code-change", "--seeds=4")["results"]] == [4, 4, 4]
+    (copy / "question.py").write_text(swept[1].with_name("question.py").read_text().replace("1e+30", "0.1"))
+    assert "in variant wild, optim.lr (was" in cli.refusal(*command, "--allow-code-change")
 
 
 def test_a_report_shows_what_differs_and_keeps_names_as_text(cli, swept, tmp_path):
@@ -128,7 +130,8 @@ def test_a_cool_down_branch_equals_a_run_of_its_own(cli, text, tmp_path):
 
 def test_steps_follow_pretraining_and_their_data_is_checked_first(cli, text, tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", ({"text": x["text"][:20], "label": x["animal"]} for x in labelled(40)))
-    then = "Finetune('classify'), Evaluate('classify', name='asked'), Probe('own', lambda m, t: {'step': m.step + t.seed, 'say': 'hi'})"
+    then = "Finetune('classify'), Evaluate('classify', name='asked'), "
+    then += "Probe('own', lambda m, t: {'step': m.step + t.seed, 'say': 'hi'})"
     file = write(
         tmp_path,
         text,
@@ -170,3 +173,19 @@ def test_every_built_in_experiment_plans_without_data(cli, size):
     for name in names:
         rows = cli.json("sweep", f"{name}:{size}", "--dry-run", "--seeds=1")["results"]
         assert len(rows) > 1 and all(row["flops"] or row["then"] for row in rows), name
+
+
+def test_scores_on_different_data_get_no_verdict_and_idle_keys_are_refused(cli, trained, text, tmp_path):
+    then = {
+        name: f"Variant(then=Evaluate('perplexity', {str(text)!r}, {{'limit': {limit}}}))"
+        for name, limit in (("a", 1), ("b", 2))
+    }
+    (file := tmp_path / "hub.py").write_text(
+        f"from bertgpt import *\nIT = Experiment(model={str(trained('gpt'))!r}, metric='loss', seeds=2, "
+        f"variants=dict(a={then['a']}, b={then['b']}))"
+    )
+    command = "sweep", f"{file}:IT", "--workdir", tmp_path / "out"
+    assert "takes --then.vaild" in cli.refusal(*command, "--then.vaild=x")
+    assert "steps would do nothing" in cli.refusal(*command, "--config.steps=3")
+    found = cli.json(*command)
+    assert found["results"][1]["difference"] is None and "differ in the data scored" in found["notes"][0]
