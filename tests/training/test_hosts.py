@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from helpers import flags, free_port, losses, results, start, wait_for
+from helpers import flags, free_port, labelled, losses, results, start, wait_for, write_jsonl
 
 from bertgpt import guards, metrics, runs, storage
 
@@ -94,3 +94,20 @@ def test_the_three_flags_go_together(cli, text, tmp_path):
     assert "together" in cli.refusal(*command)
     assert "HOST:PORT" in cli.refusal(*command, "--process-id=0", "--coordinator=127.0.0.1")
     assert "below --processes" in cli.refusal(*command, "--process-id=2", "--coordinator=127.0.0.1:9")
+
+
+def test_two_hosts_run_a_sweep_that_fine_tunes_with_lora_as_one_device_does(cli, trained, tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", ({"query": x["animal"], "document": x["name"]} for x in labelled(30)))
+    keys = {"adapter.rank": 2, "steps": 6, "batch_size": 8, "log.every": 1, "eval.every": 3, "optim.lr": 1e-3}
+    (tmp_path / "a.py").write_text(
+        f"from bertgpt import *\nIT = Experiment(model={str(trained('modern_bert'))!r}, variants={{'a': {keys}}}, "
+        f"then=Finetune('contrastive', {str(data)!r}, {str(data)!r}), metric='mrr', seeds=1)"
+    )
+    command = "sweep", f"{tmp_path}/a.py:IT", "--workdir"
+    cli(*command, tmp_path / "one")
+    with job(*[[*command, tmp_path / "two", "--then.mesh.tensor=2"]] * 2, devices=2) as hosts:
+        statuses, said = ended(hosts, 900)
+    assert statuses == [0, 0] and "contrastive/mrr" in said[0] and "mrr" not in said[1], said
+    one, two = (tmp_path / name / "a/seed-0/then/contrastive" for name in ("one", "two"))
+    np.testing.assert_allclose(losses(two), losses(one), atol=1e-3)
+    assert results(two)[-1]["tokens"] == results(one)[-1]["tokens"] and len(results(two)) == 6
