@@ -59,7 +59,12 @@ def get_experiment(size: str = "tiny") -> Experiment:
     model, depth = pick(MODELS, size)
     layers = {"one vector per word": None} | {f"layer {layer}": layer for layer in range(1, depth + 1)}
     variants = {name: Variant(then=Probe("senses", functools.partial(senses, layer))) for name, layer in layers.items()}
-    mixing = {"adapter.frozen": True, "model.mix_layers": True, "eval.every": 10**9, "eval.tokens": 1000}
+    mixing: dict[str, Any] = {
+        "adapter.frozen": True,
+        "model.mix_layers": True,
+        "eval.every": 10**9,
+        "eval.tokens": 1000,
+    }
     mixing |= {"steps": 120, "batch_size": 16, "model.dropout": 0.0} if size == "tiny" else {}
     variants["layer mix"] = Variant(then=Finetune("tag", limit=500 if size == "tiny" else None, config=mixing))
     weights = [f"layer_weight_{layer}" for layer in range(depth + 1)]

@@ -128,7 +128,8 @@ def _multiple_choice(found: Columns, template: str | None, choices: list[str]) -
             values = [values[0].rstrip(". "), "because" if values[1] == "cause" else "therefore"]
             own = [choice[:1].lower() + choice[1:] for choice in own]
         halves = re.split(r"(?<!\w)_(?!\w)", values[0]) if template == "{a}" else []  # WinoGrande marks its gap.
-        each.append(_question(*(("{a}[MASK]{b}", halves) if len(halves) == 2 else (template, values)), own, answer))
+        form, values = ("{a}[MASK]{b}", halves) if len(halves) == 2 else (template, values)
+        each.append(_question(form, values, own, answer))
     return Questions(each)
 
 

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -145,9 +145,7 @@ class Experiment:
             return dict(named)
         points = [dict(zip(self.grid, values, strict=True)) for values in itertools.product(*self.grid.values())]
         return {
-            ",".join(filter(None, [name, _title(point)])): Variant(
-                **vars(variant) | {"config": {**variant.config, **point}}
-            )
+            ",".join(filter(None, [name, _title(point)])): replace(variant, config={**variant.config, **point})
             for name, variant in named or [("", Variant())]
             for point in points
         }

@@ -17,20 +17,20 @@ BySeed = Mapping[int, float]
 class Mean(NamedTuple):
     value: float
     error: float  # Standard error.
-    count: int
+    seeds: int
 
     def margin(self, level: float = LEVEL) -> float:
-        return float(special.stdtrit(self.count - 1, 1 - level / 2) * self.error)
+        return float(special.stdtrit(self.seeds - 1, 1 - level / 2) * self.error)
 
     @property
     def interval(self) -> list[float] | None:
-        return [self.value - self.margin(), self.value + self.margin()] if self.count > 1 else None
+        return [self.value - self.margin(), self.value + self.margin()] if self.seeds > 1 else None
 
     @property
     def p(self) -> float:
         """Two-sided, that the true mean is 0."""
         return (
-            float(2 * special.stdtr(self.count - 1, -abs(self.value) / self.error))
+            float(2 * special.stdtr(self.seeds - 1, -abs(self.value) / self.error))
             if self.error
             else float(not self.value)
         )

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import log_softmax
@@ -193,7 +194,7 @@ def _type(tag: str) -> str:
     return marked[2] if (marked := _MARKED.fullmatch(tag)) else tag
 
 
-def _items(cell: object, where: str) -> list[object]:
+def _items(cell: object, where: str) -> list[Any]:
     """A list; one that pandas has written out; or words between spaces."""
     if isinstance(cell, list):
         return cell
@@ -206,7 +207,7 @@ def _items(cell: object, where: str) -> list[object]:
 
 def _sentences(words: list[Example], numbers: list[str]) -> list[Example]:
     """From one word in each row. A blank number continues the sentence."""
-    filled = itertools.accumulate(numbers, lambda last, number: number or last)
+    filled: Iterator[str] = itertools.accumulate(numbers, lambda last, number: number or last)
     groups = (
         [word for _, word in group]
         for _, group in itertools.groupby(zip(filled, words, strict=True), lambda pair: pair[0])
