@@ -1,7 +1,10 @@
 """With few labels, which does best: fine-tuning, LoRA or prompting?
 
 bertgpt sweep labels_needed --workdir runs/labels_needed
+    bertgpt report runs/labels_needed --plot labels.png --x labels --by method
 """
+
+import itertools
 
 from bertgpt import Evaluate, Experiment, Finetune, Variant
 from bertgpt.config import pick
@@ -16,16 +19,16 @@ SIZES = {
 def get_experiment(size: str = "tiny") -> Experiment:
     model, counts, scored, seeds = pick(SIZES, size)
     prompt = {"template": "Review: {text}\nSentiment:", "label_words": "negative,positive", "limit": scored}
-    variants = {
-        f"{shots} shots": Variant(then=Evaluate("classify", options=prompt | {"shots": shots})) for shots in (0, 4, 32)
-    }
-    for method, rank in (("fine-tuning", 0), ("LoRA", 8)):
-        for count in counts:
-            config = {"data.limit": count, "adapter.rank": rank, "eval.every": 10**9, "eval.tokens": 1000}
-            config |= {"batch_size": 16, "steps": max(16, count // 16)} if size == "tiny" else {}
-            step, rival = (
-                Finetune("classify", limit=scored, config=config),
-                f"fine-tuning, {count} labels" if rank else None,
-            )
-            variants[f"{method}, {count} labels"] = Variant(then=step, against=rival)
+    variants = {}
+    for shots in (0, 4, 32):
+        asked = Evaluate("classify", options=prompt | {"shots": shots})
+        variants[f"{shots} shots"] = Variant(then=asked, tags={"method": "prompting", "labels": shots})
+    for (method, rank), count in itertools.product((("fine-tuning", 0), ("LoRA", 8)), counts):
+        config = {"data.limit": count, "adapter.rank": rank, "eval.every": 10**9, "eval.tokens": 1000}
+        config |= {"batch_size": 16, "steps": max(16, count // 16)} if size == "tiny" else {}
+        variants[f"{method}, {count} labels"] = Variant(
+            then=Finetune("classify", limit=scored, config=config),
+            against=f"fine-tuning, {count} labels" if rank else None,
+            tags={"method": method, "labels": count},
+        )
     return Experiment(model=model, variants=variants, metric="accuracy", seeds=seeds)

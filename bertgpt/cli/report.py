@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--plot", metavar="FILE", help=".pdf, .png or .svg")
     parser.add_argument(
-        "--x", default="tokens", help="step, tokens, flops or seconds; or variant, for a sweep's verdicts"
+        "--x", default="tokens", help="step, tokens, flops, seconds; a setting; or variant, for verdicts"
     )
     parser.add_argument(
         "--y", metavar="METRIC", help="what is ranked and plotted (default: the sweep's, or valid/loss)"

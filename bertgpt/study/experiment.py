@@ -64,6 +64,9 @@ class Variant:
     model: str | None = None  # A MODEL to use in place of pretraining one.
     then: Step | Sequence[Step] | None = None  # In place of the experiment's.
     against: str | None = None  # The variant that it is compared with, if not the baseline.
+    tags: Keys = field(
+        default_factory=dict
+    )  # They change nothing. `report` takes them for settings, as in `--x labels`.
 
 
 @dataclass(frozen=True)

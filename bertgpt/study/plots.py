@@ -87,6 +87,34 @@ def curves(groups: Groups, x: str, y: str, title: str = "", small: bool = False)
     return figure
 
 
+def trends(groups: Mapping[str, Sequence[tuple[float, float]]], x: str, y: str, title: str) -> Figure:
+    """Each group's points, and a line through their means."""
+    with styled():
+        figure = Figure(figsize=(6, 3.8), layout="constrained")
+        panel, everywhere = figure.subplots(), sorted({place for points in groups.values() for place, _ in points})
+        for index, (name, points) in enumerate(groups.items()):
+            places, values = np.array(points).T
+            panel.plot(places, values, "o", color=look(index)["color"], markersize=4)
+            panel.plot(
+                np.unique(places),
+                [values[places == p].mean() for p in np.unique(places)],
+                label=f" {name}",
+                **look(index),
+            )
+        least = min((place for place in everywhere if place > 0), default=1)
+        if everywhere[-1] > 20 * least:
+            panel.set_xscale("symlog", linthresh=least)  # Logarithmic, with a place for 0.
+            panel.minorticks_off()
+            ticks = everywhere[:: len(everywhere) // 9 + 1]
+            panel.set_xticks(ticks, [f"{place:g}" for place in ticks])
+        panel.set(xlabel=x, ylabel=y)
+        panel.set_title(title, fontsize=9, wrap=True)
+        panel.grid(alpha=0.25)
+        if any(groups):
+            panel.legend(frameon=False, fontsize=8)
+    return figure
+
+
 def intervals(rows: Sequence[dict[str, Any]], seeds: Mapping[tuple[str, str], Sequence[float]], title: str) -> Figure:
     """A panel for each metric: every variant's mean, its 95% interval, and its seeds."""
     rows = [row for row in rows if row["seeds"]]

@@ -111,10 +111,22 @@ class Report:
             require(len(self.sweeps) == 1, "--x variant needs one sweep")
             return _intervals(self.sweeps[0])
         logged, x = self._logged(), {"steps": "step", "time": "seconds"}.get(x, x)
+        if x not in logged and any(x in entry.settings for entry in self.entries):
+            return self._against_setting(x)
         y = self.metric if y or self.metric in logged else "valid/loss"
         for name in (x, y):
-            require(name in logged, f"no run logs {name} as it trains: choose from {', '.join(logged)}, or --x variant")
+            require(name in logged, f"no run logs {name} as it trains: choose from {', '.join(logged)}")
         return plots.curves(self.groups(), x, y, results.why_not_comparable(y, self.entries) or "")
+
+    def _against_setting(self, key: str) -> Figure:
+        """The final metric of each finished run, and a line through the means."""
+        found: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
+        for entry in self.entries:
+            x, y = entry.settings.get(key), entry.final.get(self.metric)
+            if entry.state == "finished" and isinstance(x, int | float) and isinstance(y, int | float):
+                found[grids.shown(entry.settings.get(self.by or ""))].append((x, y))
+        require(found, f"--x {key}: no finished run has a number for both that and {self.metric}")
+        return plots.trends(found, key, self.metric, self.obstacle or "")
 
     def _logged(self) -> list[str]:
         return list(dict.fromkeys(key for entry in self.entries for line in entry.lines for key in line))

@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ class Entry:
     path: Path
     variant: str | None = None
     seed: int | None = None
+    tags: dict[str, Any] = field(default_factory=dict)
 
     @functools.cached_property
     def record(self) -> dict[str, Any]:
@@ -42,7 +43,7 @@ class Entry:
 
     @functools.cached_property
     def settings(self) -> schema.Flat:
-        own = {"variant": self.variant, "seed": self.seed} if self.variant else {}
+        own = {"variant": self.variant, "seed": self.seed, **self.tags} if self.variant else {}
         return own | schema.flatten(self.record.get("config", {}))
 
     @functools.cached_property
@@ -86,7 +87,8 @@ def read_sweep(root: Path, name: str) -> Sweep:
         for variant in record["variants"]
         for seed in range(record["seeds"])
     ]
-    entries = [Entry(f"{name}/{path.parent.name}/{path.name}", path, variant, seed) for variant, seed, path in places]
+    tags = record["tags"]
+    entries = [Entry(f"{name}/{path.parent.name}/{path.name}", path, v, seed, tags[v]) for v, seed, path in places]
     return Sweep(name, record, entries)
 
 

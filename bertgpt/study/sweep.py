@@ -119,6 +119,7 @@ def write(source: Source, arms: list[Arm], seeds: int, root: Path) -> None:
             if name not in experiment.each
         },
         "against": {name: variant.against for name, variant in experiment.each.items() if variant.against},
+        "tags": {name: dict(variant.tags) for name, variant in experiment.each.items()},
         "recipes": earlier.get("recipes", {}) | recipes,
         "code": {file.name: storage.digest(file) for file in files},
     }

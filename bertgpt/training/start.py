@@ -57,6 +57,7 @@ def describe(job: Job, trainer: Trainer) -> None:
         f"the run's length, {job.steps} steps, must be past the branch point, {job.first_step}",
     )
     require(best in (None, *job.metrics), f"eval.best must be one of {', '.join(job.metrics)}, not {best!r}")
+    data = job.describe_data()  # First, since it may refuse the data.
     layout, total = (
         " x ".join(f"{name} {size}" for name, size in mesh.shape.items()),
         sum(cost.parameters(job.model).values()),
@@ -71,7 +72,7 @@ def describe(job: Job, trainer: Trainer) -> None:
         )
     for reason in sorted(sharding.place(mesh, job.model.abstract_params())[1]):
         console.warn(f"{reason}, so that dimension is not split")
-    for line in job.describe_data():
+    for line in data:
         console.say(line)
 
 

@@ -1,5 +1,6 @@
 """Labelled files as people save them."""
 
+import contextlib
 import gzip
 import json
 
@@ -7,6 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import write_jsonl
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from bertgpt import UserError, sheets
 from bertgpt.data import tables, templates
@@ -279,3 +282,32 @@ def test_a_source_is_not_taken_for_a_target_nor_a_comma_for_a_second_column(read
     (tmp_path / "b.csv").write_text("text\ngood, but slow\nbad, and long\n")
     found = LABELLED["classify"]().read(Wanted([str(tmp_path / "b.csv")]), labelled=False)
     assert [example.texts for example in found] == [("good, but slow",), ("bad, and long",)]
+
+
+PIECES = [
+    *"text label score question context answers tokens tags source target goal sol1 sol2 data paragraphs qas".split(),
+    *'\t \n , ; " { } [ ] : # 0 1 2,5 O B-X null é'.split(" "),
+    *(" ", "\r", "\x00", '"text": ', '"label": ', '"a b"', "\n\n", "sep=;\n"),
+]
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(PIECES),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(PIECES[:16]), inner, max_size=6),
+    max_leaves=14,
+)
+RECORDS = st.lists(st.fixed_dictionaries(dict.fromkeys(("question", "context", "label"), VALUES)) | VALUES, max_size=3)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(
+    st.lists(st.sampled_from(PIECES), max_size=30).map("".join)
+    | RECORDS.map(lambda rows: "\n".join(map(json.dumps, rows))),
+    st.sampled_from(["a.csv", "a.tsv", "a.txt", "a.jsonl", "a.parquet"]),
+)
+def test_any_text_gives_examples_or_one_message(read, tmp_path, content, name):
+    for task in LABELLED:
+        with contextlib.suppress(UserError):
+            assert read(content, name, task)
+    for task in ("choice", "last-word"):
+        with contextlib.suppress(UserError):
+            options = Options(task, (str(tmp_path / name),))
+            assert questions.read(options.wanted, options).each

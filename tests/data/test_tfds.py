@@ -9,7 +9,9 @@ from helpers import flags, stories
 
 from bertgpt import UserError, storage
 from bertgpt.data import tfds as reader
+from bertgpt.data.columns import Wanted
 from bertgpt.data.sources import Source
+from bertgpt.tasks import LABELLED
 
 tfds = pytest.importorskip("tensorflow_datasets")
 TEXTS = {"train": [*stories(300), "Café"], "validation": stories(20, seed=1)}
@@ -118,3 +120,10 @@ def test_a_damaged_file_is_named(root, tmp_path, damage):
     victim.write_bytes(damage(victim.read_bytes()))
     with pytest.raises(UserError, match=victim.name):
         documents("tfds:web", tmp_path / "tfds")
+
+
+def test_a_set_is_read_as_labelled_examples(array_records, capsys):
+    found = LABELLED["classify"]().read(Wanted(["tfds:web/en:validation"], tfds_dir=str(array_records)))
+    labelled = [(text, ("negative", "positive")[n % 3 - 1]) for n, text in enumerate(TEXTS["validation"]) if n % 3]
+    assert [(*example.texts, example.label) for example in found] == labelled
+    assert "dropped 7 of 20" in capsys.readouterr().err  # Their labels are hidden.

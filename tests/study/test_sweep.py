@@ -84,6 +84,8 @@ def test_a_report_shows_what_differs_and_keeps_names_as_text(cli, swept, tmp_pat
     assert r"| =\<b\>\&\|\_\$x\$/../% |" in (tmp_path / "r.md").read_text()
     assert r"=\textless{}b\textgreater{}\&\textbar{}\_\$x\$/../\% &" in (tmp_path / "r.tex").read_text()
     assert grids.Grid([{"a": "two\nlines"}]).markdown().count("\n") == 3
+    cli("report", swept[1], "--plot", tmp_path / "b.svg", "--x=optim.lr", "--by=variant")
+    assert ">1e-06<" in (drawn := (tmp_path / "b.svg").read_text()) and html.escape(ODD) in drawn
     assert "is unfinished" in cli.refusal("scaling", swept[1])
     assert "also differ in optim.lr" in cli.refusal(
         "scaling", swept[1] / "usual", swept[1] / experiment.folder_name(ODD)
