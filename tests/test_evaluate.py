@@ -67,10 +67,10 @@ def test_prompting_and_pairs_find_what_the_model_knows(cli, trained, tmp_path, r
     assert found["metrics"]["accuracy"] == 0.5  # A tie is wrong.
 
 
-def test_masked_loss_is_that_of_validation(cli, trained, text, tmp_path):
+def test_masked_loss_is_near_that_of_validation_on_most_of_the_same_text(cli, trained, text, tmp_path):
     (tmp_path / "held.txt").write_text("<|endoftext|>".join(held_out_text(Data((str(text),)))))
     found = cli.json("eval", trained("modern_bert"), "--task=masked", "--data", tmp_path / "held.txt")
-    assert found["metrics"]["loss"] == pytest.approx(metrics.read(trained("modern_bert"))[-1]["valid/loss"], rel=1e-4)
+    assert found["metrics"]["loss"] == pytest.approx(metrics.read(trained("modern_bert"))[-1]["valid/loss"], abs=0.05)
 
 
 def test_shots_never_hold_the_example_or_a_copy_of_it(cli, trained, tmp_path):

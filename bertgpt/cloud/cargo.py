@@ -9,7 +9,6 @@ from bertgpt import config, console, runs, sharding, storage
 from bertgpt.cloud import bundle, plan, reach
 from bertgpt.errors import require
 from bertgpt.study import experiment, steps, sweep, trials
-from bertgpt.study.experiment import Evaluate, Finetune
 from bertgpt.tpus import Tpu
 from bertgpt.training import record, start
 from bertgpt.training.job import Job
@@ -63,17 +62,13 @@ def of_sweep(request: Request, seeds: int | None, shard: tuple[int, int]) -> Car
                 not reach.is_local(name), f"{name} is only on this machine: copy it to the bucket, and name it there"
             )
         for step in (step for step in arm.then if any(name.startswith("tfds:") for name in steps.files(step))):
-            folder = (
-                step.config.get("data.tfds_dir")
-                if isinstance(step, Finetune)
-                else step.options.get("tfds_dir")
-                if isinstance(step, Evaluate)
-                else None
-            )
             advice = (
                 "pass --config.data.tfds_dir=gs://..., or name files in the bucket with --then.train and --then.valid"
             )
-            require(storage.is_remote(folder or ""), f"the hosts cannot reach {steps.files(step)[0]}: {advice}")
+            require(
+                storage.is_remote(steps.tfds_dir(step) or ""),
+                f"the hosts cannot reach {steps.files(step)[0]}: {advice}",
+            )
 
     def is_finished() -> bool:
         sweep.check_resume(source, arms, root, request.allow_code_change)

@@ -53,13 +53,11 @@ def settle(steps: Step | Sequence[Step], asked: Keys, shared: Keys) -> tuple[Ste
     for step, name in zip(listed(steps), names, strict=True):
         own = {key: value for key, value in asked.items() if key.partition(".")[0] not in names}
         own |= {key.removeprefix(f"{name}."): value for key, value in asked.items() if key.startswith(f"{name}.")}
-        settled.append(
-            _finetuning(step, own, shared)
-            if isinstance(step, Finetune)
-            else _evaluation(step, own, shared)
-            if isinstance(step, Evaluate)
-            else step
-        )
+        if isinstance(step, Finetune):
+            step = _finetuning(step, own, shared)
+        elif isinstance(step, Evaluate):
+            step = _evaluation(step, own, shared)
+        settled.append(step)
     return tuple(settled)
 
 
@@ -119,27 +117,31 @@ def _options(step: Evaluate, seed: int) -> evaluate.Options:
 
 def files(step: Step) -> list[str]:
     """All that it reads."""
+    if isinstance(step, Probe):
+        return []
     named = (
         [step.train, step.valid, step.test]
         if isinstance(step, Finetune)
         else [step.data, step.options.get("shots_from")]
-        if isinstance(step, Evaluate)
-        else []
     )
     return [name for names in named if names for name in names.split(",")]
+
+
+def tfds_dir(step: Step) -> str | None:
+    if isinstance(step, Probe):
+        return None
+    return step.config.get("data.tfds_dir") if isinstance(step, Finetune) else step.options.get("tfds_dir")
 
 
 def check(step: Step, read: bool) -> None:
     """Refuses now what would fail after pretraining. `read` is whether to open the data too."""
     if isinstance(step, Evaluate):
-        options = _options(step, 0)
+        _options(step, 0)
         for name in files(step) if read else ():
-            is_there = (
-                tfds.shards(name, options.tfds_dir)
-                if name.startswith(tfds.PREFIX)
-                else name == "builtin" or "*" in name or storage.exists(storage.to_path(name))
-            )
-            require(is_there, f"{name}: no such file")
+            if name.startswith(tfds.PREFIX):
+                tfds.shards(name, tfds_dir(step))
+            elif name != "builtin" and "*" not in name:
+                require(storage.exists(storage.to_path(name)), f"{name}: no such file")
     if isinstance(step, Finetune):
         values = config.to_flat(config.get_config(f"finetune:{step.task}"))
         settings, task, _ = config.resolve(config.override(values, {"init": "hf:any", **_overrides(step, 0)}))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from bertgpt import checkpoint, console, hardware, hosts, metrics, runs, sharding
@@ -38,9 +39,12 @@ def make_trainer(job: Job, devices: Sequence[Any] | None = None) -> Trainer:
     check_batch(settings, sharding.row_shards(mesh))
     if job.record:  # `auto` may mean something else on this machine.
         settings = dataclasses.replace(settings, precision=job.record["precision"])
-    if isinstance(job, Tuning) and settings.attention_kernel == "auto":  # Most of its rows are too short to gain.
-        settings = dataclasses.replace(settings, attention_kernel="xla")
-    model = job.model.clone(compute=hardware.choose(settings, job.model, job.target_len, mesh))
+    target_len = job.target_len
+    if isinstance(job, Tuning):  # Its rows are seldom as long as `seq_len`, and most are too short for a fused kernel.
+        target_len = max(leaf.shape[1] for leaf in jax.tree.leaves(job.specimen().batch))
+        kernel = "xla" if settings.attention_kernel == "auto" else settings.attention_kernel
+        settings = dataclasses.replace(settings, seq_len=target_len, attention_kernel=kernel)  # type: ignore[arg-type]
+    model = job.model.clone(compute=hardware.choose(settings, job.model, target_len, mesh))
     return _shared(Trainer(model, job.task, settings.optim, settings.accumulate, mesh, settings.adapter))
 
 
