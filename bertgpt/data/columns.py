@@ -90,14 +90,10 @@ class Columns:
         if pair := next((pair for pair in pairs if None not in pair and not set(pair) & set(but)), None):
             return list(map(str, pair))
         found = (1 in counts and self.usual(TEXTS, but)) or self.prose(but)
-        return (
-            found
-            if len(found) == 2 in counts and (1 not in counts or not self.table.named)
-            else self._texts(found, counts)
-        )
-
-    def _texts(self, found: list[str], counts: Sequence[int]) -> list[str]:
-        return [self.one(found if 1 in counts else [], "text", "COL" if 1 in counts else "COL,COL")]
+        # Under a header, two texts with unusual names may as well be a title and a body as a pair.
+        if len(found) == 2 and 2 in counts and (1 not in counts or not self.table.named):
+            return found
+        return [self.one(found, "text") if 1 in counts else self.one([], "text", "COL,COL")]
 
     def one(self, found: Sequence[str], role: str, form: str = "COL") -> str:
         if len(found) != 1:

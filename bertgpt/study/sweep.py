@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from bertgpt import console, formats, hosts, metrics, runs, schema, storage
+from bertgpt import config, console, formats, hosts, metrics, runs, schema, storage
 from bertgpt.errors import Diverged, Failed, UserError, require
 from bertgpt.pretrained import load
 from bertgpt.study import steps, trials
@@ -85,12 +85,9 @@ def _has_begun(root: Path, variant: str, record: dict[str, Any]) -> bool:
 
 
 def check_data(arms: list[Arm]) -> None:
-    for job in {
-        repr(arm.flat["data.train"] + arm.flat["data.valid"]): start.make_job(Trial(arm, 0, Path()).config)
-        for arm in arms
-        if arm.recipe and not arm.trunk
-    }.values():
-        job.check_data()
+    by_text = {repr([arm.flat["data.train"], arm.flat["data.valid"]]): arm for arm in arms if arm.recipe}
+    for arm in by_text.values():
+        start.make_job(config.resolve(arm.flat)).check_data()
     for step in _distinct_steps(arms):
         try:
             steps.check(step, read=True)
