@@ -4,8 +4,11 @@ bertgpt sweep no_causal_mask --workdir runs/no_causal_mask
 """
 
 import dataclasses
-import math
+import itertools
 from typing import Any
+
+import numpy as np
+from scipy.stats import entropy
 
 from bertgpt import Experiment, Model, Probe
 from bertgpt.evaluate import Options, corpus
@@ -15,8 +18,10 @@ from bertgpt.study.scales import scale
 def with_the_mask(model: Model, trial: Any) -> dict[str, float]:
     restored = dataclasses.replace(model, arch=dataclasses.replace(model.arch, causal=True))
     options = Options("perplexity", ("held out",), window=min(model.arch.context, 512), max_tokens=20_000)
-    guess = math.log(model.arch.vocab_size)
-    return {"loss": corpus.score(restored, trial.held_out(), options).metrics()["loss"], "uniform_guess": guess}
+    texts = list(itertools.islice(trial.held_out(), 1000))
+    counts = np.unique(np.concatenate(model.subject.form.tokenizer.encode_all(texts)), return_counts=True)[1]
+    # What knowing only how common each token is would score.
+    return {"loss": corpus.score(restored, texts, options).metrics()["loss"], "unigram_loss": entropy(counts)}
 
 
 def get_experiment(size: str = "tiny") -> Experiment:
@@ -26,7 +31,7 @@ def get_experiment(size: str = "tiny") -> Experiment:
         config=at.config,
         variants={"causal mask": {}, "no mask": {"model.causal": False}},
         then=Probe("mask_restored", with_the_mask),
-        metric=("mask_restored/loss", "valid/loss", "uniform_guess"),
+        metric=("mask_restored/loss", "valid/loss", "unigram_loss"),
         seeds=1,
         verdicts=False,
     )

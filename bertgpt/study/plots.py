@@ -83,7 +83,7 @@ def curves(groups: Groups, x: str, y: str, title: str = "", small: bool = False)
         panel.set_title(title, fontsize=9, wrap=True)
         panel.grid(alpha=0.25)
         if handles and not small:
-            figure.legend(list(handles.values()), list(handles), loc="outside right upper", frameon=False, fontsize=8)
+            figure.legend(list(handles.values()), list(handles), loc="outside right center", frameon=False, fontsize=8)
     return figure
 
 

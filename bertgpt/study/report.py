@@ -19,7 +19,8 @@ AXES = ("step", "tokens", "flops", "seconds")
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1b1b1b; background: #fff }
 body { max-width: 1400px; margin: 2em auto; padding: 0 1em }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums } .wide { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+.wide { overflow-x: auto; margin-bottom: 1em }
 th, td { text-align: left; padding: .25em 1.2em .25em 0; border-bottom: 1px solid #ddd; white-space: nowrap }
 .note { border-left: 3px solid #e69f00; padding-left: .7em; overflow-wrap: anywhere }
 svg { max-width: 100%; height: auto }
@@ -78,13 +79,13 @@ class Report:
         ]
 
     def runs(self) -> Grid:
-        shown = dict.fromkeys(("step", "tokens", "flops", "valid/loss", "valid/bits_per_byte", self.metric))
+        shown = dict.fromkeys((self.metric, "valid/loss", "valid/bits_per_byte", "step", "tokens", "flops"))
         rows = [
             {
                 "rank": row["rank"],
                 "run": row["name"],
-                **{key: value for key, value in row["settings"].items() if key != "variant"},
                 **{key: row["metrics"].get(key) for key in shown},
+                **{key: value for key, value in row["settings"].items() if key != "variant"},
                 "state": None if row["state"] == "finished" else row["state"].partition(":")[0],
             }
             for row in self.rows()
@@ -109,7 +110,7 @@ class Report:
     def plot(self, x: str, y: str | None) -> Figure:
         if x == "variant":
             require(len(self.sweeps) == 1, "--x variant needs one sweep")
-            return _intervals(self.sweeps[0])
+            return _intervals(self.sweeps[0], self.sweeps[0].record["question"])
         logged, x = self._logged(), {"steps": "step", "time": "seconds"}.get(x, x)
         if x not in logged and any(x in entry.settings for entry in self.entries):
             return self._against_setting(x)
@@ -135,7 +136,7 @@ class Report:
         parts, groups = [], self.groups()
         for found, grid in zip(self.sweeps, self.verdicts(), strict=True):
             parts += [f"<h2>{html.escape(found.record['question'] or found.name)}</h2>", grid.html()]
-            parts += [_svg(_intervals(found))] if any(row["seeds"] for row in grid.rows) else []
+            parts += [_svg(_intervals(found, ""))] if any(row["seeds"] for row in grid.rows) else []
         parts += ["<h2>Runs</h2>", self.runs().html()]
         key = "".join(
             '<span class="key"><i style="border-top: 3px {linestyle} {color}"></i>{}</span>'.format(
@@ -162,7 +163,7 @@ class Report:
         return "\n".join(['<!doctype html><html lang="en">', f"<head>{head}</head><body>", *parts, "</body></html>\n"])
 
 
-def _intervals(found: Sweep) -> Figure:
+def _intervals(found: Sweep, title: str) -> Figure:
     rows, _ = results.judge(found)
     done = [entry for entry in found.entries if entry.result]
     seeds = {
@@ -171,7 +172,7 @@ def _intervals(found: Sweep) -> Figure:
         ]
         for r in rows
     }
-    return plots.intervals(rows, seeds, found.record["question"])
+    return plots.intervals(rows, seeds, title)
 
 
 def _svg(figure: Figure) -> str:

@@ -185,7 +185,7 @@ def why_not_comparable(metric: str, entries: Sequence[Entry]) -> str | None:
     remedy = (
         f"{other}, which is comparable here"
         if in_bytes
-        else "a downstream score, or `eval`'s bits per byte on one text (for lossless tokenizers)"
+        else "a downstream score, or bits per byte on one text (for decoders with lossless tokenizers)"
     )
     return (
         f"{metric} is not comparable, so it is not ranked: the runs differ in {' and '.join(found)}. Compare {remedy}."
