@@ -118,6 +118,8 @@ def trends(groups: Mapping[str, Sequence[tuple[float, float]]], x: str, y: str, 
 def intervals(rows: Sequence[dict[str, Any]], seeds: Mapping[tuple[str, str], Sequence[float]], title: str) -> Figure:
     """A panel for each metric: every variant's mean, its 95% interval, and its seeds."""
     rows = [row for row in rows if row["seeds"]]
+    # A figure that only one variant has compares nothing.
+    rows = [row for row in rows if sum(other["metric"] == row["metric"] for other in rows) > 1] or rows
     names, variants = (list(dict.fromkeys(row[key] for row in rows)) for key in ("metric", "variant"))
     require(names, "no run has finished, so there is nothing to plot")
     across = min(len(names), 3)
