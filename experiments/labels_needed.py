@@ -11,14 +11,14 @@ from bertgpt.config import pick
 
 # The model; the numbers of labels to train on; the examples that are scored; seeds.
 SIZES = {
-    "tiny": ("hf:distilbert/distilgpt2", (32, 512), 200, 1),
+    "tiny": ("hf:distilbert/distilbert-base-uncased", (32, 512), 200, 1),
     "base": ("hf:openai-community/gpt2-xl", (32, 128, 512, 2048, 8192), None, 3),
 }
 
 
 def get_experiment(size: str = "tiny") -> Experiment:
     model, counts, scored, seeds = pick(SIZES, size)
-    prompt = {"template": "Review: {text}\nSentiment:", "label_words": "negative,positive", "limit": scored}
+    prompt = {"template": "{text} It was [MASK].", "label_words": "terrible,great", "limit": scored}
     variants = {}
     for shots in (0, 4, 32):
         asked = Evaluate("classify", options=prompt | {"shots": shots})
