@@ -1,7 +1,6 @@
 """Configs: loading a recipe, overriding its keys, and checking the result."""
 
 import dataclasses
-import inspect
 import os
 import re
 from collections.abc import Mapping
@@ -46,12 +45,9 @@ def get_config(name: str | os.PathLike[str]) -> ConfigDict:
     path, size = locate(name)
     if path.is_dir():
         return _to_config(_with_defaults(runs.find(name)[0].config()))
-    function = usercode.load_object(path, "get_config")
-    parameters = list(inspect.signature(function).parameters.values())
-    require(parameters or not size, f"{path}: get_config takes no size, and {size!r} was given")
-    needs_size = parameters and parameters[0].default is inspect.Parameter.empty
+    make = usercode.with_size(path, "get_config", size)
     try:
-        config = function(size or "tiny") if size or needs_size else function()
+        config = make()
     except (AttributeError, KeyError) as error:
         if not (unknown := re.search(r'Key "(\w+)" does not exist.*config is locked', str(error))):
             raise
@@ -103,15 +99,15 @@ def resolve(flat: Flat) -> Resolved:
     flat = _with_defaults(flat)
     # Paths become absolute, so that the stored config works from any folder.
     for key in ("data.train", "data.valid"):
-        flat[key] = [_absolute(name, "builtin") for name in schema.convert(key, flat[key], tuple[str, ...])]
+        flat[key] = [absolute(name, "builtin") for name in schema.convert(key, flat[key], tuple[str, ...])]
     for key in (*PATH_KEYS, "data.tfds_dir"):
         name = schema.convert(key, flat[key], str | None)
-        flat[key] = name and _absolute(name, *tasks.BUILT_IN if key == "task.name" else ())
+        flat[key] = name and absolute(name, *tasks.BUILT_IN if key == "task.name" else ())
     settings, task = schema.build(Settings, flat), schema.build(tasks.find(flat["task.name"]), flat, "task.")
     return Resolved(settings, task, _values(settings, task, flat["task.name"]))
 
 
-def _absolute(name: str, *words: str) -> str:
+def absolute(name: str, *words: str) -> str:
     return name if name in words or name.startswith(("hf:", "tfds:")) else str(storage.to_path(name))
 
 

@@ -47,7 +47,7 @@ class BertGpt(LM):
 
     def generate_until(self, requests: list[Any]) -> list[str]:
         require(self.model.arch.decoder_layers, "an encoder cannot generate")
-        groups, found, form = collections.defaultdict(list), [""] * len(requests), self._form
+        groups, found = collections.defaultdict(list), [""] * len(requests)
         for index, request in enumerate(requests):
             groups[repr(request.args[1])].append(index)
         for indices in groups.values():
@@ -58,9 +58,8 @@ class BertGpt(LM):
                 "max_new_tokens": most,
                 "beams": asked.get("num_beams"),
             }
-            room = form.room() - (0 if form.arch.encoder_layers else min(most, form.room() // 2))
-            prompts = [form.row(0, ids[-room:]).ids for ids in form.encode([requests[n].args[0] for n in indices])]
             subject = self.model.subject._replace(generation=settle(Generation(), given))
+            prompts, _ = prompting.fitted(subject, [requests[index].args[0] for index in indices])
             for index, result in zip(
                 indices, writer(subject, [stop] if isinstance(stop, str) else stop)(prompts, 0, None), strict=True
             ):

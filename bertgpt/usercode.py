@@ -1,9 +1,12 @@
 """Runs the Python files that configs and users' own tasks live in, and says which version they are."""
 
+import functools
+import inspect
 import os
 import subprocess
 import sys
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +37,15 @@ def load_object(path: Path, name: str) -> Any:
             raise
     require(hasattr(sys.modules[key], name), f"{path} does not define {name}")
     return getattr(sys.modules[key], name)
+
+
+def with_size(path: Path, name: str, size: str) -> Callable[[], Any]:
+    """A file's `get_config` or `get_experiment`, ready to call. With no size: its own default, or else "tiny"."""
+    function = load_object(path, name)
+    parameters = list(inspect.signature(function).parameters.values())
+    require(parameters or not size, f"{path}: {name} takes no size, and {size!r} was given")
+    needs_size = parameters and parameters[0].default is inspect.Parameter.empty
+    return functools.partial(function, size or "tiny") if size or needs_size else function
 
 
 def git_state(folder: Path) -> tuple[str | None, bytes]:

@@ -142,12 +142,17 @@ def write_after_shots(
         (e.texts, templates.fill(template, e.texts) + " " * (not template[-1].isspace()) + e.label[0]) for e in pool
     ]
     shots = draw_shots([example.texts for example in each], solved, options)
-    prompts = form.encode([before + templates.fill(template, e.texts) for before, e in zip(shots, each, strict=True)])
+    texts = [before + templates.fill(template, e.texts) for before, e in zip(shots, each, strict=True)]
+    prompts, cut = fitted(subject, texts)
+    _report_cuts(cut, len(each), form.window)
+    return overlap_scores(each, [{"text": text} for text in write(subject, prompts)])
+
+
+def fitted(subject: Subject, texts: Sequence[str]) -> tuple[list[list[int]], int]:
+    """Framed prompts that leave room to write, and how many lost their start for it."""
+    form, encoded = subject.form, subject.form.encode(texts)
     room = form.room() - (0 if form.arch.encoder_layers else min(subject.generation.max_new_tokens, form.room() // 2))
-    _report_cuts(sum(len(ids) > room for ids in prompts), len(each), form.window)
-    return overlap_scores(
-        each, [{"text": text} for text in write(subject, [form.row(0, ids[-room:]).ids for ids in prompts])]
-    )
+    return [form.row(0, ids[-room:]).ids for ids in encoded], sum(len(ids) > room for ids in encoded)
 
 
 def minimal_pairs(model: Model, options: Options) -> scores.Scores:

@@ -1,6 +1,5 @@
 """What an experiment's file is made of, and how one is found."""
 
-import inspect
 import itertools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -64,9 +63,7 @@ class Variant:
     model: str | None = None  # A MODEL to use in place of pretraining one.
     then: Step | Sequence[Step] | None = None  # In place of the experiment's.
     against: str | None = None  # The variant that it is compared with, if not the baseline.
-    tags: Keys = field(
-        default_factory=dict
-    )  # They change nothing. `report` takes them for settings, as in `--x labels`.
+    tags: Keys = field(default_factory=dict)  # For `report` alone, which takes them for settings: `--x labels`.
 
 
 @dataclass(frozen=True)
@@ -195,13 +192,9 @@ def find(name: str) -> Source:
         f"{stem} is not a .py file or a built-in experiment: the nearest is {nearest(stem, known)}",
     )
     path = known.get(stem) or storage.to_path(stem)
-    named = usercode.load_object(path, "__dict__").get(size)
-    if not isinstance(made := named, Experiment):
-        function = usercode.load_object(path, "get_experiment")
-        parameters = list(inspect.signature(function).parameters.values())
-        require(parameters or not size, f"{path}: get_experiment takes no size, and {size!r} was given")
-        needs_size = parameters and parameters[0].default is inspect.Parameter.empty
-        made = function(size or "tiny") if size or needs_size else function()
+    made = usercode.load_object(path, "__dict__").get(size)
+    if not isinstance(made, Experiment):
+        made = usercode.with_size(path, "get_experiment", size)()
     require(isinstance(made, Experiment), f"{path}: get_experiment must return a bertgpt.Experiment")
     assert isinstance(made, Experiment)
     return Source(made, name, made.question or question_of(path), None if stem in known else path)

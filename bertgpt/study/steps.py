@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from bertgpt import config, evaluate, runs, schema, sharding, storage, tasks
@@ -63,12 +62,7 @@ def settle(steps: Step | Sequence[Step], asked: Keys, shared: Keys) -> tuple[Ste
 
 def _absolute(names: Any) -> str | None:
     found = schema.convert("a file's name", names or "", tuple[str, ...])
-    return (
-        ",".join(
-            name if name.startswith(tfds.PREFIX) or name == "builtin" else str(storage.to_path(name)) for name in found
-        )
-        or None
-    )
+    return ",".join(config.absolute(name, "builtin") for name in found) or None
 
 
 def _finetuning(step: Finetune, asked: dict[str, Any], shared: Keys) -> Finetune:
@@ -174,10 +168,10 @@ def basis(step: Step, tokenizer: str) -> dict[str, Any]:
     return {"data": [data, limit], "tokenizer": tokenizer if counts_tokens else None}
 
 
-def run(step: Step, name: str, model: Any, trial: Any, folder: Path) -> Mapping[str, Any]:
+def run(step: Step, name: str, model: Any, trial: Any) -> Mapping[str, Any]:
     """`name` is the MODEL, and `model()` loads it."""
     if isinstance(step, Finetune):
-        workdir = runs.Run(folder / "then" / folder_name(name_of(step)))
+        workdir = runs.Run(trial.path / "then" / folder_name(name_of(step)))
         test = step.test.split(",") if step.test else ()
         scores, facts = finetune(name, step.task, _overrides(step, trial.seed), workdir, test, limit=step.limit)
         weights = {f"layer_weight_{layer}": weight for layer, weight in enumerate(facts.get("layer_weights", ()))}

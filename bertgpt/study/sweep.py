@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from bertgpt import config, console, formats, hosts, metrics, runs, schema, storage
+from bertgpt import config, console, formats, hosts, metrics, runs, schema, storage, tasks
 from bertgpt.errors import Diverged, Failed, UserError, require
 from bertgpt.pretrained import load
 from bertgpt.study import steps, trials
@@ -49,12 +49,8 @@ def _distinct_steps(arms: list[Arm]) -> list[Any]:
 
 
 def user_files(source: Source, arms: list[Arm]) -> list[Path]:
-    tasks = (arm.flat["task.name"].rpartition(":")[0] for arm in arms if arm.recipe)
-    named = [
-        source.file,
-        *(arm.recipe.file for arm in arms if arm.recipe),
-        *(storage.to_path(name) for name in tasks if name),
-    ]
+    configs = (arm.recipe.file for arm in arms if arm.recipe)
+    named = [source.file, *configs, *(tasks.file_of(arm.flat["task.name"]) for arm in arms if arm.recipe)]
     return list(dict.fromkeys(filter(None, named)))
 
 
@@ -160,7 +156,7 @@ def _run_one(trial: Trial, allow_code_change: bool) -> None:
         found = metrics.read(trial.path)[-1]
     loaded = functools.cache(lambda: load(arm.model) if arm.model else model)
     for step in arm.then:
-        values = steps.run(step, arm.model or str(trial.path), loaded, trial, trial.path)
+        values = steps.run(step, arm.model or str(trial.path), loaded, trial)
         found |= {f"{steps.name_of(step)}/{key}": value for key, value in values.items()}
     if hosts.is_first():
         tokenizer = formats.find_tokenizer(arm.model or str(trial.path)).fingerprint
