@@ -1,0 +1,92 @@
+"""What `train` costs besides its steps: the loop, checkpoints, a second start, and compiling deeper models.
+
+python experiments/benchmarks/overheads.py
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import jobs
+import numpy as np
+import ours
+from jax.experimental.compilation_cache import compilation_cache
+
+from bertgpt import checkpoint, config, console, hardware
+from bertgpt.settings import Checkpointing
+from bertgpt.training import start
+
+STEPS, ROUNDS = 20, 7
+
+
+def tiny(**overrides: object) -> config.Resolved:
+    return config.resolve(config.override(config.to_flat(config.get_config("modern_gpt")), overrides))
+
+
+def loop_and_checkpoints() -> None:
+    """On `modern_gpt:tiny`, whose short steps make these shares largest."""
+    resolved = tiny(steps=3 * STEPS, **{"eval.tokens": 1})
+    job = start.make_job(resolved)
+    trainer, batch = start.make_trainer(job), jax.device_put(job.batches.at(0).batch)
+    state, step, ratios, bare = trainer.new_state(np.uint32(0)), trainer.compile(batch), [], []
+    for _ in range(ROUNDS):
+        lines = ours.train(resolved)
+        began = time.perf_counter()
+        for _ in range(2 * STEPS):
+            state, _ = step(state, batch, np.uint32(0), np.uint32(0), np.float32(1e-3))
+        jax.block_until_ready(state)
+        bare.append((time.perf_counter() - began) / (2 * STEPS))
+        ratios.append((lines[-1]["seconds"] - lines[0]["seconds"]) / (2 * STEPS) / bare[-1] - 1)
+    print(
+        f"| The loop, over the bare step | {statistics.median(ratios):.1%} ({min(ratios):.1%} to {max(ratios):.1%}) |"
+    )
+
+    def save(number: int) -> None:
+        saver = checkpoint.Saver(Path(folder), Checkpointing(), number)
+        saver.save(number + 1, state.saved, {})
+        saver.close()  # Waits for what the loop leaves to a thread.
+
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = statistics.median(1 / jobs.timed(1, lambda n=n: save(n))() for n in range(ROUNDS))  # type: ignore[misc]
+    every = resolved.settings.checkpoint.every
+    print(f"| A checkpoint each {every} steps | {seconds / (every * statistics.median(bare)):.1%} ({seconds:.2f} s) |")
+
+
+def second_start() -> None:
+    def once() -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            flags = "--config=modern_gpt", "--config.log.every=1", f"--workdir={folder}"
+            began = time.perf_counter()
+            with subprocess.Popen(
+                [sys.executable, "-m", "bertgpt", "train", *flags], stderr=subprocess.PIPE
+            ) as process:
+                assert process.stderr and any(line.startswith(b"step 1/") for line in process.stderr)
+                process.kill()
+                return time.perf_counter() - began
+
+    _, *seconds = (once() for _ in range(4))
+    print(f"| A second start, to the end of step 1 | {statistics.median(seconds):.1f} s |")
+
+
+def compiling() -> None:
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    for layers in (4, 5, 12, 48):
+        job = start.make_job(tiny(**{"model.decoder_layers": layers}))
+        trainer, batch = start.make_trainer(job), job.batches.at(0).batch
+        began = time.perf_counter()
+        trainer.compile(batch)
+        print(f"| Tracing and compiling {layers} layers | {time.perf_counter() - began:.1f} s |")
+
+
+if __name__ == "__main__":
+    hardware.prepare_process()
+    console.muted = True
+    print(f"| JAX {jax.__version__} | Cost |\n|---|---|")
+    loop_and_checkpoints()
+    second_start()
+    compiling()
