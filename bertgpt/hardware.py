@@ -19,6 +19,7 @@ from bertgpt import allocator, console, sharding, storage, tpus
 from bertgpt.errors import UserError, require
 from bertgpt.model import cost
 from bertgpt.model.arch import Compute, Filled
+from bertgpt.model.products import product
 from bertgpt.model.transformer import Transformer
 from bertgpt.settings import Settings
 
@@ -30,7 +31,7 @@ def has_fast_bfloat16(device: Any) -> bool:
         return device.platform == "tpu" or float(getattr(device, "compute_capability", 0)) >= 8
     cpuinfo = Path("/proc/cpuinfo")
     flags = cpuinfo.read_text() if cpuinfo.exists() else ""
-    return jax.__version_info__ >= (0, 12) and ("avx512_bf16" in flags or "amx_bf16" in flags)
+    return "avx512_bf16" in flags or "amx_bf16" in flags
 
 
 def choose(settings: Settings, model: Transformer, target_len: int, mesh: Mesh) -> Compute:
@@ -98,7 +99,7 @@ def _choose_kernels(
 def measured_peak(dtype: str, size: int = 1024) -> float:
     """The FLOP/s of the fastest of several large matrix products on one device."""
     x = jax.device_put(np.random.default_rng(0).standard_normal((size, size), "float32")).astype(dtype)
-    multiply, seconds = jax.jit(jnp.matmul), []
+    multiply, seconds = jax.jit(functools.partial(product, "ij,jk->ik")), []
     for _ in range(12):
         start = time.perf_counter()
         multiply(x, x).block_until_ready()

@@ -198,7 +198,12 @@ class Model:
 
     @functools.cached_property
     def _unstacked(self) -> Params:
-        return unstack(self.params)  # Once: slicing the stack at each token would double the time to decode.
+        """Decoding reads every matrix for each token, so they are sliced and rounded only once."""
+
+        def rounded(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
+            return leaf.astype(self.precision) if path[-1].key in ("kernel", "embedding", "table") else leaf
+
+        return unstack(jax.tree.map_with_path(rounded, self.params))
 
     @property
     def _tokenizer(self) -> Tokenizer:

@@ -93,6 +93,7 @@ class MeshShape:
 @dataclass(frozen=True)
 class Log:
     every: int = 100
+    profile: bool = False  # Write an XProf trace of a few steps to the run's `profile/`.
 
     def __post_init__(self) -> None:
         at_least(1, self, "log.", "every")

@@ -13,6 +13,7 @@ from bertgpt.cli import common
 def add_arguments(parser: ArgumentParser) -> None:
     common.add_config(parser)
     common.add_workdir(parser)
+    parser.add_argument("--profile", action="store_true", help="write an XProf trace of a few steps to DIR/profile")
 
 
 def run(args: Namespace) -> None:
@@ -24,7 +25,7 @@ def run(args: Namespace) -> None:
     with hosts.failing_together():
         workdir = runs.Run(storage.to_path(args.workdir))
         recipe = record.recipe(args.config, workdir)
-        resolved = config.resolve(config.override(recipe.values, args.overrides))
+        resolved = config.resolve(config.override(recipe.values, {"log.profile": args.profile} | args.overrides))
         model = loop.run_job(resolved, workdir, recipe, args.allow_code_change)
     if not hosts.is_first():
         return

@@ -1,5 +1,6 @@
 """Lays out rows: packed for training, and padded in a few fixed shapes for reading a model."""
 
+import bisect
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -31,6 +32,25 @@ def pad_rows(rows: Sequence[Sequence[int]], pad: int, left: bool = False, multip
     ids = np.full(real.shape, pad)
     ids[real] = np.concatenate(rows)
     return Tokens(*(field.astype(np.int32) for field in (ids, positions * real, real)))
+
+
+def share_rows(lengths: Sequence[int], most: int, size: int = 64) -> list[list[int]]:
+    """Indices of up to `most` texts that fill a row together: the longest left, then the longest that still fit."""
+    order, rows = sorted(range(len(lengths)), key=lengths.__getitem__), []
+    while order:
+        row, room = list[int](), max(size, bucket(lengths[order[-1]]))
+        while len(row) < most and (fitting := bisect.bisect_right(order, room, key=lengths.__getitem__)):
+            row.append(order.pop(fitting - 1))
+            room -= lengths[row[-1]]
+        rows.append(row)
+    return rows
+
+
+def pack_rows(rows: Sequence[Sequence[Sequence[int]]]) -> Tokens:
+    """Several texts to a row, each a segment."""
+    padded = pad_rows([[token for text in row for token in text] for row in rows], 0)
+    starts = pad_rows([[place == 0 for text in row for place in range(len(text))] for row in rows], 0).ids
+    return pack(padded.ids, starts > 0, padded.segments > 0, 0, isolate=True)
 
 
 def in_batches(lengths: Sequence[int], tokens: int = 8192, rows: int = 64) -> Iterator[list[int]]:

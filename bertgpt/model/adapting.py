@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
 from bertgpt.model.arch import Adapter, Filled
-from bertgpt.model.layers import product
+from bertgpt.model.products import product
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
 

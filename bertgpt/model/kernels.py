@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any
 
 import flax.linen as nn
@@ -10,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from bertgpt.model.layers import dropout, fold_in, product
+from bertgpt.model.layers import dropout, fold_in
+from bertgpt.model.products import on_cpu, product
 from bertgpt.model.view import View
 
 SAVED = "attention"  # Under this name, a remat policy can keep what Splash's backward pass needs.
@@ -19,6 +21,8 @@ LONG, QUERY_BLOCK = 1024, 512  # XLA takes more than LONG queries a block at a t
 
 def xla(q: Array, k: Array, v: Array, view: View, window: int, scale: float, rate: float) -> Array:
     B, H, L, K = q.shape
+    if on_cpu() and view.causal and not rate and 256 <= L == k.shape[2] <= LONG:
+        return _by_halves(q, k, v, view, window, scale)
     if L <= LONG:
         return _at_once(q, k, v, view, window, scale, rate)
 
@@ -43,9 +47,24 @@ def _at_once(q: Array, k: Array, v: Array, view: View, window: int, scale: float
     scores = product("bgqk,bgsk->bgqs", (q * scale).reshape(B, G, -1, K), k, jnp.float32)
     scores = scores.reshape(B, H, L, S) + (0 if view.bias_HLS is None else view.bias_HLS)
     mask = view.visible(window, L, S)[:, None]
-    weights = jax.nn.softmax(jnp.where(mask, scores, -1e30)).astype(v.dtype)
-    weights = dropout(weights, rate, fold_in(view.keys_B, 0))
-    return product("bgqs,bgsk->bgqk", weights.reshape(B, G, -1, S), v).reshape(q.shape)
+    scores = jnp.where(mask, scores, -1e30)
+    # A softmax whose division comes after the product, where there is less to divide.
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    kept = dropout(weights.astype(v.dtype), rate, fold_in(view.keys_B, 0)).reshape(B, G, -1, S)
+    out = product("bgqs,bgsk->bgqk", kept, v, jnp.float32).reshape(q.shape)
+    return (out / weights.sum(-1, keepdims=True)).astype(v.dtype)
+
+
+def _by_halves(q: Array, k: Array, v: Array, view: View, window: int, scale: float) -> Array:
+    """Causal self-attention that skips a quarter of the scores: the early queries' with the late keys."""
+    blocks = []
+    for start, end in itertools.pairwise([0, q.shape[2] // 2, q.shape[2]]):
+        own, past = slice(start, end), slice(end)
+        indices = {"segments_BL": (..., own), "key_segments_BS": (..., past), "bias_HLS": (..., own, past)}
+        parts = {name: x[index] for name, index in indices.items() if (x := getattr(view, name)) is not None}
+        part = dataclasses.replace(view, offset=start, **parts)
+        blocks.append(_at_once(q[:, :, own], k[:, :, past], v[:, :, past], part, window, scale, 0))
+    return jnp.concatenate(blocks, axis=2)
 
 
 def _with_keys(view: View) -> View:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bertgpt.model.arch import Filled
+from bertgpt.model.products import product
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     # Written with erf, which is cheaper than the erfc that jax.nn.gelu uses.
@@ -20,12 +21,6 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "tanh": jnp.tanh,
 }
-
-
-def product(spec: str, a: Array, b: Array, dtype: Any = None) -> Array:
-    """An einsum in `a`'s precision. Unless told, accelerators round float32 operands to fewer bits."""
-    precision = "highest" if a.dtype == jnp.float32 else None
-    return jnp.einsum(spec, a, b.astype(a.dtype), precision=precision, preferred_element_type=dtype or a.dtype)
 
 
 def normal(module: nn.Module, name: str, std: float, **axes: int) -> Any:
@@ -57,7 +52,8 @@ class Dense(nn.Module):
         # XLA's CPU products are much faster on two dimensions than on three.
         y = product("ti,io->to", x.reshape(-1, fan_in), kernel)
         if arch.bias if self.bias is None else self.bias:
-            y += vector(self, "bias", 0.0, self.features, self.axes[1].replace("embed", "stream")).astype(x.dtype)
+            # Added in float32, so that its gradient is summed in float32.
+            y = (y + vector(self, "bias", 0.0, self.features, self.axes[1].replace("embed", "stream"))).astype(x.dtype)
         return y.reshape(*x.shape[:-1], self.features)
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bertgpt.model.layers import product
+from bertgpt.model.products import product
 
 
 class Readout(NamedTuple):

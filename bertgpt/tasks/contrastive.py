@@ -18,7 +18,7 @@ from bertgpt.errors import require
 from bertgpt.inference import vectors
 from bertgpt.model import loss
 from bertgpt.model.arch import Filled
-from bertgpt.model.layers import product
+from bertgpt.model.products import product
 from bertgpt.model.transformer import Transformer, pool
 from bertgpt.tasks.form import Example, Form, Row
 from bertgpt.tasks.labelled import Labelled, Subject, first_stack, in_second

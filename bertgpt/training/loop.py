@@ -18,7 +18,7 @@ from bertgpt.framing import Generation
 from bertgpt.model import adapting
 from bertgpt.pretrained import Model, load
 from bertgpt.scores import lower_is_better
-from bertgpt.training import record, start, validation
+from bertgpt.training import profile, record, start, validation
 from bertgpt.training.job import Job
 from bertgpt.training.meter import Meter
 from bertgpt.training.optimizer import learning_rate
@@ -98,7 +98,10 @@ def _loop(job: Job, trainer: Trainer, run: runs.Run, first: int, state: State, p
         best = hosts.announce(max(runs.merits(run.checkpoints).values(), default=-math.inf))
         saved_at, compiled, valid = time.monotonic(), {}, ""
 
-        for step, rows in enumerate(feed(job.batches.at(n, feed.rows) for n in range(first, steps)), first + 1):
+        batches = feed(job.batches.at(n, feed.rows) for n in range(first, steps))
+        if settings.log.profile:
+            batches = profile.tracing(batches, steps - first, run.path / "profile", meter)
+        for step, rows in enumerate(batches, first + 1):
             if (shapes := tuple(leaf.shape for leaf in jax.tree.leaves(rows.batch))) not in compiled:
                 with meter.paused():
                     compiled[shapes] = trainer.compile(rows.batch)

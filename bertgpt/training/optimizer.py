@@ -3,11 +3,13 @@
 import functools
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+from bertgpt.model.products import on_cpu, product
 from bertgpt.model.stack import Params
 from bertgpt.settings import Optim
 
@@ -49,7 +51,28 @@ def _scale_each_layer(relative: bool, updates: Any, params: Any) -> Any:
     return jax.tree.map_with_path(scale, updates, params)
 
 
-def direction(optim: Optim) -> optax.GradientTransformation:
+def _orthogonalise(dtype: str, x: jax.Array) -> jax.Array:
+    """Muon's Newton-Schulz iteration (Jordan et al. 2024), on matrices of norm 1.
+
+    Optax's has no choice of precision, nor of how its products are split over the mesh.
+    """
+    if x.ndim == 3 and on_cpu():  # Which is slower at a stack of products than at each by itself.
+        return jax.lax.map(functools.partial(_orthogonalise, dtype), x)
+    if x.shape[-2] > x.shape[-1]:
+        return _orthogonalise(dtype, x.mT).mT
+
+    def times(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        spec = spec if x.ndim == 3 else spec.replace("n", "")
+        return nn.with_logical_constraint(product(spec, a, b), ("layers", "embed", "mlp")[-x.ndim :])
+
+    def improve(_: int, x: jax.Array) -> jax.Array:
+        gram = times("nik,njk->nij", x, x)
+        return 3.4445 * x + times("nij,njk->nik", 2.0315 * times("nij,njk->nik", gram, gram) - 4.775 * gram, x)
+
+    return jax.lax.fori_loop(0, 5, improve, x.astype(dtype)).astype(x.dtype)
+
+
+def direction(optim: Optim, dtype: str = "float32") -> optax.GradientTransformation:
     """Turns gradients into the direction of the update. Its state is the checkpoints' `optimizer`."""
     adam = optax.scale_by_adam(optim.beta1, optim.beta2, optim.eps)
     if optim.name == "adamw":
@@ -61,21 +84,24 @@ def direction(optim: Optim) -> optax.GradientTransformation:
     def last_two_axes(matrices: Any) -> Any:
         return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), matrices)
 
-    muon = optax.chain(
-        optax.contrib.scale_by_muon(beta=optim.momentum, weight_dimension_numbers=last_two_axes),
+    def finish(update: jax.Array, _: Any) -> jax.Array:
         # An orthogonal matrix has an RMS of max(shape) ** -0.5. Matching Adam's lets the two share one
         # learning rate (Liu et al. 2025).
-        optax.stateless_with_tree_map(lambda update, _: update * optim.muon_rms * max(update.shape[-2:]) ** 0.5),
-    )
+        return _orthogonalise(dtype, update) * optim.muon_rms * max(update.shape[-2:]) ** 0.5
+
+    momentum = optax.contrib.scale_by_muon(ns_steps=0, beta=optim.momentum, weight_dimension_numbers=last_two_axes)
+    muon = optax.chain(momentum, optax.stateless_with_tree_map(finish))
     return optax.partition({"muon": muon, "adam": adam}, lambda tree: jax.tree.map_with_path(_group, tree))
 
 
-def update(optim: Optim, params: Params, state: Any, grads: Params, lr: jax.Array) -> tuple[Params, Any, jax.Array]:
+def update(
+    optim: Optim, params: Params, state: Any, grads: Params, lr: jax.Array, dtype: str = "float32"
+) -> tuple[Params, Any, jax.Array]:
     """New parameters and optimizer state, and the gradient's norm before clipping."""
     norm = optax.tree.norm(grads)
     if optim.clip:
         grads = optax.tree.scale(optim.clip / jnp.maximum(norm, optim.clip), grads)
-    directions, state = direction(optim).update(grads, state, params)
+    directions, state = direction(optim, dtype).update(grads, state, params)
 
     def move(path: tuple[Any, ...], param: jax.Array, towards: jax.Array) -> jax.Array:
         decays = _names(path)[-1] not in ("bias", "scale")

@@ -94,17 +94,17 @@ def first_state(job: Job, trainer: Trainer, run: runs.Run) -> tuple[int, State, 
         step, trees, progress = checkpoint.restore(job.trunk.checkpoints, like, job.first_step)
         return step, State(**trees, frozen={}), progress
 
-    state = trainer.new_state(np.uint32(job.settings.seed))
+    given = {}
     if job.parent:
         console.say(f"Architecture, parameters and tokenizer come from {job.settings.init}, not from the config.")
         others = [f"head_{head.name}" for head in job.parent.heads if head not in job.model.heads]
         given = {name: part for name, part in job.parent.params(trainer.mesh)[0].items() if name not in others}
-        if new := sorted({*state.params, *state.frozen} - {*given, "lora"}):
+        if new := sorted({*like["params"], *frozen} - {*given, "lora"}):
             console.say(f"It has no {' or '.join(new)}, so those parameters start at random.")
-        params, frozen = (
-            {name: given.get(name, new) for name, new in part.items()} for part in (state.params, state.frozen)
-        )
-        state = State(params, state.optimizer, frozen)
+    state = trainer.new_state(np.uint32(job.settings.seed), tuple(sorted(given)))
+    found = given | state.params | state.frozen
+    params, frozen = ({name: found[name] for name in names} for names in (like["params"], frozen))
+    state = jax.device_put(State(params, state.optimizer, frozen), sharding.of(trainer.abstract_state))
     return 0, state, {}
 
 

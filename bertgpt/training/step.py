@@ -78,18 +78,21 @@ class Trainer:
         """How many parameters."""
         return sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state.params))
 
-    def new_state(self, seed: Any) -> State:
-        """Each device makes only its own part."""
-        return self._initialise(seed)
+    def new_state(self, seed: Any, without: tuple[str, ...] = ()) -> State:
+        """Each device makes only its own part. The parameters' top-level parts in `without` are left out."""
+        return self._initialise(seed, without)
 
     @functools.cached_property
     def _initialise(self) -> Any:
-        def initialise(seed: Array) -> State:
+        def initialise(seed: Array, without: tuple[str, ...]) -> State:
             boxed = self.model.new_params(_key(seed, 0))
             params, frozen = nn.unbox(adapting.split(self.adapter, self.model.arch, boxed, _key(seed, 2)))
-            return State(params, optimizer.direction(self.optim).init(params), frozen)
+            state = State(params, optimizer.direction(self.optim).init(params), frozen)
+            state = jax.lax.with_sharding_constraint(state, sharding.of(self.abstract_state))
+            params, frozen = ({name: part for name, part in tree.items() if name not in without} for tree in state[::2])
+            return State(params, state.optimizer, frozen)
 
-        return jax.jit(initialise, out_shardings=sharding.of(self.abstract_state))
+        return jax.jit(initialise, static_argnums=1)
 
     @functools.cached_property
     def step(self) -> Any:
@@ -119,7 +122,9 @@ class Trainer:
             keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(_key(seed, 1), step), rows)
             grads, losses = self.gradients(state.params, batch, keys_B, state.frozen)
             with jax.named_scope("optimizer"):
-                params, moments, grad_norm = optimizer.update(self.optim, state.params, state.optimizer, grads, lr)
+                params, moments, grad_norm = optimizer.update(
+                    self.optim, state.params, state.optimizer, grads, lr, self.model.compute.dtype
+                )
             return State(params, moments, state.frozen), Result(losses, _weights(batch), grad_norm)
 
     def gradients(

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import flags, make_job, results, write_stories
+from helpers import flags, losses, make_job, results, write_stories
 
 import bertgpt
 from bertgpt import hardware, metrics
@@ -141,3 +141,12 @@ def test_a_torn_compilation_cache_entry_is_replaced():
     finally:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", least)
     assert entry.stat().st_size > 50
+
+
+@pytest.mark.parametrize("steps", [2, 12])
+def test_profile_writes_a_trace_with_named_scopes_and_changes_no_result(cli, text, tmp_path, steps):
+    cli("train", *flags("gpt", text, steps=steps), "--workdir", tmp_path / "plain")
+    cli("train", *flags("gpt", text, steps=steps), "--workdir", tmp_path / "traced", "--profile")
+    (trace,) = (tmp_path / "traced/profile").glob("plugins/profile/*/*.xplane.pb")
+    assert all(scope in trace.read_bytes() for scope in (b"train_step)/optimizer/", b"/mlp/up/", b"cross_entropy"))
+    assert losses(tmp_path / "traced") == losses(tmp_path / "plain")

@@ -67,3 +67,12 @@ def test_only_the_data_axis_crosses_slices():
     assert sharding.mesh_sizes(MeshShape(tensor=2), 16, slices=2) == {"data": 2, "fsdp": 4, "tensor": 2}
     with pytest.raises(UserError, match="multiple of the 2 slices"):
         sharding.mesh_sizes(MeshShape(fsdp=16), 16, slices=2)
+
+
+def test_no_device_repeats_the_work_of_another_in_the_step_or_the_optimizer():
+    here = Path(__file__)
+    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "8", "PYTHONPATH": str(here.parents[1])}
+    done = subprocess.run([sys.executable, here.with_name("on_shards.py")], env=environment, capture_output=True)
+    assert done.returncode == 0 and b"Involuntary full remat" not in done.stderr, done.stderr[-3000:]
+    shares = json.loads(done.stdout)
+    assert len(shares) == 4 and max(shares.values()) < 1.25 / 8, shares

@@ -72,3 +72,20 @@ def test_muon_orthogonalises_each_layer_and_leaves_the_rest_to_adam():
 def test_adafactor_keeps_little_state():
     _, params = random_model("gpt", width=128)
     assert optax.tree.size(optimizer.direction(Optim(name="adafactor")).init(params)) < 0.1 * optax.tree.size(params)
+
+
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-4), ("bfloat16", 0.06)])
+def test_muon_is_optax_muon(dtype, tolerance):
+    draw = np.random.default_rng(0)
+    grads = {
+        "layers": {
+            name: {"kernel": draw.standard_normal(shape, "float32")}
+            for name, shape in {"up": (2, 16, 48), "down": (2, 48, 16)}.items()
+        }
+    }
+    ours = optimizer.direction(Optim(name="muon", muon_rms=48**-0.5), dtype)
+    axes = jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), grads)
+    theirs = optax.contrib.scale_by_muon(weight_dimension_numbers=axes)
+    found, expected = (jax.tree.leaves(jax.jit(each.update)(grads, each.init(grads))[0]) for each in (ours, theirs))
+    for a, b in zip(found, expected, strict=True):
+        assert np.linalg.norm(a - b) < tolerance * np.linalg.norm(b)

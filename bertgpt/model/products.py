@@ -1,0 +1,52 @@
+"""Matrix products, in the form that the device is fast at."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+# Before this, XLA's CPU kernels for bfloat16 took neither a transposed left operand nor a single row.
+_PICKY = jax.__version_info__ < (0, 12)
+
+
+def product(spec: str, a: Array, b: Array, dtype: Any = None) -> Array:
+    """An einsum of two matrices, or of two like stacks of them, in `a`'s precision."""
+    if a.dtype == jnp.bfloat16 and on_cpu():
+        return _in_bfloat16(spec, dtype or a.dtype, a, b)
+    precision = "highest" if a.dtype == jnp.float32 else None  # Or accelerators would round the operands.
+    return jnp.einsum(spec, a, b.astype(a.dtype), precision=precision, preferred_element_type=dtype or a.dtype)
+
+
+def on_cpu() -> bool:
+    """Whether what is being traced will run on one."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return (device.device_kind if device else jax.default_backend()) == "cpu"
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _in_bfloat16(spec: str, dtype: Any, a: Array, b: Array) -> Array:
+    """A CPU is fast only from two bfloat16 operands to float32, and JAX's own gradient of that has a float32 one."""
+    left, right, out = spec.replace("->", ",").split(",")
+    return _multiply(left, right, out, a, b.astype(a.dtype)).astype(dtype)
+
+
+def _backward(spec: str, dtype: Any, operands: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
+    (left, right, out), (a, b) = spec.replace("->", ",").split(","), operands
+    d_out = d_out.astype(a.dtype)
+    d_a = _multiply(out, right, left, d_out, b.astype(a.dtype))
+    d_b = _multiply(left, out, right, a, d_out) if right[-2] in left else _multiply(out, left, right, d_out, a)
+    return d_a.astype(a.dtype), d_b.astype(b.dtype)
+
+
+_in_bfloat16.defvjp(lambda spec, dtype, a, b: (_in_bfloat16(spec, dtype, a, b), (a, b)), _backward)
+
+
+def _multiply(left: str, right: str, out: str, a: Array, b: Array) -> Array:
+    # The barriers keep XLA from undoing these two.
+    if _PICKY and left[-1] in out:
+        a, left = jax.lax.optimization_barrier(a.mT), left[:-2] + left[-1] + left[-2]
+    if _PICKY and a.ndim == 2 and len(a) == 1:
+        return _multiply(left, right, out, jax.lax.optimization_barrier(a.repeat(2, 0)), b)[:1]
+    return jnp.einsum(f"{left},{right}->{out}", a, b, preferred_element_type=jnp.float32)
