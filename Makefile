@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
 BIN := $(VENV)/bin
-LONG := real_data or libtpu
+LONG := slow or hub or real_data or libtpu
+QUICK := BERTGPT_TEST_QUICK_COMPILE=1
 
-.PHONY: install demo test test-long lint
+.PHONY: install demo test test-long soak bench lint
 
 install: $(VENV)/.installed
 
@@ -13,10 +14,20 @@ demo: install
 
 # docs/architecture.md says how to turn on the tests that need torch, the hub, gcloud or public corpora.
 test: $(VENV)/.installed-$(EXTRAS)
-	BERTGPT_TEST_QUICK_COMPILE=1 $(BIN)/pytest -q -n 2 --dist loadfile -m 'not ($(LONG))' $(ARGS)
+	$(QUICK) $(BIN)/pytest -q -n 2 --dist loadfile -m 'not ($(LONG))' $(ARGS)
 
 test-long: $(VENV)/.installed-$(EXTRAS)
-	$(BIN)/pytest -q -m '$(LONG)' $(ARGS)
+	$(QUICK) $(BIN)/pytest -q -n 3 --dist worksteal -m '(slow or hub) and not (real_data or libtpu)' $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'real_data or libtpu' $(ARGS)
+
+soak: $(VENV)/.installed-$(EXTRAS)
+	$(BIN)/python tests/faults/soak.py $(ARGS)
+
+# docs/performance.md has the arguments that name the data, and the slower benchmarks.
+bench: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable '.[parity]'
+	$(BIN)/python experiments/benchmarks/compare.py $(ARGS)
+	$(BIN)/python experiments/benchmarks/overheads.py
 
 lint: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/ruff check .

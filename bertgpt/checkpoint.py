@@ -19,7 +19,7 @@ from bertgpt.settings import Checkpointing
 FORMAT = 1
 FEW_DEVICES = 8
 
-logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns about its own internals.
+logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax warns about its internals, and logs what it also raises.
 
 
 class Restored(NamedTuple):
@@ -78,9 +78,9 @@ def restore(directory: Path, like: dict[str, Any], step: int | None = None) -> R
 
 def _read(path: Path, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     record = json.loads((path / "progress" / "metadata").read_bytes())
+    require(record["format"] <= FORMAT, f"{path} has format {record['format']}, newer than this bertgpt: upgrade it")
     if record.pop("fingerprint") != storage.fingerprint(record):
         raise ValueError("its progress record has changed")
-    require(record["format"] <= FORMAT, f"{path} has format {record['format']}, newer than this bertgpt: upgrade it")
     read = ocp.StandardCheckpointHandler().restore  # A `Checkpointer` would wait for a host that has failed.
     return {name: read(epath.Path(path / name), args=ocp.args.StandardRestore(like[name])) for name in like}, record
 

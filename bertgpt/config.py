@@ -44,7 +44,7 @@ def get_config(name: str | os.PathLike[str]) -> ConfigDict:
     name = os.fspath(name)
     path, size = locate(name)
     if path.is_dir():
-        return _to_config(_with_defaults(runs.find(name)[0].config()))
+        return _to_config(_with_defaults(stored(runs.find(name)[0].config(), path)))
     make = usercode.with_size(path, "get_config", size)
     try:
         config = make()
@@ -59,6 +59,16 @@ def get_config(name: str | os.PathLike[str]) -> ConfigDict:
     if tasks.file_of(task) and (path.parent / task.rpartition(":")[0]).is_file():  # Beside the config file.
         flat["task.name"] = str(path.parent / task)
     return _to_config(_with_defaults(flat))
+
+
+def stored(flat: Flat, folder: Path) -> Flat:
+    """Values that a run or a sweep recorded. They may name a task's file, but not one that came in the same folder."""
+    if file := tasks.file_of(str(flat.get("task.name"))):
+        inside = Path(os.path.realpath(file)).is_relative_to(os.path.realpath(folder))
+        require(
+            not inside, f"{folder} names a task in its own files ({file}), which are never run: read it, and use a copy"
+        )
+    return flat
 
 
 def locate(name: str) -> tuple[Path, str]:

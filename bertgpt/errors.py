@@ -1,7 +1,13 @@
 """The ways a command can end early, other than by a bug."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import errno
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
 
 class UserError(Exception):
@@ -26,6 +32,31 @@ class Stopped(SystemExit):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+@contextlib.contextmanager
+def naming(what: str) -> Iterator[None]:
+    """Says what the errors inside are about."""
+    try:
+        yield
+    except (UserError, Failed) as error:
+        raise type(error)(f"{what}: {error}") from None
+
+
+@contextlib.contextmanager
+def writing() -> Iterator[None]:
+    """Gives a disk that is full or refuses one line. Native libraries pass on only the system's words for it."""
+    try:
+        yield
+    except (UserError, Failed):
+        raise
+    except Exception as error:
+        said = " ".join(f"{error} {error.__cause__ or ''}".split())
+        if not (reason := next((words for words in map(os.strerror, _DISK) if words in said), None)):
+            raise
+        path = re.search(r"""(?<=["'])/[^"']+""", said)
+        where = f" ({path[0]})" if path else ""
+        raise Failed(f"{reason}{where}. What was saved before is whole: mend that, and run the same command") from None
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

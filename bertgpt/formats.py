@@ -10,8 +10,8 @@ import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from bertgpt import checkpoint, runs, schema, sharding, storage, tokenizers
-from bertgpt.errors import UserError, require
+from bertgpt import checkpoint, records, runs, schema, sharding, storage, tokenizers
+from bertgpt.errors import UserError, naming, require
 from bertgpt.framing import Framing, Generation
 from bertgpt.hf import exporting, importing, vocabulary
 from bertgpt.hf.files import Files
@@ -40,7 +40,7 @@ def find_model(name: str | os.PathLike[str]) -> Stored:
         record, chosen = run.record(), checkpoint.pick(run.checkpoints, step)
         restore, generation = (
             functools.partial(_restore, run, step),
-            schema.build(Generation, record.get("generation", {})),
+            schema.build(Generation, record.get("generation") or {}),
         )
         return Stored(str(run.path), *shape(record), tokenizers.load(run.tokenizer), restore, generation, chosen)
     if name.startswith("hf:") or not (storage.to_path(name) / RECORD).is_file():
@@ -65,7 +65,7 @@ def find_tokenizer(name: str) -> tokenizers.Tokenizer:
         return own
     if not name.startswith("hf:") and not storage.to_path(name).is_dir():
         return tokenizers.load(runs.find(name)[0].tokenizer)
-    with importing.naming(name):
+    with importing.interpreting(name):
         found = vocabulary.read(Files(name))
     if found is None:
         raise UserError(f"{name} has no tokenizer.json, vocab.txt or vocab.json, and is not a run")
@@ -74,8 +74,10 @@ def find_tokenizer(name: str) -> tokenizers.Tokenizer:
 
 def shape(record: dict[str, Any]) -> tuple[Filled, tuple[Head, ...], Framing]:
     """From a run's or an export's record: all that rebuilds the model, without the config or the task's code."""
-    heads = tuple(schema.build(Head, head) for head in record["heads"])
-    return schema.build(Filled, record["arch"]), heads, schema.build(Framing, record["framing"])
+    with naming("the stored model's description is damaged"):
+        arch, heads = schema.build(Filled, record["arch"]), tuple(schema.build(Head, head) for head in record["heads"])
+        require(arch.layers and arch.vocab_size and arch.context, "it lacks a size")
+        return arch, heads, schema.build(Framing, record["framing"])
 
 
 def describe(arch: Filled, heads: tuple[Head, ...], framing: Framing) -> dict[str, Any]:
@@ -84,7 +86,7 @@ def describe(arch: Filled, heads: tuple[Head, ...], framing: Framing) -> dict[st
 
 
 def _open_export(folder: Path) -> Stored:
-    record = storage.read_record(folder / RECORD, FORMAT)
+    record = records.read(folder / RECORD, FORMAT, runs.MODEL | {"generation": dict, "sha256": str, "step?": int})
 
     def read(like: Params) -> tuple[Params, int | None]:
         path, shapes = folder / PARAMS, flatten_dict(like, sep="/")
@@ -93,7 +95,7 @@ def _open_export(folder: Path) -> Stored:
             require(storage.digest(local) == record["sha256"], f"{path} is missing or damaged")
             with safetensors.safe_open(local, "numpy") as file:
                 flat = {name: sharding.put(file.get_tensor(name), leaf) for name, leaf in shapes.items()}
-        return unflatten_dict(flat, sep="/"), record["step"]
+        return unflatten_dict(flat, sep="/"), record.get("step")
 
     tokenizer = tokenizers.load(folder / "tokenizer") if (folder / "tokenizer").exists() else None
     return Stored(str(folder), *shape(record), tokenizer, read, schema.build(Generation, record["generation"]))
@@ -115,7 +117,7 @@ def export(name: str, out: str, format: str = "hf") -> None:
             safetensors.numpy.save_file(flat, draft / PARAMS)
             record = describe(stored.arch, stored.heads, stored.framing)
             record |= {"generation": dataclasses.asdict(stored.generation), "step": step}
-            storage.write_record(draft / RECORD, FORMAT, record | {"sha256": storage.digest(draft / PARAMS)})
+            records.write(draft / RECORD, FORMAT, record | {"sha256": storage.digest(draft / PARAMS)})
             if stored.tokenizer:
                 stored.tokenizer.save(draft / "tokenizer")
         for weights in draft.glob("*.safetensors"):  # The library makes them private, whatever the umask.

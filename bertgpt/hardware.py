@@ -1,12 +1,7 @@
-"""What this machine is good at: the choices behind `auto`, its peak FLOP/s, and process set-up."""
+"""What this machine is good at: the choices behind `auto`, and its peak FLOP/s."""
 
-import contextlib
 import functools
-import importlib.util
-import re
 import time
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from bertgpt import allocator, console, sharding, storage, tpus
-from bertgpt.errors import UserError, require
+from bertgpt import console, sharding, tpus
+from bertgpt.errors import require
 from bertgpt.model import cost
 from bertgpt.model.arch import Compute, Filled
 from bertgpt.model.products import product
@@ -53,7 +48,7 @@ def choose(settings: Settings, model: Transformer, target_len: int, mesh: Mesh) 
         state = 16 * sum(cost.parameters(model).values()) * mesh.shape["data"] / mesh.size  # With Adam and gradients.
         remat = next((name for name, size in needs.items() if size < (_memory(device) - state) / 2), "full")
 
-    unroll = arch.layers <= 4 if settings.unroll is None else settings.unroll
+    unroll = max(arch.encoder_layers, arch.decoder_layers) <= 4 if settings.unroll is None else settings.unroll
     chunk = settings.loss_chunk or {"cpu": 512, "gpu": 8192}.get(device.platform, 2048)
     return Compute(dtype, remat, kernel, unroll, chunk * sharding.row_shards(mesh), cross_kernel)
 
@@ -115,39 +110,3 @@ def peak_flops(mesh: Mesh, dtype: str) -> float:
     chip = tpus.BY_KIND.get(device.device_kind)
     tflops = chip.tflops / chip.devices if chip else GPU_TFLOPS.get(device.device_kind)
     return mesh.size * (tflops * 1e12 if tflops else measured_peak(dtype, 8192))
-
-
-@functools.cache
-def prepare_process() -> None:
-    """Turns on the persistent compilation cache, and tunes the allocator for XLA on a CPU."""
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        with contextlib.suppress(UserError):  # With a read-only home, compile each time.
-            cache = storage.default_cache() / "xla"
-            storage.make_directory(cache, "")
-            jax.config.update("jax_compilation_cache_dir", str(cache))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 1 if storage.is_remote(cache) else 0.1)
-    # This must come before JAX starts its threads, so JAX cannot be asked which backend it will choose.
-    has_accelerator = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
-    on_cpu = jax.config.jax_platforms == "cpu" or not has_accelerator  # type: ignore[attr-defined]
-    if on_cpu:
-        allocator.keep_memory()
-
-
-@contextlib.contextmanager
-def mending_compilation_cache() -> Iterator[None]:
-    """JAX writes cache entries in place and never replaces one, so an entry torn by a kill would cost a
-    warning and a compilation on every later start. Deleting it when JAX complains makes it write a new one."""
-    show = warnings.showwarning
-
-    def mend(message: Any, *args: Any, **kwargs: Any) -> None:
-        torn = re.match(r"Error reading persistent compilation cache entry for '([\w.-]+)'", str(message))
-        if not torn:
-            return show(message, *args, **kwargs)
-        for entry in storage.to_path(jax.config.jax_compilation_cache_dir).glob(f"{torn[1]}-*"):  # type: ignore[attr-defined]
-            entry.unlink(missing_ok=True)
-
-    warnings.showwarning = mend
-    try:
-        yield
-    finally:
-        warnings.showwarning = show

@@ -1,15 +1,17 @@
 """A run's `metrics.jsonl`, and the two views made from it: TensorBoard's and `loss.png`."""
 
+import contextlib
 import io
 import json
 import math
 import os
+import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bertgpt import storage
+from bertgpt import records, storage
 from bertgpt.mirror import Mirror
 
 Line = dict[str, Any]
@@ -33,26 +35,23 @@ def read(run: Path) -> list[Line]:
     """The whole lines. A kill may have torn the last."""
     lines = []
     for text in (storage.read(run / "metrics.jsonl") or b"").splitlines():
-        try:
-            lines.append(json.loads(text))
-        except ValueError:
-            continue
+        with contextlib.suppress(ValueError, RecursionError):
+            if not records.misfit(line := json.loads(text), {"step": int, "*": int | float | None}):
+                lines.append(line)
     return lines
 
 
 class Writer:
     def __init__(self, run: Path, start: int) -> None:
         """Forgets the steps after `start`, which are about to be run again."""
-        from tensorboardX import SummaryWriter
-
         self._name, self._drawn, self._closed, self._mirror = run.name, time.monotonic(), False, Mirror(run)
         self._run = self._mirror.folder
         self._lines = [line for line in read(run) if line["step"] <= start]
         storage.write_whole(self._run / "metrics.jsonl", "".join(to_json(line) + "\n" for line in self._lines).encode())
         storage.remove_tree(run / "tensorboard")
-        self._board = SummaryWriter(str(self._run / "tensorboard"), flush_secs=30, max_queue=10_000)
-        for line in self._lines:
-            self._show(line)
+        self._events = self._run / "tensorboard" / f"events.out.tfevents.{int(time.time())}.bertgpt"
+        self._events.parent.mkdir()
+        self._show(self._lines)
 
     def write(self, line: Line, last: bool = False) -> None:
         """After the `last` line the views are complete, so that no kill leaves a finished run without them."""
@@ -61,7 +60,7 @@ class Writer:
             file.write(to_json(line) + "\n")
             file.flush()
             os.fsync(file.fileno())
-        self._show(line)
+        self._show([line])
         if last:
             self.close()
         elif time.monotonic() - self._drawn > _REDRAW_SECONDS:
@@ -75,14 +74,24 @@ class Writer:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._board.close()
             self._draw()
             self._mirror.close()
 
-    def _show(self, line: Line) -> None:
-        for name, value in line.items():
-            if name != "step" and value is not None:
-                self._board.add_scalar(name, value, line["step"])
+    def _show(self, lines: list[Line]) -> None:
+        """Without the library's `SummaryWriter`, whose thread dies on a full disk and then blocks its caller."""
+        from tensorboardX import record_writer, summary
+        from tensorboardX.proto.event_pb2 import Event
+
+        events = [] if self._events.exists() else [Event(file_version="brain.Event:2")]
+        for line in lines:
+            values = [(name, value) for name, value in line.items() if name != "step" and value is not None]
+            events += [Event(step=line["step"], summary=summary.scalar(*pair)) for pair in values]
+        with self._events.open("ab") as file:
+            for event in events:
+                event.wall_time = time.time()
+                content = event.SerializeToString()
+                for part in (struct.pack("<Q", len(content)), content):
+                    file.write(part + struct.pack("<I", record_writer.masked_crc32c(part)))
 
     def _draw(self) -> None:
         if self._lines:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from bertgpt import console, formats, hardware, sharding, tasks
+from bertgpt import console, formats, process, sharding, tasks
 from bertgpt.batch import Batch
 from bertgpt.decode import generate
 from bertgpt.errors import UserError, require
@@ -246,7 +246,7 @@ def _as_list(texts: str | Sequence[Any]) -> list[Any]:
 def load(name: str | os.PathLike[str], *, precision: str = "float32") -> Model:
     """Any MODEL: a run directory (`RUN@8000` chooses a checkpoint), an export, a Hugging Face folder or `hf:NAME`."""
     require(precision in ("float32", "bfloat16"), f"precision must be float32 or bfloat16, not {precision!r}")
-    hardware.prepare_process()
+    process.prepare()
     stored = formats.find_model(name)
     params, step = stored.params(sharding.make_mesh(MeshShape()))
     return Model(

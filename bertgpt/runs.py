@@ -8,11 +8,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bertgpt import guards, schema, storage
+from bertgpt import guards, records, schema, storage
 from bertgpt.errors import require
 
 FORMAT = 1
 COMMITTED = "commit_success.txt"  # What Orbax writes last to a checkpoint in a bucket.
+MODEL = {"arch": dict, "heads": [dict], "framing": dict, "generation?": dict}  # An export's record has these too.
+_SHAPE = MODEL | {
+    "config": {"batch_size": int, "eval": {"tokens": int}},
+    "recipe?": {"name": str, "own": bool, "values": {"task": {"name": str}}},
+    "parent?": {"path": str, "step?": int},
+    "data": {side: [{"fingerprint": str}] for side in ("train", "valid")},
+    "order": {"pace": [int | float], "block?": int, "origin?": [int]},
+    "code": {"*": str},
+    "earlier": list,
+    "steps": int,
+    "precision": str,
+    "tokenizer": str,
+    "flops_per_token": int | float,
+}
 
 
 @dataclass(frozen=True)
@@ -41,12 +55,10 @@ class Run:
         return storage.exists(self.path / "run.json")
 
     def record(self) -> dict[str, Any]:
-        record = storage.read_record(self.path / "run.json", FORMAT)
-        require({"config", "arch", "heads"} <= record.keys(), f"{self.path / 'run.json'} is not a bertgpt run's")
-        return record
+        return records.read(self.path / "run.json", FORMAT, _SHAPE)
 
     def write_record(self, record: dict[str, Any]) -> None:
-        storage.write_record(self.path / "run.json", FORMAT, record)
+        records.write(self.path / "run.json", FORMAT, record)
 
     def config(self) -> schema.Flat:
         return schema.flatten(self.record()["config"])
@@ -76,7 +88,7 @@ def merits(checkpoints: Path) -> dict[int, float]:
     """For the checkpoints that were judged by `eval.best`. Higher is better."""
     found = {}
     for step in saved_steps(checkpoints):
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # Not judged, or damaged.
+        with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):  # Not judged, or damaged.
             record = json.loads(storage.read(checkpoints / str(step) / "progress" / "metadata") or b"")
             found[step] = float(record["progress"]["merit"])
     return found

@@ -34,6 +34,7 @@ def nest(flat: Flat) -> dict[str, Any]:
     return nested
 
 
+@functools.cache
 def _fields(kind: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(kind)
     return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
@@ -54,6 +55,9 @@ def build(kind: type[T], flat: Flat, prefix: str = "") -> T:
             values[name] = build(typing.cast(type, hint), flat, f"{prefix}{name}.")
         elif prefix + name in flat:
             values[name] = convert(prefix + name, flat[prefix + name], hint)
+    for field in dataclasses.fields(typing.cast(type, kind)):
+        if field.name not in values and field.default is field.default_factory:  # It has neither.
+            raise UserError(f"{prefix}{field.name} is missing")
     return kind(**values)
 
 

@@ -1,4 +1,4 @@
-"""Paths on a disk or in a bucket, whole-file writes and versioned JSON: what every stored format shares."""
+"""Paths on a disk or in a bucket, and writes that leave a result whole or absent."""
 
 import contextlib
 import hashlib
@@ -206,11 +206,20 @@ def write_whole(path: Path, content: bytes) -> None:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
+    try:
+        draft.write_bytes(content)
+        _sync(draft)
+        draft.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def _sync(path: Path) -> None:
+    """Or after a power cut a file could have its new name and none of its content."""
+    with path.open("rb") as file:
         os.fsync(file.fileno())
-    draft.replace(path)
 
 
 def vacant(name: str) -> Path:
@@ -230,6 +239,8 @@ def drafting(folder: Path, last: str) -> Iterator[Path]:
     try:
         yield draft
         if not is_remote(folder):
+            for file in filter(Path.is_file, draft.rglob("*")):
+                _sync(file)
             draft.rename(folder)
             return
         for file in sorted(filter(Path.is_file, draft.rglob("*")), key=lambda file: file == draft / last):
@@ -237,25 +248,6 @@ def drafting(folder: Path, last: str) -> Iterator[Path]:
                 copy(file, folder / str(file.relative_to(draft)))
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
-    write_whole(path, json.dumps({"format": version, **record}, indent=2).encode() + b"\n")
-
-
-def read_record(path: Path, version: int) -> dict[str, Any]:
-    """Reads what `write_record` wrote, in format `version` or an older one."""
-    try:
-        content = read(path)
-        require(content is not None, f"cannot read {path}: no such file")
-        record = json.loads(content or b"")
-        found = int(record["format"])
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is damaged, or was not written by bertgpt") from None
-    require(found <= version, f"{path} has format {found} and this bertgpt reads up to {version}: upgrade it")
-    return record
 
 
 def fingerprint(content: Any) -> str:

@@ -23,17 +23,30 @@ if os.environ.get("BERTGPT_TEST_QUICK_COMPILE"):  # Compiling is most of a small
     if importlib.metadata.version("jaxlib").startswith("0.10."):
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
+import filelock
 import helpers
+import jax
 
-from bertgpt import hardware, storage
+from bertgpt import process, storage
 from bertgpt.cli import main
 
 
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """One folder for all of pytest's workers."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 @pytest.fixture(scope="session", autouse=True)
-def cache(tmp_path_factory):
+def cache(shared, tmp_path_factory):
     """Tests share tokenizers, corpora and compiled code with each other, and none with the user."""
     os.environ["BERTGPT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    hardware.prepare_process()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(shared / "xla")
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.02"
+    jax.config.update("jax_compilation_cache_dir", str(shared / "xla"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+    process.prepare()
 
 
 @pytest.fixture(scope="session")
@@ -47,17 +60,16 @@ def tokenizer(text):
 
 
 @pytest.fixture(scope="session")
-def trained(text, tmp_path_factory):
+def trained(text, shared):
     """`trained(recipe)` is a run that has learnt the stories. Do not change it."""
-    root = tmp_path_factory.mktemp("trained")
 
     def run(recipe):
-        if not (root / recipe).exists():
-            options = helpers.flags(
-                recipe, text, steps=400, batch_size=16, log__every=50, eval__every=200, checkpoint__every=200
-            )
-            assert main(["train", *options, "--workdir", str(root / recipe)]) == 0
-        return root / recipe
+        with filelock.FileLock(shared / f"{recipe}.lock"):
+            if not (shared / recipe).exists():
+                every = {"log__every": 50, "eval__every": 200, "checkpoint__every": 200}
+                options = helpers.flags(recipe, text, steps=400, batch_size=16, **every)
+                assert main(["train", *options, "--workdir", str(shared / recipe)]) == 0
+        return shared / recipe
 
     return run
 
@@ -67,12 +79,12 @@ def emulator(tmp_path_factory):
     """A file to which the storage emulator adds a line for each request."""
     requests = tmp_path_factory.mktemp("emulator") / "requests"
     command = [sys.executable, Path(__file__).with_name("emulator.py"), str(PORT), requests]
-    with subprocess.Popen(command, cwd=requests.parent) as process:
+    with subprocess.Popen(command, cwd=requests.parent) as server:
         try:
-            helpers.wait_for(requests.exists, process)
+            helpers.wait_for(requests.exists, server)
             yield requests
         finally:
-            process.kill()
+            server.kill()
 
 
 @pytest.fixture

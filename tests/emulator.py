@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import socketserver
 import sys
 import threading
@@ -21,7 +22,16 @@ def download(request, response, storage, *rest):
             response["x-goog-generation"] = found["generation"]
 
 
-server.objects.download = download
+def handle(router, method, serve=server.Router.handle):
+    """While there is a file called `outage`, every request fails."""
+    if not os.path.exists("outage"):
+        return serve(router, method)
+    request = router._request_handler
+    request.rfile.read(int(request.headers.get("Content-Length", 0)))
+    request.send_error(503)
+
+
+server.Router.handle, server.objects.download = handle, download
 for _, methods in server.HANDLERS:
     methods.update({verb: download for verb, handler in methods.items() if handler is get_object})
 logging.disable()
@@ -29,5 +39,5 @@ socketserver.TCPServer.handle_error = lambda *_: None  # Clients are killed in m
 socketserver.TCPServer.request_queue_size = 1024  # It answers one at a time, and clients ask many at once.
 server.create_server("127.0.0.1", int(sys.argv[1]), in_memory=True, default_bucket="bucket").start()
 with open(sys.argv[2], "w", buffering=1) as log:
-    server.RequestHandler.log_request = lambda self, *_: log.write(f"{self.command} {self.path}\n")
+    server.RequestHandler.log_request = lambda self, code, *_: log.write(f"{self.command} {self.path} {code:d}\n")
     threading.Event().wait()

@@ -35,7 +35,7 @@ SMALL = {
     "eval.tokens": 500,
     "checkpoint.every": 5,
 }
-_TIMINGS = ("seconds", "tokens_per_second", "mfu")
+TIMINGS = ("seconds", "tokens_per_second", "mfu")
 _ANIMALS = {"cat": "purrs", "dog": "barks", "cow": "moos", "owl": "hoots", "frog": "croaks", "lion": "roars"}
 
 
@@ -105,8 +105,7 @@ def losses(run):
 def results(run):
     """A run's metrics, without what the clock decides."""
     return [
-        {key: value for key, value in line.items() if key not in _TIMINGS}
-        for line in metrics.read(storage.to_path(run))
+        {key: value for key, value in line.items() if key not in TIMINGS} for line in metrics.read(storage.to_path(run))
     ]
 
 

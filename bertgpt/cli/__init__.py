@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import bertgpt
 from bertgpt import console, signals
-from bertgpt.errors import Failed, Stopped, UserError, nearest, require
+from bertgpt.errors import Failed, Stopped, UserError, nearest, require, writing
 
 COMMANDS: tuple[str, ...] = (
     "demo",
@@ -51,9 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the terminal cannot show.
     resumable = argv[:1] in (["train"], ["finetune"], ["sweep"], ["demo"], ["prepare"], ["launch"])
     try:
-        with _interruptible():
+        with _interruptible(), writing():
             _dispatch(argv)
-        sys.stdout.flush()
+            sys.stdout.flush()
     except (UserError, Failed) as error:
         console.error(error)
         return 2 if isinstance(error, UserError) else 1

@@ -91,8 +91,7 @@ def sources(args: Namespace) -> list["Source"]:
     from bertgpt.data.sources import Source
 
     require(0 <= args.held_out <= 0.5, f"--held-out must be from 0 to 0.5, not {args.held_out}")
-    found = [Source(name, args.text, args.encoding, args.held_out, args.tfds_dir) for name in args.sources]
-    return [source for source in found if source.units]  # So a missing one is refused before any work.
+    return [Source(name, args.text, args.encoding, args.held_out, args.tfds_dir).checked() for name in args.sources]
 
 
 def tokenizer(name: str) -> "Tokenizer":
@@ -130,7 +129,7 @@ def read_texts(name: str, field: str | None, encoding: str | None) -> list[str]:
 
     with readers.reading(name), contextlib.ExitStack() as stack:
         stream = sys.stdin.buffer if name == "-" else stack.enter_context(readers.open_bytes(storage.to_path(name)))
-        is_json, lines = readers.sniff(readers.lines(stream, name, encoding), name)
+        is_json, lines = readers.sniff(readers.bounded(readers.lines(stream, name, encoding), name), name)
         if is_json:
             return list(readers.records(lines, name, field))
         return [line.removesuffix("\n") for _, line in lines if line.strip()]

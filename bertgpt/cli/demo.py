@@ -13,6 +13,7 @@ from pathlib import Path
 
 from bertgpt import console, storage
 from bertgpt.cli import fill
+from bertgpt.errors import require
 
 STEPS = {"modern_bert": 1000, "modern_gpt": 400}
 GAPS = [
@@ -26,6 +27,7 @@ PROMPT = "This function returns"
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--workdir", default="runs/demo", metavar="DIR", help="(default: runs/demo)")
+    parser.add_argument("--steps", type=int, metavar="N", help="for each model, to check an installation in seconds")
 
 
 def run(args: Namespace) -> None:
@@ -33,11 +35,15 @@ def run(args: Namespace) -> None:
     from bertgpt.training import loop, record
 
     root, models = storage.to_path(args.workdir), {}
+    ours = storage.is_vacant(root) or next(iter(STEPS)) in storage.names(root)
+    require(ours, f"the workdir {root} is not empty and holds no demo: name a new folder")
     for name, steps in STEPS.items():
         console.say(f"\nTraining {name}:tiny on Python's documentation.")
         workdir = runs.Run(root / name)
         recipe = record.recipe(name, workdir)
-        resolved = config.resolve(config.override(recipe.values, {"steps": steps}))
+        resolved = config.resolve(
+            config.override(recipe.values, {"steps": steps if args.steps is None else args.steps})
+        )
         models[name] = loop.run_job(resolved, workdir, recipe, allow_code_change=False)
     metrics.plot({name: metrics.read(root / name) for name in models}, root / "loss.png")
 

@@ -43,10 +43,10 @@ def run(args: Namespace) -> None:
     flags |= dict.fromkeys(("adapter.frozen", "model.mix_layers"), args.frozen or None)
     overrides = {key: value for key, value in flags.items() if value is not None} | args.overrides
 
-    from bertgpt import hardware, hosts, runs
+    from bertgpt import hosts, process, runs
     from bertgpt.training.finetune import finetune
 
-    hardware.prepare_process()
+    process.prepare()
     hosts.join(args.coordinator, args.processes, args.process_id)
     with hosts.failing_together():
         workdir = runs.Run(storage.to_path(args.workdir))

@@ -57,15 +57,15 @@ def run(args: Namespace) -> None:
         return common.emit(args, {"results": listed}, [f"{row['experiment']:19}{row['question']}" for row in listed])
     require(args.experiment, "name an experiment: `bertgpt sweep --list` shows the built-in ones")
     require(args.workdir or args.dry_run, "sweep needs --workdir DIR")
-    from bertgpt import hardware, hosts
+    from bertgpt import hosts, process
     from bertgpt.study import grids, results, sweep, trials
 
-    hardware.prepare_process()
+    process.prepare()
     part, root = shard(args), storage.to_path(args.workdir or ".")
     hosts.join(args.coordinator, args.processes, args.process_id)
     with hosts.failing_together():
         source = experiment.find(args.experiment)
-        arms, seeds = sweep.plan(source, args.overrides, sweep.read(root)), args.seeds or source.experiment.seeds
+        arms, seeds = sweep.plan(source, args.overrides, root), args.seeds or source.experiment.seeds
         chosen = trials.trials(arms, seeds, root, part)
         if args.dry_run:
             return _show_plan(args, chosen)

@@ -17,10 +17,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from bertgpt import config, hardware, hosts, metrics, runs
+    from bertgpt import config, hosts, metrics, process, runs
     from bertgpt.training import loop, record
 
-    hardware.prepare_process()
+    process.prepare()
     hosts.join(args.coordinator, args.processes, args.process_id)
     with hosts.failing_together():
         workdir = runs.Run(storage.to_path(args.workdir))

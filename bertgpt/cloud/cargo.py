@@ -50,7 +50,7 @@ def of_run(request: Request) -> Cargo:
 
 def of_sweep(request: Request, seeds: int | None, shard: tuple[int, int]) -> Cargo:
     source, root = experiment.find(request.name), request.workdir
-    arms = sweep.plan(source, request.overrides, {} if request.dry_run else sweep.read(root))
+    arms = sweep.plan(source, request.overrides, None if request.dry_run else root)
     chosen = trials.trials(arms, seeds or source.experiment.seeds, root, shard)
     own = {trial.arm.name: trial.arm for trial in chosen}.values()
     jobs = {arm.name: start.make_job(config.resolve(arm.flat)) for arm in own if arm.recipe and not arm.trunk}
@@ -97,5 +97,5 @@ def check(job: Job, tpu: Tpu, dry_run: bool, compile: bool) -> plan.Plan | None:
         return None
     else:
         job = Job(config.resolve(job.config.flat | {"tokenizer.path": None})).without_bucket()
-    assert job.model  # Making it checks the model against the task.
+    _ = job.model  # Making it checks the model against the task.
     return plan.make(job, tpu) if compile else None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bertgpt import console, metrics, runs, storage
+from bertgpt import console, metrics, records, runs, storage
 from bertgpt.cloud import bundle, host
 from bertgpt.cloud.places import PLACES, Existing, Gke, Place, Queued, Refused, call
 from bertgpt.errors import Failed, Stopped, UserError, require
@@ -16,6 +16,7 @@ from bertgpt.errors import Failed, Stopped, UserError, require
 FORMAT = 1
 SILENT_LOOKS = 60  # 20 minutes. A running host sends its log every minute.
 STOP_SECONDS = 300  # How long `stop` waits for the run to save.
+_SHAPE = {"via": str, "place": dict, "arguments": [str], "code": str}
 _ENDINGS = {0: "finished", 2: "refused its input", host.STOPPED: "stopped"}
 
 
@@ -31,7 +32,7 @@ def _record(workdir: Path) -> Path:
 def find(workdir: Path) -> Place:
     """The latest launch."""
     require(storage.exists(_record(workdir)), f"nothing has been launched in {workdir}")
-    record = storage.read_record(_record(workdir), FORMAT)
+    record = records.read(_record(workdir), FORMAT, _SHAPE)
     return PLACES[record["via"]](**record["place"])
 
 
@@ -46,7 +47,7 @@ def under_way(place: Place, files: dict[str, bytes]) -> Place | None:
     workdir = storage.to_path(place.workdir)
     if not storage.exists(_record(workdir)):
         return None
-    earlier, record = find(workdir), storage.read_record(_record(workdir), FORMAT)
+    earlier, record = find(workdir), records.read(_record(workdir), FORMAT, _SHAPE)
     if exit_status(earlier) is not None or earlier.look() in (None, *earlier.ended):
         return None
     same = dataclasses.replace(earlier, id=place.id, context=None, max_restarts=place.max_restarts) == place
@@ -79,7 +80,7 @@ def start(place: Place, files: dict[str, bytes]) -> Place:
         "arguments": json.loads(files["job.json"])["arguments"],
         "code": storage.fingerprint(code),
     }
-    storage.write_record(_record(workdir), FORMAT, record)
+    records.write(_record(workdir), FORMAT, record)
     try:
         call(place.start(), place.files())
     except Refused:

@@ -1,18 +1,21 @@
 """The corpus store: tokens in flat, write-once shard files, and a manifest of their sizes."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bertgpt import console, storage, tokenizers
+from bertgpt import console, records, storage, tokenizers
 from bertgpt.errors import Failed, require
 
 FORMAT = 1
 BEGUN, MANIFEST = "bertgpt-corpus.json", "corpus.json"  # Written first and last.
 SIDES = ("train", "valid")
+SHARD = {"file": str, "documents": int, "tokens": int, "bytes": int, "hash": str}
+_SHAPE = {"dtype": str, "hashes": dict.fromkeys(SIDES, str), **{side: [SHARD] for side in SIDES}}
 _PRIME, _BASE = 2**127 - 1, 0x9E3779B97F4A7C15F39CC0605CEDC835
 
 
@@ -59,8 +62,12 @@ class Corpus:
     """Opening it reads the manifest and no shard."""
 
     def __init__(self, directory: Path) -> None:
-        self.directory, self.manifest = directory, storage.read_record(directory / MANIFEST, FORMAT)
-        require({"dtype", "hashes", *SIDES} <= self.manifest.keys(), f"{directory / MANIFEST} is damaged")
+        self.directory, self.manifest = directory, records.read(directory / MANIFEST, FORMAT, _SHAPE)
+        shards = [shard for side in SIDES for shard in self.manifest[side]]
+        sound = all(
+            0 < s["documents"] <= s["tokens"] < 2**32 and re.fullmatch(r"[\d-]+\.\w+", s["file"]) for s in shards
+        )
+        require(sound and self.manifest["dtype"] in ("<u2", "<u4"), f"{directory / MANIFEST} is damaged")
 
     def stream(self, *sides: str) -> Stream:
         shards = [shard for side in sides for shard in self.manifest[side]]

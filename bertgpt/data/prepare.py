@@ -45,7 +45,7 @@ class Text:
         require(self._train, "data.train is not set: name your text, as in --config.data.train=corpus/")
         for source in self._train + self._valid:
             if not source.prepared:
-                assert source.units
+                source.checked()
             elif tokenizer:
                 found = corpus.Corpus(source.prepared)
                 advice = "was prepared with another tokenizer than this run's: prepare it with that one"

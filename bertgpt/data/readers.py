@@ -22,6 +22,7 @@ TEXT_FIELDS = ("text", "content", "body", "document", "article", "sentence")
 SEPARATOR = "<|endoftext|>"
 LONGEST_RECORD = 2**26  # Characters in one JSONL line. A longer one is refused.
 LONGEST_DOCUMENT = 2**22  # Characters of plain text. A longer document is cut at the next line end.
+LARGEST = 2**29  # Characters in a file that is held in memory, once it is unpacked; bytes, for Parquet.
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -109,6 +110,8 @@ def reading(name: str | Path) -> Iterator[None]:
         yield
     except (OSError, EOFError, zlib.error, zstandard.ZstdError) as error:
         raise UserError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+    except MemoryError:
+        raise UserError(f"cannot read {name}: it unpacks to more than this machine's memory") from None
 
 
 @contextlib.contextmanager
@@ -182,6 +185,16 @@ def lines(stream: Any, name: str, encoding: str | None = None) -> Iterator[tuple
     except UnicodeError:
         example = "utf-16-le" if "16" in encoding else "cp1252"
         raise UserError(f"{name}, line {number}: this is not {encoding} text; {hint.format(example)}") from None
+
+
+def bounded(numbered: Lines, name: str) -> Iterator[tuple[int, str]]:
+    """For lines that are all kept."""
+    size = 0
+    for number, line in numbered:
+        size += len(line) + 32  # An empty line takes memory too.
+        if size > LARGEST:
+            raise UserError(f"{name} is too large: it is held in memory, so it must be under {LARGEST:,} characters")
+        yield number, line
 
 
 @functools.cache

@@ -86,6 +86,11 @@ class Source:
     def hold_out(self) -> holding.HoldOut:
         return holding.choose(self.documents(), self.held_out)
 
+    def checked(self) -> "Source":
+        """Refuses one that is missing or empty now, before any work."""
+        require(self.units, f"{self.name} holds no text")
+        return self
+
     def documents(self) -> Iterator[str]:
         """Without the blank ones."""
         return (text for unit in self.units for text in unit.read() if text.strip())

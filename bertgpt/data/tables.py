@@ -11,7 +11,6 @@ from bertgpt import console, storage
 from bertgpt.data import conll, delimited, readers, tfds
 from bertgpt.errors import UserError, require
 
-LARGEST = 2**29  # Characters in one file, once it is unpacked; bytes, for Parquet.
 DEEPEST = 4  # Levels of nested objects that become columns.
 _SHEETS, _JSON = (".csv", ".tsv", ".tab"), (".json", ".jsonl", ".ndjson")
 
@@ -92,7 +91,7 @@ def _read_one(name: str, reading: Reading, alone: bool) -> Table:
     with readers.reading(name), readers.open_bytes(path) as stream:
         if readers.is_parquet(path, stream):
             return _from_records(name, _parquet(stream, name))
-        lines = list(_bounded(readers.lines(stream, name, reading.encoding), name))
+        lines = [line for _, line in readers.bounded(readers.lines(stream, name, reading.encoding), name)]
     while lines and not lines[-1].strip():
         lines.pop()
     require(lines, f"{name} is empty")
@@ -110,15 +109,6 @@ def _read_one(name: str, reading: Reading, alone: bool) -> Table:
     column = "label" if "label" in path.name.lower() else suffix[1:] if len(suffix) == 3 else "1"
     places = [f"{name}, line {number}" for number in range(1, len(lines) + 1)]
     return Table(name, {column: [line.rstrip("\n") for line in lines]}, places, named=False, loose=True)
-
-
-def _bounded(numbered: readers.Lines, name: str) -> Iterator[str]:
-    size = 0
-    for _, line in numbered:
-        size += len(line) + 32  # An empty line takes memory too.
-        if size > LARGEST:
-            raise UserError(f"{name} is too large: a labelled file must be under {LARGEST:,} characters")
-        yield line
 
 
 def _from_cells(name: str, header: list[str] | None, rows: Sequence[tuple[int, list[Any]]]) -> Table:
@@ -193,10 +183,12 @@ def _parquet(stream: Any, name: str) -> Records:
     """Classes get the names that Hugging Face's `datasets` keeps in the metadata."""
     with readers.parquet(stream, name) as file:
         size = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
-        require(
-            max(size, 32 * file.metadata.num_rows) <= LARGEST, f"{name} is too large: the limit is {LARGEST:,} bytes"
-        )
-        rows, notes = file.read().to_pylist(), (file.schema_arrow.metadata or {}).get(b"huggingface", b"{}")
+        too_large = f"{name} is too large: the limit is {readers.LARGEST:,} bytes"
+        require(max(size, 32 * file.metadata.num_rows) <= readers.LARGEST, too_large)
+        rows, size, notes = [], 0, (file.schema_arrow.metadata or {}).get(b"huggingface", b"{}")
+        for batch in file.iter_batches(64):  # The file's own count has a repeated value only once.
+            require((size := size + batch.nbytes) <= readers.LARGEST, too_large)
+            rows += batch.to_pylist()
     try:
         features = json.loads(notes)["info"]["features"]
         classes = {

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertgpt import console, storage, tokenizers
+from bertgpt import console, records, storage, tokenizers
 from bertgpt.data import corpus
 from bertgpt.data.corpus import FORMAT, SIDES
 from bertgpt.data.holding import HoldOut
@@ -29,6 +29,8 @@ SHARD_CHARACTERS = 2**24
 _PASSAGE = 2**14  # Characters. A longer document is tokenized in passages, to share it among cores in little memory.
 _CORES = os.cpu_count() or 1
 _WORD_END = re.compile(r"(?<=[^\s]) (?=[^\s])")
+_COUNTS = ("documents", "tokens", "bytes", "skipped", "unknown")
+_SHAPE = dict.fromkeys(_COUNTS, int) | {"last": bool, "train?": corpus.SHARD, "valid?": corpus.SHARD}
 Record = dict[str, Any]
 
 
@@ -56,7 +58,7 @@ def write(directory: Path, sources: Sequence[Source], tokenizer: Tokenizer, beam
     `beam` is a command line of Apache Beam's pipeline options.
     """
     wanted, begun = key(sources, tokenizer), directory / corpus.BEGUN
-    earlier = storage.read_record(begun, FORMAT).get("key") if storage.exists(begun) else None
+    earlier = records.read(begun, FORMAT, {"key": str})["key"] if storage.exists(begun) else None
     if earlier is None:
         require(storage.is_vacant(directory), f"{directory} is not empty and holds no corpus: name a new folder")
     elif earlier != wanted:  # A start that failed before its first shard has left nothing to lose.
@@ -75,30 +77,28 @@ def write(directory: Path, sources: Sequence[Source], tokenizer: Tokenizer, beam
             next(iter(unit.read()), None)  # So that a binary file is refused now, and not hours from now.
         if earlier:
             storage.remove_tree(directory / "tokenizer")
-        storage.write_record(begun, FORMAT, {"key": wanted})
+        records.write(begun, FORMAT, {"key": wanted})
     if not tokenizers.exists(directory / "tokenizer"):
         tokenizer.save(directory / "tokenizer")
     if pipeline:
         _run_on_beam(pipeline, directory, parts)
 
-    records, done, megabytes = list[Record](), 0, -(-sum(part.size for part in parts) // 10**6) or 1
+    written, done, megabytes = list[Record](), 0, -(-sum(part.size for part in parts) // 10**6) or 1
     with console.progress(0, megabytes, "MB") as show:
         for part in parts:  # After Beam, this only reads each shard's record.
             size = 0
             for record in write_part(directory, tokenizer, part):
-                records.append(record)
+                written.append(record)
                 size += record["bytes"]
                 if megabytes > 10:
                     show((done + (part.size if record["last"] else min(size, part.size))) // 10**6, "tokenized")
             done += part.size
-    shards = {side: [record[side] for record in records if side in record] for side in SIDES}
-    manifest = {
-        name: sum(record[name] for record in records) for name in ("documents", "tokens", "bytes", "skipped", "unknown")
-    }
+    shards = {side: [record[side] for record in written if side in record] for side in SIDES}
+    manifest = {name: sum(record[name] for record in written) for name in _COUNTS}
     if (lost := manifest["unknown"] / manifest["tokens"]) > 0.01:
         console.warn(f"{lost:.0%} of the tokens are unknown to this tokenizer, and their text is lost")
     manifest |= {"dtype": _dtype(tokenizer), "hashes": {side: corpus.join_hashes(shards[side]) for side in SIDES}}
-    storage.write_record(directory / corpus.MANIFEST, FORMAT, manifest | shards)
+    records.write(directory / corpus.MANIFEST, FORMAT, manifest | shards)
     return corpus.Corpus(directory)
 
 
@@ -133,7 +133,7 @@ def write_part(directory: Path, tokenizer: Tokenizer, part: Part) -> Iterator[Re
 
 def _written(directory: Path, name: str, tokenizer: Tokenizer) -> Record | None:
     try:
-        record, width = storage.read_record(directory / f"{name}.json", FORMAT), np.dtype(_dtype(tokenizer)).itemsize
+        record, width = records.read(directory / f"{name}.json", FORMAT, _SHAPE), np.dtype(_dtype(tokenizer)).itemsize
         shards = (record[side] for side in SIDES if side in record)
         return (
             record if all(storage.describe(directory / s["file"]).size == s["tokens"] * width for s in shards) else None
@@ -185,7 +185,7 @@ def _write_shard(directory: Path, name: str, tokenizer: Tokenizer, documents: It
         }
         record[side] = {"file": file, **counts, "hash": f"{own.hash:032x}"}
     record |= {count: sum(record[side][count] for side in sides) for count in ("tokens", "bytes")}
-    storage.write_record(directory / f"{name}.json", FORMAT, record)
+    records.write(directory / f"{name}.json", FORMAT, record)
     return record
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 
 from bertgpt import console, storage
-from bertgpt.errors import UserError, require
+from bertgpt.errors import Failed, UserError, require
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _SMALL = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
@@ -37,10 +37,15 @@ class Files:
             found = huggingface_hub.snapshot_download(
                 repository, revision=revision or asked or None, allow_patterns=files
             )
-        except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
-            reason = " ".join(str(error).split())[:120]
-            raise UserError(
-                f"cannot download it: check the name, your network, and `hf auth login` ({reason})"
+        except Exception as error:  # The hub's own, and those of whichever HTTP library it uses.
+            reason, status = (
+                " ".join(str(error).split())[:120],
+                getattr(getattr(error, "response", 0), "status_code", 0),
+            )
+            if isinstance(error, errors.HFValidationError) or (400 <= status < 500 and status != 429):
+                raise UserError(f"cannot download it: check the name, and `hf auth login` ({reason})") from None
+            raise Failed(
+                f"cannot download it just now: check your network and disk, and try again ({reason})"
             ) from None
         return Path(str(found))
 

@@ -9,7 +9,7 @@ from typing import Any
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from bertgpt import schema, sharding
-from bertgpt.errors import UserError, require
+from bertgpt.errors import UserError, naming, require
 from bertgpt.framing import HABITS, Framing
 from bertgpt.hf import configs, tensors, vocabulary
 from bertgpt.hf.architectures import ARCHITECTURES, HEAD_CLASSES, Architecture, Config, TaskHead
@@ -30,15 +30,17 @@ _PRETRAINING = (
 
 
 @contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{name}: {error}") from None
+def interpreting(name: str) -> Iterator[None]:
+    """Their JSON files have no schema, so a value of the wrong kind shows only where it is used."""
+    with naming(name):
+        try:
+            yield
+        except (TypeError, AttributeError, LookupError, ValueError, ArithmeticError) as error:
+            raise UserError(f"one of its JSON files holds a value of the wrong kind ({error!r:.120})") from error
 
 
 def open_checkpoint(name: str) -> Stored:
-    with naming(name):
+    with interpreting(name):
         files = Files(name)
         config = files.json("config.json")
         model_type = str(config.get("model_type"))
@@ -58,6 +60,7 @@ def open_checkpoint(name: str) -> Stored:
         tokenizer = vocabulary.read(files)
         settings = files.json("generation_config.json") or config
         generation = configs.to_generation(settings, model.arch.encoder_layers > 0)
+        framing = _framing(config | settings, tokenizer, model.arch)
 
     def read(like: Params) -> tuple[Params, None]:
         shapes = flatten_dict(like, sep="/")
@@ -70,7 +73,6 @@ def open_checkpoint(name: str) -> Stored:
             flat = {path: sharding.put(array, shapes[path]) for path, array in arrays}
         return unflatten_dict(flat, sep="/"), None
 
-    framing = _framing(config | settings, tokenizer, model.arch)
     return Stored(files.name, model.arch, model.heads, framing, tokenizer, read, generation)
 
 
@@ -88,6 +90,7 @@ def _shape(
     if task := next((task for task in kind.heads if class_name.endswith(HEAD_CLASSES[task])), None):
         spec = kind.heads[task]
         # `transformers` leaves the default two labels out of the file.
+        require(config.get("num_labels", 2) < 2**20, "num_labels is too large")
         labels = config.get("id2label") or {str(n): f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
         labels = ("start", "end") if task == "qa" else tuple(labels[key] for key in sorted(labels, key=int))
         pooling: Any = "mean" if (spec.pooling, config.get("classifier_pooling")) == ("first", "mean") else spec.pooling
@@ -135,4 +138,5 @@ def _framing(config: Config, tokenizer: HuggingFace | None, arch: Filled) -> Fra
     own = config["bertgpt"] if isinstance(config.get("bertgpt"), dict) else {}
     habits = schema.build(Framing, {name: own[name] for name in HABITS if name in own})
     ids: Config = {"decoder_start": start, "ends": tuple(ends), "pad": config.get("pad_token_id")}
+    ids = {name: getattr(schema.build(Framing, ids), name) for name in ids}
     return dataclasses.replace(habits, prefix=prefix, suffix=suffix, sentinels=arch.positions == "buckets", **ids)

@@ -56,18 +56,18 @@ def plain_name(name: str, kind: Architecture) -> str:
 
 def gather(link: Link, read: Callable[[str], np.ndarray]) -> np.ndarray:
     """One float32 parameter, from their tensors."""
-    result = np.ones((len(link.names), *link.shape), np.float32)
-    wanted = (*link.shape[:-1], link.shape[-1] * link.parts)
-    order = -1 if link.transposed else 1
-    for layer, name in enumerate(link.names):
-        if name:
-            tensor = read(name)
-            tensor = tensor.T if link.transposed else tensor[0] if tensor.shape == (1, *wanted) else tensor
-            require(
-                tensor.shape == wanted,
-                f"{name.lstrip('~')} has shape {tensor.shape[::order]}, and config.json implies {wanted[::order]}",
-            )
-            result[layer] = np.split(tensor, link.parts, axis=-1)[link.part]
+    wanted, order = (*link.shape[:-1], link.shape[-1] * link.parts), -1 if link.transposed else 1
+
+    def layer(name: str) -> np.ndarray:
+        tensor = read(name)
+        tensor = tensor.T if link.transposed else tensor[0] if tensor.shape == (1, *wanted) else tensor
+        require(
+            tensor.shape == wanted,
+            f"{name.lstrip('~')} has shape {tensor.shape[::order]}, and config.json implies {wanted[::order]}",
+        )
+        return np.split(tensor, link.parts, axis=-1)[link.part]
+
+    result = np.array([layer(name) if name else np.ones(link.shape) for name in link.names], np.float32, order="C")
     return result if link.stacked else result[0]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import tokenizers
 from tokenizers import processors
 
-from bertgpt.errors import UserError
+from bertgpt.errors import Failed, UserError
 from bertgpt.framing import Framing
 from bertgpt.hf.files import Files
 from bertgpt.model.arch import Filled
@@ -18,11 +18,11 @@ def read(files: Files) -> HuggingFace | None:
     settings = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
     try:
         backend = _backend(files, settings)
-    except UserError:
+        return backend and foreign.with_roles(backend, settings)
+    except (UserError, Failed):
         raise
     except Exception as error:  # The library raises a bare Exception.
         raise UserError(f"its tokenizer cannot be read: {error}") from None
-    return backend and foreign.with_roles(backend, settings)
 
 
 def _backend(files: Files, settings: dict[str, Any]) -> Any:

@@ -66,11 +66,13 @@ class Arch:
         for name in sizes.split():
             value = getattr(self, name)
             require(value is None or value > 0, f"model.{name} must be positive, not {value}")
+            require(value is None or value < 2**31, f"model.{name} must be below 2^31, not {value}")
         for name in ("encoder_layers", "decoder_layers", "position_offset", "token_types"):
-            require(getattr(self, name) >= 0, f"model.{name} must not be negative")
+            require(0 <= getattr(self, name) <= 10_000, f"model.{name} must be from 0 to 10,000")
         for name in ("dropout", "attention_dropout"):
             require(0 <= getattr(self, name) < 1, f"model.{name} must be at least 0 and below 1")
         require(4 <= self.buckets < 2 * self.bucket_reach, "model.buckets must be from 4 to twice model.bucket_reach")
+        require(self.bucket_reach < 2**24, "model.bucket_reach must be below 2^24")
         require(min(self.windows, default=-1) >= 0, "model.windows must list sizes of 0 or more")
         require(min(self.rotary_bases, default=0) > 0, "model.rotary_bases must list positive numbers")
         require(

@@ -15,6 +15,8 @@ def product(spec: str, a: Array, b: Array, dtype: Any = None) -> Array:
     """An einsum of two matrices, or of two like stacks of them, in `a`'s precision."""
     if a.dtype == jnp.bfloat16 and on_cpu():
         return _in_bfloat16(spec, dtype or a.dtype, a, b)
+    if not _PICKY and a.shape[:-1] == (1,) and on_cpu():  # As in decoding. Otherwise it takes several times as long.
+        return jax.lax.optimization_barrier(jnp.einsum(spec, jax.lax.optimization_barrier(a), b.astype(a.dtype)))
     precision = "highest" if a.dtype == jnp.float32 else None  # Or accelerators would round the operands.
     return jnp.einsum(spec, a, b.astype(a.dtype), precision=precision, preferred_element_type=dtype or a.dtype)
 

@@ -143,7 +143,8 @@ def check(step: Step, read: bool) -> None:
             if isinstance(task, tasks.Labelled):
                 task.read(examples.wanted(names.split(","), settings.data))
             else:
-                require(all(Source(name, settings.data.text).units for name in names.split(",")), f"{names} is empty")
+                for name in names.split(","):
+                    Source(name, settings.data.text).checked()
 
 
 def describe(step: Step) -> dict[str, Any]:

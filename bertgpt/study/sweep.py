@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from bertgpt import config, console, formats, hosts, metrics, runs, schema, storage, tasks
+from bertgpt import config, console, formats, hosts, metrics, records, runs, schema, storage, tasks
 from bertgpt.errors import Diverged, Failed, UserError, require
 from bertgpt.pretrained import load
 from bertgpt.study import steps, trials
@@ -24,21 +24,32 @@ from bertgpt.training import loop, start
 
 FORMAT = 1
 RECORD, RESULT, FAILURE = "sweep.json", "result.json", ".failure"
+_SHAPE = {
+    **dict.fromkeys(("experiment", "question"), str),
+    **{name: {"*": dict} for name in ("variants", "removed", "tags", "recipes")},
+    **{name: {"*": str} for name in ("against", "code")},
+    "baseline": str | None,
+    "metrics": [str],
+    "lower_is_better": bool | None,
+    "seeds": int,
+}
+_RESULT_SHAPE = {"metrics": {"*": int | float | str | None}, "steps": {"*": dict}, "seconds": int | float}
 
 
 def read(root: Path) -> dict[str, Any]:
     """Empty if there is no sweep yet."""
-    return storage.read_record(root / RECORD, FORMAT) if storage.exists(root / RECORD) else {}
+    return records.read(root / RECORD, FORMAT, _SHAPE) if storage.exists(root / RECORD) else {}
 
 
 def result(folder: Path) -> dict[str, Any] | None:
-    return storage.read_record(folder / RESULT, FORMAT) if storage.exists(folder / RESULT) else None
+    return records.read(folder / RESULT, FORMAT, _RESULT_SHAPE) if storage.exists(folder / RESULT) else None
 
 
-def plan(source: Source, overrides: schema.Flat, earlier: dict[str, Any]) -> list[Arm]:
-    arms = trials.arms(
-        source, overrides, {name: schema.flatten(values) for name, values in earlier.get("recipes", {}).items()}
-    )
+def plan(source: Source, overrides: schema.Flat, root: Path | None) -> list[Arm]:
+    """With the built-in recipes as the sweep in `root` first saw them."""
+    recorded = read(root).get("recipes", {}) if root else {}
+    recipes = {name: config.stored(schema.flatten(values), root) for name, values in recorded.items() if root}
+    arms = trials.arms(source, overrides, recipes)
     for step in _distinct_steps(arms):
         steps.check(step, read=False)
     return arms
@@ -116,7 +127,7 @@ def write(source: Source, arms: list[Arm], seeds: int, root: Path) -> None:
         "recipes": earlier.get("recipes", {}) | recipes,
         "code": {file.name: storage.digest(file) for file in files},
     }
-    storage.write_record(root / RECORD, FORMAT, record)
+    records.write(root / RECORD, FORMAT, record)
     for file in files:  # Code that has changed goes beside the original.
         copy = root / "code" / file.name
         changed = storage.read(copy) not in (None, file.read_bytes())
@@ -162,4 +173,4 @@ def _run_one(trial: Trial, allow_code_change: bool) -> None:
         tokenizer = formats.find_tokenizer(arm.model or str(trial.path)).fingerprint
         record = {"metrics": json.loads(metrics.to_json(found)), "seconds": time.monotonic() - began}
         record["steps"] = {steps.name_of(step): steps.basis(step, tokenizer) for step in arm.then}
-        storage.write_record(trial.path / RESULT, FORMAT, record)
+        records.write(trial.path / RESULT, FORMAT, record)

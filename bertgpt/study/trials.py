@@ -9,7 +9,7 @@ from typing import Any
 
 from bertgpt import config, console, schema
 from bertgpt.data.sources import held_out_text
-from bertgpt.errors import UserError, require
+from bertgpt.errors import naming, require
 from bertgpt.settings import FREE_KEYS
 from bertgpt.study import steps
 from bertgpt.study.experiment import Experiment, Finetune, Source, Step, Variant, folder_name
@@ -80,10 +80,8 @@ def arms(source: Source, overrides: schema.Flat, recipes: Mapping[str, schema.Fl
     require("seed" not in keys, "a sweep sets each run's seed: choose how many with --seeds")
     found = {}
     for name, variant in experiment.each.items():
-        try:
+        with naming(f"variant {name}"):
             found[name] = _arm(source, name, variant, keys, asked, recipes)
-        except UserError as error:
-            raise UserError(f"variant {name}: {error}") from None
     for key in asked:
         require(
             any(steps.takes(step, key) for arm in found.values() for step in arm.then),

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from bertgpt import storage
+from bertgpt import records, storage
 from bertgpt.errors import require
 from bertgpt.tokenizers import foreign, huggingface, sentencepiece
 from bertgpt.tokenizers.tokenizer import FORMAT, RECORD, Tokenizer
@@ -29,9 +29,10 @@ def find(name: str) -> Tokenizer | None:
 
 def load(directory: Path) -> Tokenizer:
     require(exists(directory), f"{directory} holds no tokenizer")
-    record = storage.read_record(directory / RECORD, FORMAT)
-    files = {name: (directory / name).read_bytes() for name in record["files"] if (directory / name).is_file()}
-    intact = storage.fingerprint(b"".join(files.values())) == record["fingerprint"]
+    record = records.read(directory / RECORD, FORMAT, {"files": [str], "fingerprint": str})
+    known = (sentencepiece.FILE, huggingface.FILE, huggingface.ROLES, huggingface.MERGES)
+    files = {name: storage.read(directory / name) or b"" for name in record["files"] if name in known}
+    intact = files and storage.fingerprint(b"".join(files.values())) == record["fingerprint"]
     require(intact, f"the tokenizer in {directory} is damaged: {' or '.join(record['files'])} has changed")
     if sentencepiece.FILE in files:
         return sentencepiece.SentencePiece(files[sentencepiece.FILE])

@@ -9,6 +9,7 @@ import numpy as np
 import tokenizers
 
 from bertgpt import console
+from bertgpt.errors import require
 from bertgpt.tokenizers.tokenizer import SENTINELS, Special, Tokenizer, encode_around
 
 FILE, ROLES, MERGES = "tokenizer.json", "roles.json", "merges.json"
@@ -45,6 +46,7 @@ class HuggingFace(Tokenizer):
             self._specials(),
             json.dumps(spec["decoder"]),
         )
+        require(size <= 2**22, f"a tokenizer's ids must be below {2**22:,}")
         names = (self._prompts.id_to_token(token) or "" for token in range(size))
         self.pieces = [b"" if name in specials else _text(name, decoder) for name in names]
         self.kind = _kind(spec)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertgpt import storage
+from bertgpt import records, storage
 
 FORMAT = 1
 RECORD = "bertgpt-tokenizer.json"
@@ -108,7 +108,7 @@ class Tokenizer(abc.ABC):
         for name, content in self.files().items():
             storage.write_whole(directory / name, content)
         record = {"kind": self.kind, "files": list(self.files()), "fingerprint": self.fingerprint}
-        storage.write_record(directory / RECORD, FORMAT, record)  # Last: it marks the directory as whole.
+        records.write(directory / RECORD, FORMAT, record)  # Last: it marks the directory as whole.
 
     @property
     def vocab_size(self) -> int:

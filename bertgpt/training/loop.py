@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from bertgpt import checkpoint, console, hardware, hosts, metrics, runs, schema, storage
+from bertgpt import checkpoint, console, hardware, hosts, metrics, process, runs, schema, storage
 from bertgpt.config import Resolved, resolve, to_flat
-from bertgpt.errors import Diverged, Stopped, require
+from bertgpt.errors import Diverged, Stopped, require, writing
 from bertgpt.framing import Generation
 from bertgpt.model import adapting
 from bertgpt.pretrained import Model, load
@@ -42,9 +42,9 @@ def run_job(
     inspect: Callable[[Job], Any] = lambda job: None,
 ) -> Model:
     """`inspect` sees the job before anything is compiled or written, and may refuse it."""
-    hardware.prepare_process()
+    process.prepare()
     hosts.join()
-    with hosts.failing_together(), hardware.mending_compilation_cache(), contextlib.ExitStack() as guarded:
+    with hosts.failing_together(), writing(), process.mending_compilation_cache(), contextlib.ExitStack() as guarded:
         with hosts.first_then_others():  # So the tokenizer and the corpus are made once.
             if hosts.is_first():
                 guarded.enter_context(run.guard())

@@ -42,11 +42,12 @@ class Recipe(NamedTuple):
 def recipe(name: str, run: runs.Run | None) -> Recipe:
     """For the CONFIG that a run was started with, the values that it had then: a release may change a recipe."""
     record = run.record() if run and run.exists() else {}
-    recorded = record["recipe"] if record.get("recipe", {}).get("name") == name else None
+    recorded = record["recipe"] if (record.get("recipe") or {}).get("name") == name else None
     file = None if recorded and not recorded["own"] else config.user_file(name)
     unchanged = not file or (recorded and file.is_file() and record["code"]["config"] == storage.digest(file))
-    values = schema.flatten(recorded["values"]) if recorded and unchanged else config.to_flat(config.get_config(name))
-    return Recipe(name, values, file)
+    if run and recorded and unchanged:
+        return Recipe(name, config.stored(schema.flatten(recorded["values"]), run.path), file)
+    return Recipe(name, config.to_flat(config.get_config(name)), file)
 
 
 def user_files(job: Job, recipe: Recipe | None) -> dict[str, Path]:

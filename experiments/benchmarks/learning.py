@@ -18,7 +18,7 @@ from pathlib import Path
 
 import jobs
 
-from bertgpt import hardware, metrics
+from bertgpt import metrics, process
 from bertgpt.training.job import Job
 
 RATES = (3e-4, 1e-3, 3e-3)
@@ -48,7 +48,7 @@ def main() -> None:
 
     import peer
 
-    hardware.prepare_process()
+    process.prepare()
     dtype, shared = jobs.dtypes()[-1], {"eval.tokens": 40_000}
     job = Job(jobs.pretraining(args.recipe, args.text, **shared))
     trials = {lr: peer.learn(job, args.recipe, dtype, args.compile, lr, args.trial)[0] for lr in RATES}

@@ -10,7 +10,7 @@ import jax
 import jobs
 
 import bertgpt
-from bertgpt import config, console, hardware, metrics, runs
+from bertgpt import config, console, hardware, metrics, process, runs
 from bertgpt.config import Resolved
 from bertgpt.training.loop import run_job
 
@@ -66,7 +66,7 @@ def embed(args: Namespace, facts: dict[str, Any]) -> jobs.Round:
 
 
 def prepare(args: Namespace) -> tuple[jobs.Round, dict[str, Any]]:
-    hardware.prepare_process()
+    process.prepare()
     console.muted = True
     facts = {"name": f"JAX {jax.__version__}", "peak": hardware.measured_peak(args.dtype)}
     make = {"finetune": finetune, "generate": generate, "embed": embed}.get(args.job.partition("-")[0], pretrain)

@@ -16,7 +16,7 @@ import numpy as np
 import ours
 from jax.experimental.compilation_cache import compilation_cache
 
-from bertgpt import checkpoint, config, console, hardware
+from bertgpt import checkpoint, config, console, process
 from bertgpt.settings import Checkpointing
 from bertgpt.training import start
 
@@ -61,11 +61,9 @@ def second_start() -> None:
         with tempfile.TemporaryDirectory() as folder:
             flags = "--config=modern_gpt", "--config.log.every=1", f"--workdir={folder}"
             began = time.perf_counter()
-            with subprocess.Popen(
-                [sys.executable, "-m", "bertgpt", "train", *flags], stderr=subprocess.PIPE
-            ) as process:
-                assert process.stderr and any(line.startswith(b"step 1/") for line in process.stderr)
-                process.kill()
+            with subprocess.Popen([sys.executable, "-m", "bertgpt", "train", *flags], stderr=subprocess.PIPE) as child:
+                assert child.stderr and any(line.startswith(b"step 1/") for line in child.stderr)
+                child.kill()
                 return time.perf_counter() - began
 
     _, *seconds = (once() for _ in range(4))
@@ -84,7 +82,7 @@ def compiling() -> None:
 
 
 if __name__ == "__main__":
-    hardware.prepare_process()
+    process.prepare()
     console.muted = True
     print(f"| JAX {jax.__version__} | Cost |\n|---|---|")
     loop_and_checkpoints()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import jax
 
-from bertgpt import config, hardware, metrics, runs
+from bertgpt import config, hardware, metrics, process, runs
 from bertgpt.training.loop import run_job
 
 WARM_UP, REPEATS, STEPS = 1, 5, 10  # Intervals of STEPS steps each.
@@ -41,7 +41,7 @@ def measure(case: str) -> str:
 
 
 def main(cases: list[str]) -> None:
-    hardware.prepare_process()
+    process.prepare()
     print(f"{jax.device_count()} x {jax.devices()[0].device_kind}, JAX {jax.__version__}\n")
     print("| Config | Tokens/s: median (range) | `mfu` | Share of measured peak |\n|---|---|---|---|")
     for case in cases:

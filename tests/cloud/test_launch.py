@@ -43,6 +43,7 @@ def cloud(tmp_path, monkeypatch, emulator):
         (root / "bin" / tool).chmod(0o755)
     monkeypatch.setenv("PATH", f"{root / 'bin'}:{os.environ['PATH']}")
     monkeypatch.setenv("STAND_IN", str(root))
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")  # Hosts keep theirs in the bucket.
     monkeypatch.setattr(host, "PAUSE_SECONDS", 1)
     yield Cloud(root)
     Cloud(root).do("delete")
@@ -65,6 +66,7 @@ def leave(*_):
     raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 def test_create_train_preempt_recreate_resume_finish_release(cli, cloud, bucket, remote_text, tmp_path, monkeypatch):
     (tmp_path / "shapes.py").write_text("WIDTH = int(open('width.txt').read())")
     (tmp_path / "width.txt").write_text("32")
@@ -168,6 +170,7 @@ def test_a_hung_run_is_killed(bucket, monkeypatch):
     assert host._attend(deaf, runs.Run(bucket), [], lambda: False, 0.1) == -9
 
 
+@pytest.mark.slow
 def test_stop_saves_and_never_deletes_the_users_own_tpu(cli, cloud, bucket, remote_text):
     run = runs.Run(bucket / "run")
     options = flags("gpt", remote_text, steps=10**6, checkpoint__every=10**6, log__every=100, eval__every=10**6)

@@ -47,12 +47,6 @@ def test_an_unknown_name_is_refused():
         tpus.find("h100")
 
 
-def test_without_libtpu_it_says_what_to_install(cli, monkeypatch):
-    find = importlib.util.find_spec
-    monkeypatch.setattr("importlib.util.find_spec", lambda name, *rest: None if name == "libtpu" else find(name, *rest))
-    assert "bertgpt[tpu]" in cli.refusal("plan", "--config", "gpt:small", "--on", "v5e-8")
-
-
 @compiling
 @pytest.mark.parametrize(
     "name, slices, kernels",

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from bertgpt import UserError, sheets
-from bertgpt.data import tables, templates
+from bertgpt.data import templates
 from bertgpt.data.columns import Wanted
 from bertgpt.evaluate import Options, questions
 from bertgpt.tasks import LABELLED
@@ -123,7 +123,7 @@ def test_faults_are_named(read, name, content, message):
 
 
 def test_a_file_past_the_limit_is_refused_while_it_is_unpacked(read, monkeypatch):
-    monkeypatch.setattr(tables, "LARGEST", 10_000)
+    monkeypatch.setattr("bertgpt.data.readers.LARGEST", 10_000)
     with pytest.raises(UserError, match="under 10,000 characters"):
         read(gzip.compress(b"a b,1\n" * 10**6), "a.csv.gz")
 

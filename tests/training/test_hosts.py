@@ -27,6 +27,7 @@ def ended(hosts, seconds=300):
     return [host.returncode for host in hosts], said
 
 
+@pytest.mark.slow
 def test_two_hosts_in_a_bucket_survive_signals_and_give_the_one_host_losses(cli, bucket, text, tmp_path, monkeypatch):
     monkeypatch.setenv("BERTGPT_HEARTBEAT_SECONDS", "20")
     monkeypatch.setattr(guards, "LEASE_SECONDS", 1.0)  # For the last process, which is this one.
@@ -58,6 +59,7 @@ def test_two_hosts_in_a_bucket_survive_signals_and_give_the_one_host_losses(cli,
         assert found.get("valid/bits_per_byte") == pytest.approx(expected.get("valid/bits_per_byte"), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_hosts_that_hold_the_same_rows_count_them_once(cli, text, tmp_path):
     """Here Splash also runs under `shard_map`, with its heads split over the hosts."""
     options = flags("gpt", text, steps=2, seq_len=128, batch_size=2, eval__tokens=200, unroll=False)
@@ -96,6 +98,7 @@ def test_the_three_flags_go_together(cli, text, tmp_path):
     assert "below --processes" in cli.refusal(*command, "--process-id=2", "--coordinator=127.0.0.1:9")
 
 
+@pytest.mark.slow
 def test_two_hosts_run_a_sweep_that_fine_tunes_with_lora_as_one_device_does(cli, trained, tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", ({"query": x["animal"], "document": x["name"]} for x in labelled(30)))
     keys = {"adapter.rank": 2, "steps": 6, "batch_size": 8, "log.every": 1, "eval.every": 3, "optim.lr": 1e-3}

@@ -9,9 +9,11 @@ import jax
 import numpy as np
 import pytest
 from helpers import flags, losses, make_job, results, write_stories
+from tensorboardX.proto.event_pb2 import Event
 
 import bertgpt
-from bertgpt import hardware, metrics
+from bertgpt import metrics, process
+from bertgpt.data import tfds
 from bertgpt.training.meter import Meter
 
 
@@ -28,7 +30,9 @@ def test_the_run_directory(trained):
     assert last["flops"] == pytest.approx(400 * 16 * 32 * record["flops_per_token"])
     assert last["grad_norm_max"] >= last["grad_norm"] > 0 and last["mfu"] > 0 and last["tokens_per_second"] > 0
     assert last["valid/loss"] < 0.5 * lines[0]["train/loss"]
-    assert b"valid/bits_per_byte" in next((run / "tensorboard").iterdir()).read_bytes()
+    events = [Event.FromString(content) for content in tfds._tf_records(next((run / "tensorboard").iterdir()))]
+    shown = [(e.step, v.simple_value) for e in events for v in e.summary.value if v.tag == "train/loss"]
+    assert shown == [(line["step"], pytest.approx(line["train/loss"])) for line in lines] and events[0].file_version
 
 
 def test_validation_is_the_loss_of_the_whole_text_in_nats_and_bits(cli, text, tmp_path):
@@ -136,7 +140,7 @@ def test_a_torn_compilation_cache_entry_is_replaced():
         compile_afresh()
         (entry,) = Path(jax.config.jax_compilation_cache_dir).glob("jit_torn_entry-*")
         entry.write_bytes(entry.read_bytes()[:50])
-        with warnings.catch_warnings(action="always"), hardware.mending_compilation_cache():
+        with warnings.catch_warnings(action="always"), process.mending_compilation_cache():
             compile_afresh()
     finally:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", least)

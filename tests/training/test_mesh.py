@@ -26,7 +26,9 @@ if os.environ.get("BERTGPT_TEST_ALL_MESHES"):
     LAYOUTS = dict.fromkeys(RECIPES + PAIRED, EVERY)
 
 
-@pytest.mark.parametrize("recipe", LAYOUTS)
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(name, marks=[pytest.mark.slow] * (name != "bert")) for name in LAYOUTS]
+)
 def test_every_layout_gives_the_one_device_losses_and_splits_the_state(cli, text, tmp_path, recipe):
     def command(name, **overrides):
         fixed = {"steps": 50, "batch_size": 16, "log__every": 1, "eval__every": 25, "checkpoint__every": 25}

@@ -41,6 +41,7 @@ def largest_file(folder):
     return max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
 
 
+@pytest.mark.slow
 def test_signals_at_any_moment_change_no_result(cli, command, tmp_path):
     options = {"steps": 400, "log__every": 7, "eval__every": 30, "checkpoint__every": 10}
     cli(*command(tmp_path / "unbroken", **options))
@@ -203,6 +204,10 @@ def test_checkpoints_by_the_clock_and_for_good(cli, command, tmp_path):
     assert runs.saved_steps(tmp_path / "clock/checkpoints") == [1, 2, 3]
 
 
-def test_a_newer_format_is_refused(cli, copy):
-    (copy / "run.json").write_text((copy / "run.json").read_text().replace('"format": 1', '"format": 99'))
-    assert "format 99" in cli.refusal("info", copy)
+def test_an_evaluation_due_at_the_step_of_a_crash_is_not_lost(cli, command, finished, tmp_path, monkeypatch):
+    arguments = command(tmp_path / "run", checkpoint__every=3)
+    with monkeypatch.context() as crash, pytest.raises(ZeroDivisionError):
+        crash.setattr("bertgpt.training.validation.validate", lambda *_: 1 / 0)
+        cli(*arguments)
+    cli(*arguments)
+    assert results(tmp_path / "run") == results(finished)

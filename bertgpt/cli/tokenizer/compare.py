@@ -29,8 +29,7 @@ def run(args: Namespace) -> None:
     if plot := args.plot and storage.to_path(args.plot):
         require(plot.suffix in (".png", ".pdf", ".svg") and not plot.is_dir(), "--plot must name a .png, .pdf or .svg")
         storage.make_directory(plot.parent, "choose another --plot")
-    sources = [Source(name, args.text, args.encoding, tfds_dir=args.tfds_dir) for name in args.data]
-    sources = [source for source in sources if source.units]
+    sources = [Source(name, args.text, args.encoding, tfds_dir=args.tfds_dir).checked() for name in args.data]
     table = [costs.measure(common.tokenizer(name), sources) for name in args.tokenizers]
     labels = _short(args.tokenizers), _short(args.data)
     if plot:

@@ -1,0 +1,46 @@
+"""The JSON file, with a format version, that describes each stored thing."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from bertgpt import storage
+from bertgpt.errors import UserError, require
+
+
+def write(path: Path, version: int, record: dict[str, Any]) -> None:
+    storage.write_whole(path, json.dumps({"format": version, **record}, indent=2).encode() + b"\n")
+
+
+def read(path: Path, version: int, shape: dict[str, Any]) -> dict[str, Any]:
+    """Reads what `write` wrote, in format `version` or an older one. It must have the `shape`: see `misfit`."""
+    damaged = f"{path} is damaged, or was not written by bertgpt"
+    try:
+        content = storage.read(path)
+        require(content is not None, f"cannot read {path}: no such file")
+        record = json.loads(content or b"")
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError):
+        raise UserError(damaged) from None
+    require(not misfit(record, {"format": int}), damaged)
+    found = record["format"]
+    require(found <= version, f"{path} has format {found} and this bertgpt reads up to {version}: upgrade it")
+    require(not (where := misfit(record, shape)), f"{damaged}: see its {where}")
+    return record
+
+
+def misfit(value: Any, shape: Any, name: str = "content") -> str | None:
+    """The name of the first part of `value` that does not have its shape.
+
+    A shape is a type; a list of the shape of every item; or a dict of shapes, in which the key `*` stands for all keys
+    and one that ends in `?` may be missing or null.
+    """
+    if not isinstance(value, type(shape) if isinstance(shape, list | dict) else shape):
+        return name
+    parts = [(item, shape[0], name) for item in value] if isinstance(shape, list) else []
+    for key, inner in shape.items() if isinstance(shape, dict) else ():
+        for own in value if key == "*" else [key.removesuffix("?")]:
+            if value.get(own) is not None or not key.endswith("?"):
+                parts.append((value.get(own, ...), inner, own))
+    return next(filter(None, (misfit(*part) for part in parts)), None)

@@ -1,0 +1,14 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.slow
+def test_a_short_soak():
+    command = [sys.executable, Path(__file__).with_name("soak.py"), "--kills=4", "--steps=0"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert sorted(re.findall(r"(\w+): 1 kills", done.stdout)) == ["finetune", "prepare", "sweep", "train"]

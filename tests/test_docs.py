@@ -1,0 +1,96 @@
+"""Runs the manual's `bertgpt` commands and Python files as they are written, on small data and shrunken models."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import zstandard
+from helpers import labelled, stories, write_jsonl
+
+from bertgpt import config
+from bertgpt.data import builtin
+from bertgpt.study import scaling
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# These need a cloud, a TPU's compiler or a name in place of NAME. tests/cloud has their like.
+ELSEWHERE = re.compile(r"gs://|\$BUCKET|bertgpt plan|\bNAME\b")
+SMALL = {"model.width": 16, "seq_len": 16, "batch_size": 2, "eval.tokens": 64, "precision": "float32", "log.every": 500}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
+    ours = (line for line in lines if line.startswith("bertgpt ") and not ELSEWHERE.search(line))
+    return [shlex.split(line.partition(" | ")[0], comments=True)[1:] for line in ours]
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    """Those that the manual speaks of."""
+    monkeypatch.chdir(tmp_path)
+    prose = "\n<|endoftext|>\n".join(list(builtin.documents())[:2000])
+    for name in ("corpus/a.txt", "other/a.txt", "books/a.txt", "eng.txt", "deu.txt", "spa.txt", "notes.txt"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(prose if "/" in name else "\n".join(stories(5)))
+    Path("web").mkdir()
+    Path("web/a.jsonl.zst").write_bytes(zstandard.compress(write_jsonl(Path("a.jsonl"), labelled(9)).read_bytes()))
+    for name in ("reviews.csv", "train.csv", "dev.csv", "test.csv", "train.tsv", "dev.tsv"):
+        rows = [("sentence", "label"), *((f"The {x['name']}", str(n % 2)) for n, x in enumerate(labelled(24)))]
+        Path(name).write_text("".join((",", "\t")[name.endswith("tsv")].join(row) + "\n" for row in rows))
+    grid = [(kind, n, d) for kind in "ab" for n in (1e6, 4e6, 2e7) for d in (1e7, 1e8, 1e9)]
+    points = (f"{kind},{n},{d},{2 + 400 / n**0.3 + 900 / d**0.3}\n" for kind, n, d in grid)
+    Path("runs.csv").write_text("train_set,params,tokens,loss_c4_val\n" + "".join(points))
+    monkeypatch.setattr(scaling, "RESAMPLES", 3)
+
+
+@pytest.fixture
+def shrunken(monkeypatch):
+    """Every run keeps its keys and, where a later command names one of its steps, its length."""
+    resolve = config.resolve
+
+    def small(flat):
+        if flat.get("branch"):
+            return resolve(flat)
+        length = {} if flat["task.name"] == "masked" and not flat["init"] else {"steps": 2, "optim.warmup": 1}
+        depth = {key: 1 for key in ("model.encoder_layers", "model.decoder_layers") if flat[key]}
+        sizes = {"model.context": None, "model.heads": 2, "model.head_size": None, "tokenizer.vocab_size": 600}
+        return resolve(flat | SMALL | length | depth | sizes)
+
+    monkeypatch.setattr(config, "resolve", small)
+    monkeypatch.setattr("bertgpt.training.loop.resolve", small)
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) or blocks(page, "python")], ids=lambda page: page.stem
+)
+def test_the_commands_run(cli, files, shrunken, trained, page):
+    Path("runs").mkdir()
+    if page.stem == "adapting":  # It goes on from the README.
+        Path("runs/gpt").symlink_to(trained("gpt"))
+    if page.stem == "corpora":
+        Path("tokenizers").mkdir(), Path("tokenizers/mine").symlink_to(trained("gpt") / "tokenizer")
+    for block in blocks(page, "python"):
+        if named := re.match(r"# (\w+\.py)\n", block):
+            Path(named[1]).write_text(block)
+        else:
+            exec(block, {})
+    for command in commands(page):
+        assert cli(*command, *["--seeds=1"] * (command[0] == "sweep")).out, command
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in PAGES:
+        for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            file = page.parent / target if target else page
+            assert file.exists(), (page, target)
+            titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if heading else []
+            assert not heading or heading in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles], (
+                heading
+            )
