@@ -52,6 +52,7 @@ def open_checkpoint(name: str) -> Stored:
         require(not config.get("quantization_config"), "quantised checkpoints are not supported")
         kind = ARCHITECTURES[model_type]
         body = configs.to_arch(kind, config)  # Before the weights are downloaded.
+        require(body.layers, "config.json gives it no layers")
         source = Tensors(files)
         names = {tensors.plain_name(found, kind): found for found in source.names}
         model, head = _shape(kind, config, body, names, source)
