@@ -20,7 +20,7 @@ FORMAT = 1
 FEW_DEVICES = 8
 
 logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax warns about its internals, and logs what it also raises.
-logging.getLogger("asyncio").addFilter(lambda record: "/orbax/" not in record.getMessage())  # Once for each array.
+logging.getLogger("asyncio").addFilter(lambda record: ".orbax-checkpoint-tmp" not in record.getMessage())  # Likewise.
 
 
 class Restored(NamedTuple):

@@ -64,10 +64,10 @@ def get_config(name: str | os.PathLike[str]) -> ConfigDict:
 def stored(flat: Flat, folder: Path) -> Flat:
     """Values that a run or a sweep recorded. They may name a task's file, but not one that came in the same folder."""
     if file := tasks.file_of(str(flat.get("task.name"))):
+        folder = next((root for root in list(folder.parents)[:2] if storage.exists(root / "sweep.json")), folder)
+        advice = "which are never run: read it, copy it elsewhere, and put that path in the record's task.name"
         inside = Path(os.path.realpath(file)).is_relative_to(os.path.realpath(folder))
-        require(
-            not inside, f"{folder} names a task in its own files ({file}), which are never run: read it, and use a copy"
-        )
+        require(not inside, f"{folder} names a task in its own files ({file}), {advice}")
     return flat
 
 

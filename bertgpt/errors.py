@@ -45,14 +45,15 @@ def naming(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing() -> Iterator[None]:
-    """Gives a disk that is full or refuses one line. Native libraries pass on only the system's words for it."""
+    """Gives a disk that is full or refuses one line. Native libraries give the system's code only in their text."""
     try:
         yield
     except (UserError, Failed):
         raise
     except Exception as error:
         said = " ".join(f"{error} {error.__cause__ or ''}".split())
-        if not (reason := next((words for words in map(os.strerror, _DISK) if words in said), None)):
+        codes = [int(code) for code in re.findall(r"(?:\[Errno |\(os error |os_error_code=')(\d+)", said)]
+        if not (reason := next((os.strerror(code) for code in codes if code in _DISK), None)):
             raise
         path = re.search(r"""(?<=["'])/[^"']+""", said)
         where = f" ({path[0]})" if path else ""

@@ -41,6 +41,13 @@ def read(run: Path) -> list[Line]:
     return lines
 
 
+def lost_end(run: Path, steps: int) -> str | None:
+    """For a finished run: what to say if its last line has been damaged since."""
+    if any(line["step"] == steps for line in read(run)):
+        return None
+    return f"{run / 'metrics.jsonl'} has lost its last line: to get it back, delete checkpoints/{steps} and run again"
+
+
 class Writer:
     def __init__(self, run: Path, start: int) -> None:
         """Forgets the steps after `start`, which are about to be run again."""

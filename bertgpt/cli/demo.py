@@ -35,7 +35,8 @@ def run(args: Namespace) -> None:
     from bertgpt.training import loop, record
 
     root, models = storage.to_path(args.workdir), {}
-    ours = storage.is_vacant(root) or next(iter(STEPS)) in storage.names(root)
+    there = {name for name in storage.names(root) if not name.startswith(".")} if root.is_dir() else set()
+    ours = storage.is_vacant(root) or there <= STEPS.keys() or there == {*STEPS, "loss.png"}
     require(ours, f"the workdir {root} is not empty and holds no demo: name a new folder")
     for name, steps in STEPS.items():
         console.say(f"\nTraining {name}:tiny on Python's documentation.")

@@ -31,6 +31,7 @@ class Files:
         from huggingface_hub import errors
 
         repository, _, asked = self.name.removeprefix("hf:").partition("@")
+        huggingface_hub.utils.logging.set_verbosity_error()  # It warns at each retry, and then raises.
         if not console.is_live():
             huggingface_hub.utils.disable_progress_bars()
         try:
@@ -38,10 +39,8 @@ class Files:
                 repository, revision=revision or asked or None, allow_patterns=files
             )
         except Exception as error:  # The hub's own, and those of whichever HTTP library it uses.
-            reason, status = (
-                " ".join(str(error).split())[:120],
-                getattr(getattr(error, "response", 0), "status_code", 0),
-            )
+            answered = (each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError))
+            reason, status = " ".join(str(error).split())[:120], next((e.response.status_code for e in answered), 0)
             if isinstance(error, errors.HFValidationError) or (400 <= status < 500 and status != 429):
                 raise UserError(f"cannot download it: check the name, and `hf auth login` ({reason})") from None
             raise Failed(

@@ -164,6 +164,7 @@ def _run_one(trial: Trial, allow_code_change: bool) -> None:
     if arm.recipe:
         model = loop.run_job(trial.config, runs.Run(trial.path), arm.recipe, allow_code_change)
         hosts.gather()
+        require(not (lost := metrics.lost_end(trial.path, runs.Run(trial.path).record()["steps"])), str(lost))
         found = metrics.read(trial.path)[-1]
     loaded = functools.cache(lambda: load(arm.model) if arm.model else model)
     for step in arm.then:

@@ -188,7 +188,7 @@ class Job:
     @property
     def flat(self) -> schema.Flat:
         """The config as it is recorded: with what `init` or `tokenizer.path` put in place of the keys they override."""
-        flat = dict(self.config.flat)
+        flat = self.config.flat | {"log.profile": False}  # Which is for one start.
         if self.settings.init or self.settings.tokenizer.path or self.text.carried:
             flat["tokenizer.vocab_size"] = self.tokenizer.vocab_size
         if self.settings.init:

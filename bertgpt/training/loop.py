@@ -70,7 +70,10 @@ def run_job(
                 raise Diverged(f"{error}; {saved}. In a new workdir, try a lower optim.lr") from None
         if job.settings.eval.best and hosts.announce(runs.best_step(run.checkpoints)) not in (None, job.steps):
             return load(run.path)
-    params, generation = adapting.merge(trainer.adapter, state.params, state.frozen), run.record().get("generation", {})
+    params, generation = (
+        adapting.merge(trainer.adapter, state.params, state.frozen),
+        run.record().get("generation") or {},
+    )
     return Model(
         job.model.arch,
         params,

@@ -86,6 +86,8 @@ def first_state(job: Job, trainer: Trainer, run: runs.Run) -> tuple[int, State, 
     if runs.saved_steps(run.checkpoints):
         step, trees, progress = checkpoint.restore(run.checkpoints, like)
         console.say(f"Resuming from step {step:,}." if step < job.steps else f"Already finished, at step {step:,}.")
+        if step == job.steps and (lost := metrics.lost_end(run.path, step)):
+            console.warn(lost)
         frozen = frozen and checkpoint.restore(run.base, {"params": frozen}).trees["params"]
         return step, State(**trees, frozen=frozen), progress
     if metrics.read(run.path):

@@ -54,7 +54,7 @@ def examples(path: str) -> list[tuple[str, int]]:
 
 def sentences(path: str) -> list[str]:
     with open(path, encoding="utf-8") as file:
-        return [line.strip() for line in file if line.strip()][:SENTENCES]
+        return list(dict.fromkeys(filter(None, map(str.strip, file))))[:SENTENCES]  # We embed a copy only once.
 
 
 def timed(amount: float, work: Callable[[], object]) -> Round:

@@ -59,9 +59,10 @@ def main() -> None:
     )
     print(f"| `transformers`, {dtype}, rate {lr} | {steps} | {goal:.3f} | {args.seconds:.0f} | |", flush=True)
 
-    recipe, steps = f"modern_{args.recipe}", args.steps
+    recipe = f"modern_{args.recipe}"
     flat = jobs.overrides(recipe, args.text) | shared
     for python in (sys.executable, *args.python):
+        steps = args.steps
         while True:
             loss, seconds = ours(python, flat, recipe, steps)
             ratio = f"{args.seconds / seconds:.2f}" if loss <= goal else "not reached"

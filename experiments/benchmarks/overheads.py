@@ -9,6 +9,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import jax
 import jobs
@@ -16,7 +18,7 @@ import numpy as np
 import ours
 from jax.experimental.compilation_cache import compilation_cache
 
-from bertgpt import checkpoint, config, console, process
+from bertgpt import checkpoint, config, console, metrics, process
 from bertgpt.settings import Checkpointing
 from bertgpt.training import start
 
@@ -29,18 +31,25 @@ def tiny(**overrides: object) -> config.Resolved:
 
 def loop_and_checkpoints() -> None:
     """On `modern_gpt:tiny`, whose short steps make these shares largest."""
-    resolved = tiny(steps=3 * STEPS, **{"eval.tokens": 1})
+    resolved = tiny(steps=3 * STEPS + 1, **{"eval.tokens": 1})
     job = start.make_job(resolved)
     trainer, batch = start.make_trainer(job), jax.device_put(job.batches.at(0).batch)
     state, step, ratios, bare = trainer.new_state(np.uint32(0)), trainer.compile(batch), [], []
+    times, write = [], metrics.Writer.write
+
+    def noting(*arguments: Any, **options: Any) -> None:  # The meter's own clock stops while a line is written.
+        times.append(time.perf_counter())
+        write(*arguments, **options)
+
     for _ in range(ROUNDS):
-        lines = ours.train(resolved)
+        with mock.patch.object(metrics.Writer, "write", noting):
+            ours.train(resolved)
         began = time.perf_counter()
         for _ in range(2 * STEPS):
             state, _ = step(state, batch, np.uint32(0), np.uint32(0), np.float32(1e-3))
         jax.block_until_ready(state)
         bare.append((time.perf_counter() - began) / (2 * STEPS))
-        ratios.append((lines[-1]["seconds"] - lines[0]["seconds"]) / (2 * STEPS) / bare[-1] - 1)
+        ratios.append((times[-2] - times[-4]) / (2 * STEPS) / bare[-1] - 1)
     print(
         f"| The loop, over the bare step | {statistics.median(ratios):.1%} ({min(ratios):.1%} to {max(ratios):.1%}) |"
     )

@@ -135,6 +135,16 @@ def test_an_interrupted_download_gets_one_line_and_works_the_next_time(cli, hub,
     assert "check the name" in cli.refusal("score", "hf:a/missing", "The cat")
 
 
+def test_a_finished_run_whose_last_line_is_torn_says_how_to_get_it_back(cli, text, tmp_path):
+    command = "train", *flags("gpt", text), "--workdir", tmp_path
+    cli(*command)
+    whole = results(tmp_path)
+    os.truncate(tmp_path / "metrics.jsonl", (tmp_path / "metrics.jsonl").stat().st_size - 20)
+    assert "delete checkpoints/12" in cli(*command).err
+    shutil.rmtree(tmp_path / "checkpoints/12")
+    assert "warning" not in cli(*command).err and results(tmp_path) == whole
+
+
 def test_no_command_writes_to_a_folder_that_it_did_not_make(cli, text, trained, tmp_path):
     (tmp_path / "rows.csv").write_text("text,label\n" + "".join(f"The cat {n},{n % 2}\n" for n in range(20)))
     (mine := tmp_path / "mine").mkdir()
