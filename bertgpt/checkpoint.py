@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,8 +20,15 @@ from bertgpt.settings import Checkpointing
 FORMAT = 1
 FEW_DEVICES = 8
 
-logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax warns about its internals, and logs what it also raises.
-logging.getLogger("asyncio").addFilter(lambda record: ".orbax-checkpoint-tmp" not in record.getMessage())  # Likewise.
+
+def _quieten(show: Any = sys.unraisablehook) -> None:
+    """Orbax warns about its internals. When a save fails it raises, and also reports each array's unfinished write."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    logging.getLogger("asyncio").addFilter(lambda record: ".orbax-checkpoint-tmp" not in record.getMessage())
+    sys.unraisablehook = lambda report: str(report.exc_value) == "Event loop is closed" or show(report)
+
+
+_quieten()
 
 
 class Restored(NamedTuple):

@@ -14,8 +14,8 @@ from bertgpt.study import scaling
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# These need a cloud, a TPU's compiler or a name in place of NAME. tests/cloud has their like.
-ELSEWHERE = re.compile(r"gs://|\$BUCKET|bertgpt plan|\bNAME\b")
+# These need a cloud, a TPU's compiler, a pod's worth of text, or a name in place of NAME.
+ELSEWHERE = re.compile(r"gs://|\$BUCKET|bertgpt plan|\bNAME\b|tokenizers/web")
 SMALL = {"model.width": 16, "seq_len": 16, "batch_size": 2, "eval.tokens": 64, "precision": "float32", "log.every": 500}
 
 
@@ -49,8 +49,9 @@ def files(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def shrunken(monkeypatch):
+def shrunken(trained, monkeypatch):
     """Every run keeps its keys and, where a later command names one of its steps, its length."""
+    trained("gpt")  # As the other tests expect it.
     resolve = config.resolve
 
     def small(flat):

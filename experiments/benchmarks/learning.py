@@ -1,6 +1,6 @@
 """How long our modern recipes take to reach the validation loss that `transformers` reaches in 10 minutes.
 
-    python experiments/benchmarks/learning.py gpt --text wikipedia/ [--python OTHER_PYTHON]
+    python experiments/benchmarks/learning.py gpt --text wikipedia/ [--compile] [--python PYTHON]...
 
 Both have the shape of compare.py, and the same tokenizer, rows and validation text. The peer is GPT-2 or BERT with
 AdamW, at the best of a few rates in short trials, and its compilation is not counted. Our time is that of a whole
@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recipe", choices=("gpt", "bert"))
     parser.add_argument("--text", required=True, metavar="SOURCE[,SOURCE]", help="20 MB or more")
-    parser.add_argument("--python", action="append", default=[], help="with bertgpt on another JAX")
+    parser.add_argument("--python", action="append", default=[], help="to run ours with (default: this one)")
     parser.add_argument("--seconds", type=float, default=600, help="the peer's")
     parser.add_argument("--trial", type=float, default=60, help="seconds for each of the peer's rates")
     parser.add_argument("--steps", type=int, default=200, help="of our first try")
@@ -61,7 +61,7 @@ def main() -> None:
 
     recipe = f"modern_{args.recipe}"
     flat = jobs.overrides(recipe, args.text) | shared
-    for python in (sys.executable, *args.python):
+    for python in args.python or [sys.executable]:
         steps = args.steps
         while True:
             loss, seconds = ours(python, flat, recipe, steps)

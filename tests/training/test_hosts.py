@@ -102,6 +102,7 @@ def test_the_three_flags_go_together(cli, text, tmp_path):
 def test_two_hosts_run_a_sweep_that_fine_tunes_with_lora_as_one_device_does(cli, trained, tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", ({"query": x["animal"], "document": x["name"]} for x in labelled(30)))
     keys = {"adapter.rank": 2, "steps": 6, "batch_size": 8, "log.every": 1, "eval.every": 3, "optim.lr": 1e-3}
+    keys["precision"] = "float32"
     (tmp_path / "a.py").write_text(
         f"from bertgpt import *\nIT = Experiment(model={str(trained('modern_bert'))!r}, variants={{'a': {keys}}}, "
         f"then=Finetune('contrastive', {str(data)!r}, {str(data)!r}), metric='mrr', seeds=1)"
