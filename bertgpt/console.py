@@ -26,6 +26,11 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
+def visible(text: str) -> str:
+    """With line ends, escapes and other control characters spelt out, so that text cannot steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def is_live() -> bool:
     return sys.stderr.isatty() and not muted
 

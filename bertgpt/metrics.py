@@ -1,7 +1,6 @@
 """A run's `metrics.jsonl`, and the two views made from it: TensorBoard's and `loss.png`."""
 
 import contextlib
-import io
 import json
 import math
 import os
@@ -11,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bertgpt import records, storage
+from bertgpt import figures, records, storage
 from bertgpt.mirror import Mirror
 
 Line = dict[str, Any]
@@ -129,6 +128,4 @@ def plot(runs: Mapping[str, list[Line]], path: Path) -> None:
         panel.set(xlabel="step", ylabel="nats per target")
         panel.grid(alpha=0.3)
         panel.legend(frameon=False)
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=110)
-    storage.write_whole(path, image.getvalue())
+    figures.save(figure, path)

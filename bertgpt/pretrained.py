@@ -16,7 +16,7 @@ from bertgpt.errors import UserError, require
 from bertgpt.framing import Framing, Generation
 from bertgpt.inference import likelihood, vectors
 from bertgpt.model.arch import Compute, Filled, Head
-from bertgpt.model.stack import Params, unstack
+from bertgpt.model.stack import Params, for_decoding
 from bertgpt.model.transformer import LayerMix, Transformer, pool
 from bertgpt.settings import MeshShape
 from bertgpt.tasks.form import Example, Form
@@ -198,12 +198,7 @@ class Model:
 
     @functools.cached_property
     def _unstacked(self) -> Params:
-        """Decoding reads every matrix for each token, so they are sliced and rounded only once."""
-
-        def rounded(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
-            return leaf.astype(self.precision) if path[-1].key in ("kernel", "embedding", "table") else leaf
-
-        return unstack(jax.tree.map_with_path(rounded, self.params))
+        return for_decoding(self.params, self.precision)
 
     @property
     def _tokenizer(self) -> Tokenizer:

@@ -39,8 +39,9 @@ def misfit(value: Any, shape: Any, name: str = "content") -> str | None:
     if not isinstance(value, type(shape) if isinstance(shape, list | dict) else shape):
         return name
     parts = [(item, shape[0], name) for item in value] if isinstance(shape, list) else []
-    for key, inner in shape.items() if isinstance(shape, dict) else ():
-        for own in value if key == "*" else [key.removesuffix("?")]:
-            if value.get(own) is not None or not key.endswith("?"):
-                parts.append((value.get(own, ...), inner, own))
+    if isinstance(shape, dict) and isinstance(value, dict):
+        for key, inner in shape.items():
+            names = value if key == "*" else [key.removesuffix("?")]
+            needed = (own for own in names if value.get(own) is not None or not key.endswith("?"))
+            parts += [(value.get(own, ...), inner, own) for own in needed]
     return next(filter(None, (misfit(*part) for part in parts)), None)

@@ -34,7 +34,6 @@ def nest(flat: Flat) -> dict[str, Any]:
     return nested
 
 
-@functools.cache
 def _fields(kind: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(kind)
     return {field.name: hints[field.name] for field in dataclasses.fields(kind)}

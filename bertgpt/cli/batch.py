@@ -11,6 +11,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from bertgpt import console
 from bertgpt.cli import common
 from bertgpt.errors import require
 
@@ -64,4 +65,4 @@ def _lines(rows: list[dict[str, Any]]) -> Iterator[str]:
             shown["inputs"] = marked
             del shown["targets"]
         for key, value in shown.items():
-            yield f"  {key + ':':9}" + common.visible(str(value))
+            yield f"  {key + ':':9}" + console.visible(str(value))

@@ -118,11 +118,6 @@ def model_and_texts(args: Namespace) -> tuple["Model", list[str]]:
     return load(args.model, precision=args.precision), found
 
 
-def visible(text: str) -> str:
-    """With line ends, escapes and other control characters spelt out, so that text cannot steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
 def read_texts(name: str, field: str | None, encoding: str | None) -> list[str]:
     """One text a line, or JSONL. Blank lines are skipped."""
     from bertgpt.data import readers

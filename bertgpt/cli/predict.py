@@ -10,6 +10,7 @@ examples:
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from bertgpt import console
 from bertgpt.cli import common, labelled
 from bertgpt.errors import require
 
@@ -47,7 +48,7 @@ def run(args: Namespace) -> None:
         inputs = [example.texts if example.texts[1:] else example.texts[0] for example in examples]
     results = model.predict(inputs, args.context)
     labelled.write(path, [{"input": text, **result} for text, result in zip(inputs, results, strict=True)])
-    common.emit(args, {"results": results}, (common.visible(_line(result)) for result in results))
+    common.emit(args, {"results": results}, (console.visible(_line(result)) for result in results))
 
 
 def _line(result: dict[str, Any]) -> str:

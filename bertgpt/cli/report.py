@@ -8,7 +8,7 @@ examples:
 
 from argparse import ArgumentParser, Namespace
 
-from bertgpt import console, storage
+from bertgpt import console, figures, storage
 from bertgpt.cli import common
 from bertgpt.errors import require
 
@@ -35,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from bertgpt.study import plots, results
+    from bertgpt.study import results
     from bertgpt.study.report import Report
 
     outs = list(map(storage.to_path, args.out))
@@ -52,7 +52,7 @@ def run(args: Namespace) -> None:
         verdicts[0] if len(verdicts) == 1 and args.table != "runs" and all(e.variant for e in report.entries) else runs
     )
     if args.plot:
-        plots.save(report.plot(args.x, args.y), plots.check(args.plot))
+        figures.save(report.plot(args.x, args.y), figures.check(args.plot))
     for out in outs:
         text = report.page() if out.suffix == ".html" else getattr(table, _TABLES[out.suffix])()
         storage.write_whole(out, text.encode(errors="replace"))

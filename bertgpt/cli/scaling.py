@@ -10,7 +10,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from bertgpt import storage
+from bertgpt import figures, storage
 from bertgpt.cli import common
 from bertgpt.errors import require
 
@@ -39,12 +39,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     require(args.drop_highest >= 0, "--drop-highest must be 0 or more")
     require(args.budget is None or 0 < args.budget < math.inf, "--budget must be a number of FLOPs above 0")
-    from bertgpt.study import ladders, plots, scaling
+    from bertgpt.study import ladders, scaling
 
     by, best_of = ([key for keys in given for key in keys.split(",")] for given in (args.by, args.best_of))
     choice, path = (
         ladders.Choice(by, best_of, args.metric, args.count, args.columns, args.drop_highest),
-        args.plot and plots.check(args.plot),
+        args.plot and figures.check(args.plot),
     )
     is_table = storage.to_path(args.sources[0]).is_file()
     require(
@@ -55,7 +55,7 @@ def run(args: Namespace) -> None:
         require(not (why := scaling.obstacle(points)), f"{f'{group}: ' if group else ''}{why}")
     fits = [{"group": group, **scaling.fit(points, args.budget)} for group, points in groups.items()]
     if path:
-        plots.save(ladders.draw(groups, fits), path)
+        figures.save(ladders.draw(groups, fits), path)
     common.emit(args, {"results": fits}, (line for found in fits for line in _lines(found, args.budget)))
 
 

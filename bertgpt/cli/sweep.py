@@ -13,7 +13,7 @@ import re
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from bertgpt import storage
+from bertgpt import console, storage
 from bertgpt.cli import common
 from bertgpt.errors import Failed, UserError, require
 
@@ -85,7 +85,7 @@ def run(args: Namespace) -> None:
         common.emit(
             args,
             report,
-            [common.visible(source.question), grids.of_verdicts(rows, found.record["baseline"], notes).text()],
+            [console.visible(source.question), grids.of_verdicts(rows, found.record["baseline"], notes).text()],
         )
     if failures:
         raise Failed(

@@ -1,13 +1,12 @@
 """What a text costs in tokens."""
 
-import io
 import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from bertgpt import storage
+from bertgpt import figures
 from bertgpt.data import writing
 from bertgpt.data.sources import Source
 from bertgpt.tokenizers import Tokenizer
@@ -40,10 +39,10 @@ def measure(tokenizer: Tokenizer, sources: Sequence[Source]) -> list[Cost]:
 
 def plot(table: list[list[Cost]], tokenizers: list[str], files: list[str], path: Path) -> None:
     """A row for each file and a mark for each tokenizer. A hollow mark is cheap only because it loses text."""
-    from matplotlib import rc_context, ticker
+    from matplotlib import ticker
     from matplotlib.figure import Figure
 
-    with rc_context({"text.parse_math": False}):
+    with figures.styled():
         figure = Figure(figsize=(8, 1.8 + 0.3 * len(files)), layout="constrained")
         panel, marks = figure.subplots(), []
         for number, (row, shape) in enumerate(zip(table, itertools.cycle("osD^vP"))):
@@ -61,5 +60,4 @@ def plot(table: list[list[Cost]], tokenizers: list[str], files: list[str], path:
         panel.set_yticks(range(len(files)), files)
         panel.grid(alpha=0.3)
         figure.legend(marks, tokenizers, loc="outside upper center", ncols=min(3, len(table)), frameon=False)
-        figure.savefig(image := io.BytesIO(), format=path.suffix[1:], dpi=110)
-    storage.write_whole(path, image.getvalue())
+    figures.save(figure, path)

@@ -96,6 +96,15 @@ def unstack(params: Params) -> Params:
     return params
 
 
+def for_decoding(params: Params, dtype: str) -> Params:
+    """Decoding reads every matrix for each token, so they are sliced and rounded once, beforehand."""
+
+    def rounded(path: tuple[Any, ...], leaf: Array) -> Array:
+        return leaf.astype(dtype) if path[-1].key in ("kernel", "embedding", "table") else leaf
+
+    return unstack(jax.tree.map_with_path(rounded, params))
+
+
 def guide(arch: Filled, params: Params) -> Params:
     """Points new attention at what it would take a small model many steps to find.
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bertgpt import sheets
+from bertgpt import console, sheets
 
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {c: f"{{{c}}}" for c in "[]*"}
 _LATEX |= {
@@ -89,7 +89,7 @@ def shown(value: Any) -> str:
         return (" to " if isinstance(value, Interval) else ",").join(map(shown, value))
     if isinstance(value, float):
         return f"{value:.4g}"
-    return "" if value is None else "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+    return "" if value is None else console.visible(str(value))
 
 
 def of_verdicts(rows: Sequence[dict[str, Any]], baseline: str | None, notes: Sequence[str]) -> Grid:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from bertgpt import config, console, formats
+from bertgpt import config, console, figures, formats
 from bertgpt.data import columns
 from bertgpt.data.columns import Columns, Wanted
 from bertgpt.errors import nearest, require
@@ -178,7 +178,7 @@ def _best(points: list[_Point]) -> list[_Point]:
 def draw(groups: dict[str | None, Points], fits: Sequence[dict[str, Any]]) -> Figure:
     """For each group: the runs beside the fitted curves, the fit's errors, and any IsoFLOP minima."""
     across = 2 + any(found["isoflop"]["minima"] for found in fits)
-    with plots.styled():
+    with figures.styled():
         figure = Figure(figsize=(4.3 * across, 3.5 * len(groups)), layout="constrained")
         for panels, (group, points), found in zip(
             figure.subplots(len(groups), across, squeeze=False), groups.items(), fits, strict=True

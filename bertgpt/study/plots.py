@@ -1,8 +1,6 @@
 """Figures. The colours are Okabe and Ito's, which colour-blind readers can tell apart."""
 
-import io
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -10,46 +8,15 @@ import matplotlib.ticker
 import numpy as np
 from matplotlib.figure import Figure
 
-from bertgpt import metrics, storage
+from bertgpt import metrics
 from bertgpt.errors import require
+from bertgpt.figures import styled
 from bertgpt.study.grids import shown
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#888888")
 DASHES = ("solid", "dashed", "dotted")
 _UNITS = {"seconds": "seconds of training", "flops": "FLOPs"}
-_STYLE: Any = {
-    "text.parse_math": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "svg.fonttype": "none",
-    "pdf.fonttype": 42,
-}
 Groups = Mapping[str, Sequence[Sequence[metrics.Line]]]
-
-
-def styled() -> Any:
-    """Names come from users, so a dollar sign in one must not start a formula."""
-    return matplotlib.rc_context(_STYLE)
-
-
-def check(name: str) -> Path:
-    path = storage.to_path(name)
-    require(
-        path.suffix.lower() in (".pdf", ".png", ".svg") and not path.is_dir(),
-        f"--plot must name a .pdf, .png or .svg file, not {name}",
-    )
-    storage.make_directory(path.parent, "choose another --plot")
-    return path
-
-
-def render(figure: Figure, kind: str) -> bytes:
-    with styled():
-        figure.savefig(content := io.BytesIO(), format=kind, dpi=110)
-    return content.getvalue()
-
-
-def save(figure: Figure, path: Path) -> None:
-    storage.write_whole(path, render(figure, path.suffix.lower()[1:]))
 
 
 def look(index: int) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from bertgpt import figures
 from bertgpt.errors import nearest, require
 from bertgpt.scores import lower_is_better
 from bertgpt.study import grids, plots, results
@@ -177,5 +178,5 @@ def _intervals(found: Sweep, title: str) -> Figure:
 
 def _svg(figure: Figure) -> str:
     """To stand inside a page, where it needs no prologue and no namespace."""
-    text = plots.render(figure, "svg").decode()
+    text = figures.render(figure, "svg").decode()
     return re.sub(r'<metadata>.*?</metadata>| xmlns(:\w+)?="[^"]*"', "", text[text.index("<svg") :], flags=re.DOTALL)

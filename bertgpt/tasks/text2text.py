@@ -15,7 +15,7 @@ from bertgpt.errors import require
 from bertgpt.framing import Framing, Generation
 from bertgpt.inference import likelihood
 from bertgpt.model.arch import Filled
-from bertgpt.model.stack import unstack
+from bertgpt.model.stack import for_decoding
 from bertgpt.tasks.form import Example, Form, Row
 from bertgpt.tasks.labelled import Labelled, Predictions, Subject, beside
 
@@ -124,8 +124,8 @@ def _others(found: Columns, but: Sequence[str]) -> list[str]:
 
 
 def writer(subject: Subject, stop: Sequence[str]) -> Generator:
-    form = subject.form
-    return Generator(subject.module, unstack(subject.params), form.tokenizer, form.framing, subject.generation, stop)
+    form, params = subject.form, for_decoding(subject.params, subject.module.compute.dtype)
+    return Generator(subject.module, params, form.tokenizer, form.framing, subject.generation, stop)
 
 
 def write(subject: Subject, prompts: Sequence[list[int]]) -> list[str]:

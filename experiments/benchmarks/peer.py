@@ -25,7 +25,8 @@ def new_model(recipe: str) -> Any:
     shared: dict[str, Any] = {"vocab_size": vocab, "use_cache": False}
     if recipe == "t5":
         shared |= {"d_model": width, "d_kv": width // heads, "d_ff": 4 * width, "num_heads": heads, "dropout_rate": 0.0}
-        return hf.T5ForConditionalGeneration(hf.T5Config(num_layers=jobs.LAYERS, decoder_start_token_id=0, **shared))
+        shared["decoder_start_token_id"] = 0
+        return hf.T5ForConditionalGeneration(hf.T5Config(num_layers=jobs.LAYERS, **shared))
     if recipe == "gpt":
         shared |= {"n_embd": width, "n_layer": jobs.LAYERS, "n_head": heads, "n_positions": length}
         shared |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)

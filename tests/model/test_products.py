@@ -1,14 +1,18 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import logits, random_model, rows
 
+from bertgpt import sharding
 from bertgpt.data.packing import pad_rows
 from bertgpt.inference import vectors
 from bertgpt.model import kernels
-from bertgpt.model.products import product
+from bertgpt.model.products import on_cpu, product
 from bertgpt.model.transformer import pool
+from bertgpt.settings import MeshShape
 
 
 @pytest.mark.parametrize(
@@ -51,3 +55,11 @@ def test_texts_that_share_a_row_get_the_vectors_that_they_have_alone(recipe, how
     np.testing.assert_allclose(
         vectors.embed(model, params, texts, how, None), pool(x_BLD, alone.segments, how), atol=1e-4
     )
+
+
+def test_a_step_planned_for_a_tpu_is_not_given_the_cpus_products():
+    mesh = sharding.make_mesh(MeshShape()).abstract_mesh
+    tpu = mesh.update(abstract_device=dataclasses.replace(mesh.abstract_device, device_kind="TPU v5 lite"))
+    for given, expected in ((mesh, True), (tpu, False)):
+        with jax.sharding.use_abstract_mesh(given):
+            assert on_cpu() == expected

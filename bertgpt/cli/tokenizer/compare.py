@@ -9,9 +9,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bertgpt import storage
+from bertgpt import console, figures
 from bertgpt.cli import common
-from bertgpt.errors import require
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,9 +25,7 @@ def run(args: Namespace) -> None:
     from bertgpt.data import costs
     from bertgpt.data.sources import Source
 
-    if plot := args.plot and storage.to_path(args.plot):
-        require(plot.suffix in (".png", ".pdf", ".svg") and not plot.is_dir(), "--plot must name a .png, .pdf or .svg")
-        storage.make_directory(plot.parent, "choose another --plot")
+    plot = args.plot and figures.check(args.plot)
     sources = [Source(name, args.text, args.encoding, tfds_dir=args.tfds_dir).checked() for name in args.data]
     table = [costs.measure(common.tokenizer(name), sources) for name in args.tokenizers]
     labels = _short(args.tokenizers), _short(args.data)
@@ -45,7 +42,7 @@ def run(args: Namespace) -> None:
 def _short(names: Sequence[str]) -> list[str]:
     """Last parts, where those tell the names apart."""
     ends = [os.path.basename(name.rstrip("/")) for name in names]
-    return [common.visible(name) for name in (ends if len(set(ends)) == len(ends) else names)]
+    return [console.visible(name) for name in (ends if len(set(ends)) == len(ends) else names)]
 
 
 def _lines(table: list[list[Any]], tokenizers: list[str], files: list[str]) -> Iterator[str]:

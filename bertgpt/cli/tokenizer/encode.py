@@ -11,6 +11,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
+from bertgpt import console
 from bertgpt.cli import common
 
 _COLOURS = (153, 223, 157, 218, 189)  # Pale backgrounds, of a terminal's 256.
@@ -37,12 +38,14 @@ def _lines(text: str, result: dict[str, Any]) -> Iterator[str]:
         shown, done = "", 0
         for (start, end), colour in zip(result["offsets"], itertools.cycle(_COLOURS)):
             start, end = max(start, done), max(end, done)  # The bytes of one character share it.
-            shown += f"{common.visible(text[done:start])}\x1b[30;48;5;{colour}m{common.visible(text[start:end])}\x1b[0m"
+            shown += (
+                f"{console.visible(text[done:start])}\x1b[30;48;5;{colour}m{console.visible(text[start:end])}\x1b[0m"
+            )
             done = end
-        yield shown + common.visible(text[done:])
+        yield shown + console.visible(text[done:])
     else:
-        yield common.visible(text)
-    yield f"  {len(result['ids'])} tokens: " + " | ".join(map(common.visible, result["pieces"]))
+        yield console.visible(text)
+    yield f"  {len(result['ids'])} tokens: " + " | ".join(map(console.visible, result["pieces"]))
     yield "  ids: " + " ".join(map(str, result["ids"]))
     if result["decoded"] != text:
-        yield f"  decodes to: {common.visible(result['decoded'])}"
+        yield f"  decodes to: {console.visible(result['decoded'])}"

@@ -6,6 +6,7 @@ example:
 
 from argparse import ArgumentParser, Namespace
 
+from bertgpt import console
 from bertgpt.cli import common
 from bertgpt.errors import UserError
 
@@ -20,5 +21,5 @@ def run(args: Namespace) -> None:
     if (merges := tokenizer.merges()) is None:
         why = "it is pruned from a large vocabulary" if tokenizer.kind == "unigram" else "its file does not record them"
         raise UserError(f"{args.tokenizer} is a {tokenizer.kind} tokenizer with no merges: {why}")
-    lines = (common.visible(f"{left} + {right}") for left, right in merges)
+    lines = (console.visible(f"{left} + {right}") for left, right in merges)
     common.emit(args, {"results": [{"left": left, "right": right} for left, right in merges]}, lines)
