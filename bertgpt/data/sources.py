@@ -57,8 +57,8 @@ class Source:
     def units(self) -> list[Unit]:
         """In a fixed order."""
         if self.name == BUILTIN:
-            units = [Unit(None, _builtin)]
-        elif self.name.startswith(tfds.PREFIX):
+            return [Unit(None, _builtin)]  # Unread: that takes seconds, and a cached corpus does not need it.
+        if self.name.startswith(tfds.PREFIX):
             shards = tfds.shards(self.name, self.tfds_dir)
             units = [Unit(shard.file, functools.partial(tfds.documents, shard, self.field)) for shard in shards]
         elif self.prepared:
