@@ -1,5 +1,6 @@
 """Orbax checkpoints, one folder per step, each with `params`, `optimizer` and `progress`."""
 
+import functools
 import json
 import logging
 import sys
@@ -17,18 +18,17 @@ from bertgpt import console, hosts, runs, storage
 from bertgpt.errors import Diverged, Failed, UserError, require
 from bertgpt.settings import Checkpointing
 
-FORMAT = 1
+FORMAT = 1  # Every format must keep the record's `fingerprint`, which tells a newer one from a damaged one.
 FEW_DEVICES = 8
 
 
-def _quieten(show: Any = sys.unraisablehook) -> None:
+@functools.cache
+def _quieten() -> None:
     """Orbax warns about its internals. When a save fails it raises, and also reports each array's unfinished write."""
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     logging.getLogger("asyncio").addFilter(lambda record: ".orbax-checkpoint-tmp" not in record.getMessage())
+    show = sys.unraisablehook
     sys.unraisablehook = lambda report: str(report.exc_value) == "Event loop is closed" or show(report)
-
-
-_quieten()
 
 
 class Restored(NamedTuple):
@@ -62,8 +62,8 @@ def restore(directory: Path, like: dict[str, Any], step: int | None = None) -> R
 
     With no `step`, it reads the newest checkpoint that is intact.
     """
-    newest = pick(directory, step)
-    faults = []
+    _quieten()
+    newest, faults = pick(directory, step), []
     for candidate in [newest] if step is not None else runs.saved_steps(directory)[::-1]:
         path, fault = directory / str(candidate), None
         try:
@@ -87,9 +87,9 @@ def restore(directory: Path, like: dict[str, Any], step: int | None = None) -> R
 
 def _read(path: Path, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     record = json.loads((path / "progress" / "metadata").read_bytes())
-    require(record["format"] <= FORMAT, f"{path} has format {record['format']}, newer than this bertgpt: upgrade it")
-    if record.pop("fingerprint") != storage.fingerprint(record):
+    if record.pop("fingerprint") != storage.fingerprint(record):  # First, since damage can raise the format too.
         raise ValueError("its progress record has changed")
+    require(record["format"] <= FORMAT, f"{path} has format {record['format']}, newer than this bertgpt: upgrade it")
     read = ocp.StandardCheckpointHandler().restore  # A `Checkpointer` would wait for a host that has failed.
     return {name: read(epath.Path(path / name), args=ocp.args.StandardRestore(like[name])) for name in like}, record
 
@@ -104,6 +104,7 @@ class Saver:
 
     def __init__(self, directory: Path, settings: Checkpointing, start: int, judged: bool = False) -> None:
         """If `judged`, the checkpoint with the highest "merit" in its progress is kept too."""
+        _quieten()
         self._directory, self._settings, self._judged = directory, settings, judged
         with hosts.first_then_others():
             if hosts.is_first():

@@ -89,16 +89,16 @@ def test_a_live_workdir_is_refused(cli, command, tmp_path):
             process.kill()
 
 
-@pytest.mark.parametrize("damage", ["truncate", "flip", "progress", "delete"])
+@pytest.mark.parametrize("damage", ["truncate", "flip", "progress", "format", "delete"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(cli, command, finished, copy, damage):
     victim = largest_file(copy / "checkpoints/12/params")
     content = bytearray(victim.read_bytes())
     content[len(content) // 2] ^= 1
     if damage == "delete":
         shutil.rmtree(copy / "checkpoints/12/optimizer")
-    elif damage == "progress":
-        victim = copy / "checkpoints/12/progress/metadata"
-        victim.write_text(victim.read_text().replace('"tokens": ', '"tokens": 1'))
+    elif damage in ("progress", "format"):
+        victim, key = copy / "checkpoints/12/progress/metadata", '"tokens": ' if damage == "progress" else '"format": '
+        victim.write_text(victim.read_text().replace(key, key + "1"))
     else:
         victim.write_bytes(content if damage == "flip" else content[:100])
     with (copy / "metrics.jsonl").open("a") as file:
