@@ -1,13 +1,10 @@
 """How a model expects text to be presented to it, and how it prefers to be decoded."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-HABITS = (
-    "texts",
-    "window",
-    "template",
-    "abstains",
-)  # The fields of `Framing` that Hugging Face's files have no key for.
+# The fields of `Framing` that Hugging Face's files have no key for.
+HABITS = ("texts", "window", "template", "abstains", "pooling")
 
 
 @dataclass(frozen=True)
@@ -26,6 +23,11 @@ class Framing:
     window: int | None = None  # The longest row that it was given.
     template: str | None = None  # What a text-to-text model's input is put into.
     abstains: bool = False  # Whether it was taught that a question may have no answer.
+    pooling: Literal["mean", "first", "last"] | None = None  # How it was taught to make one vector of a text.
+
+    def pooled_by(self, asked: str | None) -> str:
+        """`asked` is as `--pool` spells it."""
+        return "first" if asked == "cls" else asked or self.pooling or "mean"
 
 
 @dataclass(frozen=True)

@@ -133,12 +133,15 @@ class Model:
             {"log_probability": float(score), "tokens": len(ids)} for score, ids in zip(scores, encoded, strict=True)
         ]
 
-    def embed(self, texts: Texts, pool: str = "mean", layer: int = -1) -> Results:
-        """`{vector}`: the "mean", "cls" (first) or "last" of a layer's vectors. Layer 0 is the embeddings."""
+    def embed(self, texts: Texts, pool: str | None = None, layer: int = -1) -> Results:
+        """`{vector}`: the "mean", "cls" (first) or "last" of a layer's vectors. Layer 0 is the embeddings.
+
+        With no `pool`, it is the mean, unless contrastive fine-tuning taught the model another.
+        """
         return [{"vector": vector} for vector in self._vectors(texts, pool, layer).tolist()]
 
     def search(
-        self, texts: Texts, documents: Sequence[str], top: int = 5, pool: str = "mean", layer: int = -1
+        self, texts: Texts, documents: Sequence[str], top: int = 5, pool: str | None = None, layer: int = -1
     ) -> Results:
         """`{hits}`: the `{index, text, score}` of the documents nearest to each text, by cosine."""
         require(top >= 1, f"top must be at least 1, not {top}")
@@ -184,9 +187,9 @@ class Model:
         form = Form(self._tokenizer, self.framing, self.arch, self.heads)
         return Subject(form, self.module, self.params, self.generation)
 
-    def _vectors(self, texts: Texts, pool: str, layer: int) -> Any:
+    def _vectors(self, texts: Texts, pool: str | None, layer: int) -> Any:
         depth = self.arch.encoder_layers or self.arch.decoder_layers
-        require(pool in ("mean", "cls", "last"), f"pool must be mean, cls or last, not {pool!r}")
+        require(pool in (None, "mean", "cls", "last"), f"pool must be mean, cls or last, not {pool!r}")
         require(-depth - 1 <= layer <= depth, f"layer must be from 0 (the embeddings) to {depth}, not {layer}")
         encoded, room = self._encode(texts), self.arch.context - len(self.framing.prefix + self.framing.suffix)
         if cut := sum(len(ids) > room for ids in encoded):
@@ -194,7 +197,7 @@ class Model:
         until = None if layer in (-1, depth) else layer % (depth + 1)
         params = self.params if until is None else self._unstacked
         rows = [self._frame(ids[:room]) for ids in encoded]
-        return vectors.embed(self.module, params, rows, "first" if pool == "cls" else pool, until)
+        return vectors.embed(self.module, params, rows, self.framing.pooled_by(pool), until)
 
     @functools.cached_property
     def _unstacked(self) -> Params:

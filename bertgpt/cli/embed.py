@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def add_pooling(parser: ArgumentParser) -> None:
-    parser.add_argument("--pool", choices=("mean", "cls", "last"), default="mean", help="(default: mean)")
+    parser.add_argument("--pool", choices=("mean", "cls", "last"), help="(default: as fine-tuned, or else mean)")
     parser.add_argument("--layer", type=int, default=-1, metavar="N", help="0 is the embeddings (default: the last)")
 
 

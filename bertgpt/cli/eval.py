@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--limit", type=int, metavar="N", help="only the first N examples or documents")
     labelled.add_columns(parser)
     parser.add_argument("--window", type=int, metavar="N", help="the longest row, in tokens (default: the model's)")
-    parser.add_argument("--pool", choices=("mean", "cls", "last"), default="mean", help="for retrieval (default: mean)")
+    parser.add_argument("--pool", choices=("mean", "cls", "last"), help="for retrieval, as for embed")
     group = parser.add_argument_group("perplexity")
     group.add_argument("--stride", type=int, metavar="N", help="(default: half the window)")
     group.add_argument("--max-tokens", type=int, metavar="N", help="only the first N tokens")

@@ -33,7 +33,7 @@ def score(model: Model, options: Options) -> Scores:
         given = {key: getattr(options, key) for key in ("beams", "max_new_tokens", "early_stopping")}
         subject = subject._replace(generation=settle(Generation() if options.plain else model.generation, given))
     elif isinstance(task, Contrastive):
-        task = Contrastive(pooling=options.pool.replace("cls", "first"))
+        task = Contrastive(pooling=model.framing.pooled_by(options.pool))
     else:
         has = f"was fine-tuned for {taught}" if taught else "has no task head"
         require(taught == name, f"this model {has}, so it cannot be scored on {name}: run finetune --task {name} first")

@@ -44,7 +44,7 @@ class Options:
     window: int | None = None
     stride: int | None = None
     max_tokens: int | None = None
-    pool: str = "mean"
+    pool: str | None = None
     beams: int | None = None
     max_new_tokens: int | None = None
     early_stopping: bool | None = None
@@ -57,8 +57,9 @@ class Options:
         at_least(0, self, "--", "shots seed")
         at_least(2, self, "--", "window")
         for field in dataclasses.fields(self):
+            usual = (None, "mean") if field.name == "pool" else (field.default,)
             special = any(field.name in names.split() for names in TASKS.values())
-            used = not special or field.name in TASKS[self.task].split() or getattr(self, field.name) == field.default
+            used = not special or field.name in TASKS[self.task].split() or getattr(self, field.name) in usual
             require(used, f"--task {self.task} has no use for --{field.name.replace('_', '-')}")
         require(self.shots or not self.shots_from, "--shots-from needs --shots K")
 

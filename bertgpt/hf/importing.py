@@ -21,12 +21,8 @@ from bertgpt.stored import Stored
 from bertgpt.tokenizers.huggingface import HuggingFace
 
 _BUFFERS = r".*\.(position_ids|token_type_ids)"
-_PRETRAINING = (
-    "pooler",
-    "transform",
-    "output",
-    "head_next_sentence",
-)  # Left in some files whose class has no use for them.
+# Left in some files whose class has no use for them.
+_PRETRAINING = ("pooler", "transform", "output", "head_next_sentence")
 
 
 @contextlib.contextmanager
@@ -137,7 +133,6 @@ def _framing(config: Config, tokenizer: HuggingFace | None, arch: Filled) -> Fra
     )
     start = config.get("decoder_start_token_id", config.get("pad_token_id")) if len(arch.stacks) == 2 else None
     own = config["bertgpt"] if isinstance(config.get("bertgpt"), dict) else {}
-    habits = schema.build(Framing, {name: own[name] for name in HABITS if name in own})
-    ids: Config = {"decoder_start": start, "ends": tuple(ends), "pad": config.get("pad_token_id")}
-    ids = {name: getattr(schema.build(Framing, ids), name) for name in ids}
-    return dataclasses.replace(habits, prefix=prefix, suffix=suffix, sentinels=arch.positions == "buckets", **ids)
+    habits = {name: own[name] for name in HABITS if name in own}
+    framing = schema.build(Framing, {**habits, "decoder_start": start, "ends": ends, "pad": config.get("pad_token_id")})
+    return dataclasses.replace(framing, prefix=prefix, suffix=suffix, sentinels=arch.positions == "buckets")

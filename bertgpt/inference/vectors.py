@@ -2,24 +2,22 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from bertgpt.batch import Tokens
 from bertgpt.data.packing import in_batches, pack_rows, share_rows
-from bertgpt.model.products import product
 from bertgpt.model.stack import Params
-from bertgpt.model.transformer import Transformer
+from bertgpt.model.transformer import Transformer, pool_parts
 
 _SHARING = 16  # The most texts in one row.
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _pooled(model: Transformer, until: int | None, params: Params, tokens: Tokens, shares_BNL: Any) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _pooled(model: Transformer, how: str, until: int | None, params: Params, tokens: Tokens) -> jax.Array:
     x_BLD = model.bind({"params": params}).run(model.arch.stacks[0], tokens, until=until)
-    return product("bnl,bld->bnd", shares_BNL, x_BLD)
+    return pool_parts(x_BLD, tokens.segments[:, None] == np.arange(1, _SHARING + 1)[:, None], how)
 
 
 def embed(model: Transformer, params: Params, rows: Sequence[list[int]], how: str, until: int | None) -> np.ndarray:
@@ -29,10 +27,7 @@ def embed(model: Transformer, params: Params, rows: Sequence[list[int]], how: st
     shared = share_rows(list(map(len, texts)), _SHARING)
     for group in in_batches([sum(len(texts[n]) for n in own) for own in shared], tokens=4096):
         tokens = pack_rows([[texts[n] for n in shared[index]] for index in group])
-        inside = tokens.segments[:, None] == np.arange(1, _SHARING + 1)[:, None]
-        lengths, positions = inside.sum(2, keepdims=True), tokens.positions[:, None]
-        shares = {"mean": 1 / np.maximum(lengths, 1), "first": positions == 0, "last": positions == lengths - 1}[how]
-        found = np.asarray(_pooled(model, until, params, tokens, (inside * shares).astype(np.float32)))
+        found = np.asarray(_pooled(model, how, until, params, tokens), np.float32)
         for index, row in zip(group, found, strict=True):
             vectors[shared[index]] = row[: len(shared[index])]
     return vectors[[numbers[tuple(row)] for row in rows]]

@@ -12,6 +12,7 @@ from bertgpt.batch import Batch, Target, Tokens
 from bertgpt.model import loss
 from bertgpt.model.arch import Compute, Filled, Head
 from bertgpt.model.layers import ACTIVATIONS, Dense, Norm, fold_in, normal, vector
+from bertgpt.model.products import product
 from bertgpt.model.stack import Params, Stack, guide
 from bertgpt.model.view import Memory, self_view
 
@@ -152,8 +153,14 @@ def _select(x_BLD: Array, at_BP: Array | None) -> Array:
 
 def pool(x_BLD: Array, segments_BL: Array | None, how: str) -> Array:
     """`[B, D]` from the "first", "last" or "mean" of each row's tokens, padding aside. "token" keeps them all."""
-    real = jnp.ones(x_BLD.shape[:2], bool) if segments_BL is None else segments_BL > 0
+    real_BL = jnp.ones(x_BLD.shape[:2], bool) if segments_BL is None else segments_BL > 0
+    return x_BLD if how == "token" else pool_parts(x_BLD, real_BL[:, None], how)[:, 0]
+
+
+def pool_parts(x_BLD: Array, inside_BNL: Array, how: str) -> Array:
+    """`[B, N, D]`: as `pool`, for N texts in each row."""
     if how == "mean":
-        return jnp.where(real[..., None], x_BLD, 0).sum(1, dtype=jnp.float32) / real.sum(1, keepdims=True)
-    at_B = real.argmax(1) if how == "first" else real.shape[1] - 1 - real[:, ::-1].argmax(1)
-    return x_BLD if how == "token" else _select(x_BLD, at_B)
+        sums_BND = product("bnl,bld->bnd", inside_BNL.astype(jnp.float32), x_BLD)
+        return sums_BND / jnp.maximum(inside_BNL.sum(2, keepdims=True), 1)
+    at_BN = inside_BNL.argmax(2) if how == "first" else x_BLD.shape[1] - 1 - inside_BNL[..., ::-1].argmax(2)
+    return _select(x_BLD, at_BN)

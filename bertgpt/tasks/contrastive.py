@@ -1,6 +1,7 @@
 """Embeddings from pairs that belong together. The other rows of the global batch are the negatives."""
 
 import collections
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,11 +16,12 @@ from bertgpt.data import columns
 from bertgpt.data.columns import Wanted
 from bertgpt.data.packing import pack
 from bertgpt.errors import require
+from bertgpt.framing import Framing
 from bertgpt.inference import vectors
 from bertgpt.model import loss
 from bertgpt.model.arch import Filled
 from bertgpt.model.products import product
-from bertgpt.model.transformer import Transformer, pool
+from bertgpt.model.transformer import Transformer, pool_parts
 from bertgpt.tasks.form import Example, Form, Row
 from bertgpt.tasks.labelled import Labelled, Subject, first_stack, in_second
 
@@ -33,7 +35,7 @@ class Contrastive(Labelled):
     """A row holds a query and its document, as two segments that do not see each other."""
 
     temperature: float = 0.05  # Divides the cosines.
-    pooling: str = "mean"  # Or "first" or "last". Give `embed` and `search` the same.
+    pooling: str = "mean"  # Or "first" or "last". The model remembers it, for `embed`, `search` and `eval`.
 
     target = "pairs"
     metrics = ("mrr", *(f"recall@{k}" for k in RECALLS), "loss")
@@ -63,6 +65,9 @@ class Contrastive(Labelled):
     def body(self, arch: Filled) -> Filled:
         return super().body(first_stack(arch))
 
+    def framed(self, form: Form, examples: Sequence[Example]) -> Framing:
+        return dataclasses.replace(form.framing, pooling=self.pooling)  # type: ignore[arg-type]
+
     def rows(self, examples: Sequence[Example], form: Form) -> list[Row]:
         """Its labels number its two texts, so that a repeat is not taken for a negative."""
         queries, documents = (form.cut_rows([e._replace(texts=(e.texts[side],)) for e in examples]) for side in (0, 1))
@@ -81,7 +86,8 @@ class Contrastive(Labelled):
     def loss(self, model: Transformer, x_BLD: Array, batch: Batch) -> dict[str, Array]:
         """Each query picks its document, and each document its query."""
         target, own = batch.targets[self.target], jnp.arange(len(x_BLD))
-        sides = (pool(x_BLD, batch.last.segments == side, self.pooling).astype(jnp.float32) for side in (1, 2))
+        inside_B2L = batch.last.segments[:, None] == jnp.array([[1], [2]])
+        sides = pool_parts(x_BLD, inside_B2L, self.pooling).astype(jnp.float32).swapaxes(0, 1)
         queries, documents = (x * (jnp.square(x).sum(1, keepdims=True) + 1e-12) ** -0.5 for x in sides)
         repeats = (target.labels[:, None, :, None] == target.labels[None, :, None, :]).any((2, 3))
         real = target.weights[:, 0] > 0

@@ -69,7 +69,9 @@ class Tuning(Job):
         if self.existing:
             arch, heads, framing = formats.shape(self.record)
             return Form(self.tokenizer, framing, arch, heads)
-        framing = dataclasses.replace(self._parent.framing, window=self.settings.seq_len, abstains=False, texts=None)
+        framing = dataclasses.replace(
+            self._parent.framing, window=self.settings.seq_len, abstains=False, texts=None, pooling=None
+        )
         framing = framing if self.model.arch.token_head else dataclasses.replace(framing, template=None)
         form = Form(self.tokenizer, framing, self.model.arch, self.model.heads)
         return dataclasses.replace(form, framing=self.task.framed(form, self._all))

@@ -80,6 +80,18 @@ def test_each_task_is_learnt_scored_and_exported(cli, tune, tmp_path, recipe, ta
         assert task != "tag" or [(e["type"], e["start"], e["end"]) for e in result["entities"]] == [("ACT", 4, 12)]
 
 
+def test_a_model_remembers_how_it_was_taught_to_pool(cli, tune, tmp_path):
+    found = cli.json(*tune("modern_bert", "contrastive", "--config.task.pooling=first", "--config.steps=2"))
+    cli("export", tmp_path / "run", "--out", tmp_path / "hf")
+    for model in (tmp_path / "run", tmp_path / "hf"):
+        usual, first, mean = (
+            cli.json("embed", model, "The cat", *pool) for pool in ([], ["--pool=cls"], ["--pool=mean"])
+        )
+        assert usual == first != mean
+        again = cli.json("eval", model, "--task=retrieval", "--data", tmp_path / "32.jsonl")
+        assert again["metrics"]["loss"] == pytest.approx(found["metrics"]["loss"], abs=1e-3)
+
+
 def test_lora_saves_only_the_adapter_needs_no_parent_and_resumes_exactly(cli, tune, trained, tmp_path, monkeypatch):
     parent = shutil.copytree(trained("modern_bert"), tmp_path / "parent")
     whole = cli.json(*tune(parent, "classify", "--lora=2", run="whole"))
