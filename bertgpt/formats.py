@@ -36,13 +36,9 @@ def find_model(name: str | os.PathLike[str]) -> Stored:
     name = os.fspath(name)
     if is_run(name):
         run, step = runs.find(name)
-
         record, chosen = run.record(), checkpoint.pick(run.checkpoints, step)
-        restore, generation = (
-            functools.partial(_restore, run, step),
-            schema.build(Generation, record.get("generation") or {}),
-        )
-        return Stored(str(run.path), *shape(record), tokenizers.load(run.tokenizer), restore, generation, chosen)
+        tokenizer, restore = tokenizers.load(run.tokenizer), functools.partial(_restore, run, step)
+        return Stored(str(run.path), *shape(record), tokenizer, restore, generation(record), chosen)
     if name.startswith("hf:") or not (storage.to_path(name) / RECORD).is_file():
         return importing.open_checkpoint(name)
     return _open_export(storage.to_path(name))
@@ -80,6 +76,10 @@ def shape(record: dict[str, Any]) -> tuple[Filled, tuple[Head, ...], Framing]:
         return arch, heads, schema.build(Framing, record["framing"])
 
 
+def generation(record: dict[str, Any]) -> Generation:
+    return schema.build(Generation, record.get("generation") or {})
+
+
 def describe(arch: Filled, heads: tuple[Head, ...], framing: Framing) -> dict[str, Any]:
     """The inverse of `shape`."""
     return {"arch": vars(arch), "heads": [vars(head) for head in heads], "framing": vars(framing)}
@@ -98,7 +98,7 @@ def _open_export(folder: Path) -> Stored:
         return unflatten_dict(flat, sep="/"), record.get("step")
 
     tokenizer = tokenizers.load(folder / "tokenizer") if (folder / "tokenizer").exists() else None
-    return Stored(str(folder), *shape(record), tokenizer, read, schema.build(Generation, record["generation"]))
+    return Stored(str(folder), *shape(record), tokenizer, read, generation(record))
 
 
 def export(name: str, out: str, format: str = "hf") -> None:

@@ -11,10 +11,9 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from bertgpt import checkpoint, console, hardware, hosts, metrics, process, runs, schema, storage
+from bertgpt import checkpoint, console, formats, hardware, hosts, metrics, process, runs, storage
 from bertgpt.config import Resolved, resolve, to_flat
 from bertgpt.errors import Diverged, Stopped, require, writing
-from bertgpt.framing import Generation
 from bertgpt.model import adapting
 from bertgpt.pretrained import Model, load
 from bertgpt.scores import lower_is_better
@@ -70,19 +69,8 @@ def run_job(
                 raise Diverged(f"{error}; {saved}. In a new workdir, try a lower optim.lr") from None
         if job.settings.eval.best and hosts.announce(runs.best_step(run.checkpoints)) not in (None, job.steps):
             return load(run.path)
-    params, generation = (
-        adapting.merge(trainer.adapter, state.params, state.frozen),
-        run.record().get("generation") or {},
-    )
-    return Model(
-        job.model.arch,
-        params,
-        job.tokenizer,
-        job.model.heads,
-        job.framing,
-        schema.build(Generation, generation),
-        job.steps,
-    )
+    params, generation = adapting.merge(trainer.adapter, state.params, state.frozen), formats.generation(run.record())
+    return Model(job.model.arch, params, job.tokenizer, job.model.heads, job.framing, generation, job.steps)
 
 
 def _loop(job: Job, trainer: Trainer, run: runs.Run, first: int, state: State, progress: dict[str, Any]) -> State:
