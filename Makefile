@@ -25,7 +25,7 @@ soak: $(VENV)/.installed-$(EXTRAS)
 
 # docs/performance.md has the arguments that name the data, and the slower benchmarks.
 bench: $(VENV)/.installed
-	$(BIN)/pip install --quiet --editable '.[parity]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[parity]'
 	$(BIN)/python experiments/benchmarks/compare.py $(ARGS)
 	$(BIN)/python experiments/benchmarks/overheads.py
 
@@ -40,9 +40,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	@touch $@
 
 $(VENV)/.installed-$(EXTRAS): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$(EXTRAS)]'
 	@touch $@ $(VENV)/.installed
