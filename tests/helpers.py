@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -159,3 +160,11 @@ def labelled(count, seed=0):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def released(folder):
+    """A copy of what the first release stored."""
+    root = shutil.copytree(Path(__file__).with_name("released") / "format-1", folder / "copy")
+    for path in root.rglob("*.json"):
+        path.write_bytes(path.read_bytes().replace(b"/ROOT", os.fsencode(root)))
+    return root

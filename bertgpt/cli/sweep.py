@@ -39,7 +39,12 @@ def add_seeds(parser: ArgumentParser) -> None:
 
 
 def shard(args: Namespace) -> tuple[int, int]:
-    require(args.seeds is None or args.seeds >= 1, f"--seeds must be at least 1, not {args.seeds}")
+    from bertgpt.study.experiment import MOST_SEEDS
+
+    require(
+        args.seeds is None or 1 <= args.seeds <= MOST_SEEDS,
+        f"--seeds must be from 1 to {MOST_SEEDS:,}, not {args.seeds}",
+    )
     found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", args.shard or "0/1")
     if not found or not int(found[1]) <= int(found[2]) > 0:
         raise UserError(f"--shard is I/N with I at most N, as in 1/4, not {args.shard}")

@@ -11,6 +11,7 @@ from bertgpt import storage, usercode
 from bertgpt.errors import nearest, require
 
 Keys = Mapping[str, Any]
+MOST_SEEDS = 10_000
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class Experiment:
 
     def __post_init__(self) -> None:
         require(self.equal in ("steps", "tokens", "flops", None), "equal must be steps, tokens, flops or None")
-        require(self.seeds >= 1, f"an experiment needs at least one seed, not {self.seeds}")
+        require(1 <= self.seeds <= MOST_SEEDS, f"an experiment needs from 1 to {MOST_SEEDS:,} seeds, not {self.seeds}")
         for key, values in self.grid.items():
             require(
                 isinstance(values, Collection) and not isinstance(values, str), f"grid[{key!r}] must list its values"

@@ -91,7 +91,8 @@ class Report:
             }
             for row in self.rows()
         ]
-        return Grid(rows, [self.obstacle or f"Ranked by {self.metric}."])
+        mixed = [] if len(self.sweeps) == 1 else results.mixed_precisions(self.entries)  # Its verdicts have the note.
+        return Grid(rows, [self.obstacle or f"Ranked by {self.metric}.", *mixed])
 
     def verdicts(self) -> list[Grid]:
         return [

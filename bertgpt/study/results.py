@@ -1,7 +1,9 @@
 """Reads runs and sweeps back, and says which of their figures can be compared."""
 
+import collections
 import functools
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -204,14 +206,25 @@ def _known_metrics(record: dict[str, Any], done: Sequence[Entry]) -> tuple[list[
     return names, notes
 
 
+def mixed_precisions(entries: Sequence[Entry]) -> list[str]:
+    """A note, if `auto` meant two things for one stage of training, as it can on two machines."""
+    chosen = collections.defaultdict(set)
+    for entry in entries:
+        for stage in ("", *(f"then/{name}" for name in storage.names(entry.path / "then"))):
+            if (record := Entry(stage, entry.path / stage).record) and record["config"].get("precision") == "auto":
+                chosen[stage].add(record["precision"])
+    note = "precision=auto chose bfloat16 for some runs and float32 for others, which may account for a difference."
+    return [note] if any(len(found) > 1 for found in chosen.values()) else []
+
+
 def judge(found: Sweep) -> tuple[list[dict[str, Any]], list[str]]:
     """A row for each metric and variant, and notes for the reader."""
     record, done = found.record, [entry for entry in found.entries if entry.result]
     names, notes = _known_metrics(record, done)
     values: dict[str, dict[str, dict[int, float]]] = {name: {v: {} for v in record["variants"]} for name in names}
     for name, entry in itertools.product(names, done):
-        if isinstance(entry.final.get(name), int | float):
-            values[name][str(entry.variant)][entry.seed or 0] = entry.final[name]
+        if isinstance(value := entry.final.get(name), int | float) and math.isfinite(value):
+            values[name][str(entry.variant)][entry.seed or 0] = float(value)
     reasons = {name: reason for name in names if (reason := why_not_comparable(name, done))}
     lower = {name: found.wants_less(name) for name in names}
     rows = verdicts.judge(values, record["baseline"], lower, list(reasons), record.get("against"))
@@ -219,6 +232,7 @@ def judge(found: Sweep) -> tuple[list[dict[str, Any]], list[str]]:
 
     notes += [
         *reasons.values(),
+        *mixed_precisions(done),
         *(f"{e.variant}, seed {e.seed} {e.state}" for e in found.entries if e.state.startswith("failed")),
     ]
     if waiting := sum(entry.state == "unfinished" for entry in found.entries):

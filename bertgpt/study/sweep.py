@@ -18,7 +18,7 @@ from bertgpt import config, console, formats, hosts, metrics, records, runs, sch
 from bertgpt.errors import Diverged, Failed, UserError, require
 from bertgpt.pretrained import load
 from bertgpt.study import steps, trials
-from bertgpt.study.experiment import Source
+from bertgpt.study.experiment import MOST_SEEDS, Source
 from bertgpt.study.trials import Arm, Trial
 from bertgpt.training import loop, start
 
@@ -26,7 +26,8 @@ FORMAT = 1
 RECORD, RESULT, FAILURE = "sweep.json", "result.json", ".failure"
 _SHAPE = {
     **dict.fromkeys(("experiment", "question"), str),
-    **{name: {"*": dict} for name in ("variants", "removed", "tags", "recipes")},
+    **{name: {"*": dict} for name in ("variants", "removed", "tags")},
+    "recipes": {"*": {"task": {"name": str}}},
     **{name: {"*": str} for name in ("against", "code")},
     "baseline": str | None,
     "metrics": [str],
@@ -38,7 +39,14 @@ _RESULT_SHAPE = {"metrics": {"*": int | float | str | None}, "steps": {"*": dict
 
 def read(root: Path) -> dict[str, Any]:
     """Empty if there is no sweep yet."""
-    return records.read(root / RECORD, FORMAT, _SHAPE) if storage.exists(root / RECORD) else {}
+    if not storage.exists(root / RECORD):
+        return {}
+    record = records.read(root / RECORD, FORMAT, _SHAPE)
+    whole = record["metrics"] and record["variants"].keys() <= record["tags"].keys()
+    require(
+        whole and 1 <= record["seeds"] <= MOST_SEEDS, f"{root / RECORD} is damaged: see its metrics, tags and seeds"
+    )
+    return record
 
 
 def result(folder: Path) -> dict[str, Any] | None:

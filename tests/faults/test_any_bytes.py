@@ -6,17 +6,16 @@ import gzip
 import io
 import json
 import random
-import shutil
 import signal
 import struct
 import subprocess
 import sys
-from pathlib import Path
 
 import google_crc32c
 import pyarrow.parquet
 import pytest
 import zstandard
+from helpers import released
 
 from bertgpt import UserError, config, formats, metrics, tokenizers
 from bertgpt.cli import common
@@ -24,7 +23,7 @@ from bertgpt.data import corpus, readers, tfds
 from bertgpt.data.columns import Wanted
 from bertgpt.model import cost
 from bertgpt.model.transformer import Transformer
-from bertgpt.study import ladders
+from bertgpt.study import experiment, ladders, sweep
 from bertgpt.study.report import Report
 from bertgpt.tasks import LABELLED
 
@@ -162,6 +161,15 @@ def run(path):
     return Report.of([str(path.parent)], None, None).rows()
 
 
+def swept(path):
+    root = next(folder for folder in path.parents if folder.name == "sweep")
+    with contextlib.suppress(UserError):
+        source = experiment.find(str(root / "code/question.py"))
+        sweep.check_resume(source, sweep.plan(source, {}, root), root, False)
+    report = Report.of([str(root)], None, None)
+    return [grid.html() for grid in (report.runs(), *report.verdicts())]
+
+
 @pytest.mark.parametrize(
     "name, read",
     [
@@ -169,14 +177,17 @@ def run(path):
         ("run/tokenizer/bertgpt-tokenizer.json", lambda path: tokenizers.load(path.parent)),
         ("export/bertgpt-model.json", model),
         ("corpus/corpus.json", lambda path: list(corpus.documents(path.parent))),
+        ("sweep/sweep.json", swept),
+        ("sweep/slow/seed-0/result.json", swept),
+        ("sweep/slow/seed-0/run.json", swept),
         ("hf/config.json", model),
         ("hf/generation_config.json", model),
         ("hf/tokenizer_config.json", model),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_stored_records(tmp_path, name, read):
-    root = shutil.copytree(Path(__file__).parents[1] / "released/format-1", tmp_path / "copy")
+def test_stored_records(tmp_path, name, read, monkeypatch):
+    monkeypatch.chdir(root := released(tmp_path))
     if name.startswith("hf"):
         formats.export(str(root / "export"), str(root / "hf"))
     content = (root / name).read_bytes()

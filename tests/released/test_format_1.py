@@ -1,16 +1,21 @@
-"""A run, its corpus and its export, as the first release wrote them, with the figures that it gave."""
+"""A run, its corpus and its export, a LoRA run and a sweep, as the first release wrote them, with the figures it gave.
+
+The sweep's runs have lost their checkpoints and tokenizers, for size. /ROOT stands for the folder that holds them all.
+"""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import losses
+from helpers import losses, released
+
+from bertgpt import storage
 
 
 @pytest.fixture(autouse=True)
 def copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "copy"))
+    monkeypatch.chdir(released(tmp_path))
 
 
 @pytest.mark.parametrize("model", ["run", "export"])
@@ -25,6 +30,21 @@ def test_the_run_resumes_on_its_corpus_and_is_reported(cli):
     assert cli.json("report", "run")["results"][0]["rank"] == 1
 
 
+def test_the_lora_run_predicts_and_resumes_without_its_parent(cli):
+    shutil.rmtree("export")
+    assert cli.json("predict", "tuned", "The cat purrs")["results"][0]["scores"]["cat"] == pytest.approx(
+        0.56516, abs=1e-4
+    )
+    cli("train", "--config=tuned", "--config.steps=8", "--workdir=tuned")
+    assert losses("tuned")[-3:] == pytest.approx([0.55976, 0.55976, 0.45030], abs=1e-4)
+
+
+def test_the_sweep_is_judged_and_found_to_be_finished(cli):
+    for found in (cli.json("report", "sweep")["sweeps"][0], cli.json("sweep", "question.py", "--workdir=sweep")):
+        slow = found["results"][1]
+        assert (slow["difference"], slow["verdict"]) == (pytest.approx(0.2242065), "within noise")
+
+
 @pytest.mark.parametrize(
     "file, command",
     [
@@ -33,10 +53,15 @@ def test_the_run_resumes_on_its_corpus_and_is_reported(cli):
         ("run/tokenizer/bertgpt-tokenizer.json", "score run The"),
         ("export/bertgpt-model.json", "score export The"),
         ("corpus/corpus.json", "batch --config=run"),
+        ("sweep/sweep.json", "report sweep"),
+        ("sweep/slow/seed-0/result.json", "report sweep"),
     ],
 )
 def test_a_newer_format_is_refused_by_name(cli, file, command):
     record = json.loads(Path(file).read_text()) | {"format": 99}
+    if "checkpoints" in file:
+        del record["fingerprint"]
+        record["fingerprint"] = storage.fingerprint(record)
     Path(file).write_text(json.dumps(record))
     said = cli.refusal(*command.split())
     assert "format 99" in said and file.removesuffix("/progress/metadata") in said and "upgrade" in said

@@ -92,6 +92,16 @@ def test_a_report_shows_what_differs_and_keeps_names_as_text(cli, swept, tmp_pat
     )
 
 
+@pytest.mark.parametrize("asked", ["auto", "float32"])
+def test_it_is_said_when_auto_chose_two_precisions(cli, swept, tmp_path, asked):
+    out = shutil.copytree(swept[1], tmp_path / "out")
+    for name, chosen in (("usual", "float32"), ("same", "bfloat16")):
+        record = (run := runs.Run(out / name / "seed-0")).record()
+        run.write_record(record | {"precision": chosen, "config": record["config"] | {"precision": asked}})
+    for folders in ([out], [out / "usual", out / "same"]):
+        assert cli("report", *folders).out.count("auto chose") == (asked == "auto")
+
+
 def test_losses_under_other_tokenizers_or_objectives_are_not_ranked(cli, text, tmp_path, trained):
     file = write(
         tmp_path, text, "grid={'tokenizer.vocab_size': [440, 420]}, seeds=2, metric=['valid/loss', 'bits_per_byte']"
