@@ -51,6 +51,8 @@ def writing() -> Iterator[None]:
     except (UserError, Failed):
         raise
     except Exception as error:
+        if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:  # As when a text is given for a path.
+            raise UserError(f"{str(error.filename)[:80]!r}... is too long to be the name of a file") from None
         said = " ".join(f"{error} {error.__cause__ or ''}".split())
         codes = [int(code) for code in re.findall(r"(?:\[Errno |\(os error |os_error_code=')(\d+)", said)]
         if not (reason := next((os.strerror(code) for code in codes if code in _DISK), None)):
@@ -58,6 +60,11 @@ def writing() -> Iterator[None]:
         path = re.search(r"""(?<=["'])/[^"']+""", said)
         where = f" ({path[0]})" if path else ""
         raise Failed(f"{reason}{where}. What was saved before is whole: mend that, and run the same command") from None
+
+
+def as_text(error: BaseException) -> str:
+    """Ours speak for themselves. Others need their type."""
+    return str(error) if isinstance(error, UserError | Failed) else repr(error)
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

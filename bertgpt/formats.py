@@ -1,25 +1,22 @@
-"""Resolves MODEL and TOKENIZER, and writes exports."""
+"""Resolves MODEL and TOKENIZER."""
 
-import dataclasses
 import functools
 import os
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from bertgpt import checkpoint, records, runs, schema, sharding, storage, tokenizers
 from bertgpt.errors import UserError, naming, require
 from bertgpt.framing import Framing, Generation
-from bertgpt.hf import exporting, importing, vocabulary
+from bertgpt.hf import importing, vocabulary
 from bertgpt.hf.files import Files
 from bertgpt.model import adapting
 from bertgpt.model.arch import Adapter, Filled, Head
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
-from bertgpt.settings import MeshShape
 from bertgpt.stored import Stored
 
 FORMAT = 1
@@ -99,26 +96,3 @@ def _open_export(folder: Path) -> Stored:
 
     tokenizer = tokenizers.load(folder / "tokenizer") if (folder / "tokenizer").exists() else None
     return Stored(str(folder), *shape(record), tokenizer, read, generation(record))
-
-
-def export(name: str, out: str, format: str = "hf") -> None:
-    """`out` appears whole or not at all, and nothing that exists is replaced."""
-    folder = storage.vacant(out)
-    stored = find_model(name)
-    if format == "hf":
-        exporting.describe(stored)  # Refuses before anything is read or written.
-    params, step = stored.params(sharding.make_mesh(MeshShape()))
-    flat = {path: np.ascontiguousarray(leaf) for path, leaf in flatten_dict(params, sep="/").items()}
-
-    with storage.drafting(folder, last="config.json" if format == "hf" else RECORD) as draft:
-        if format == "hf":
-            exporting.write(stored, flat, draft)
-        else:
-            safetensors.numpy.save_file(flat, draft / PARAMS)
-            record = describe(stored.arch, stored.heads, stored.framing)
-            record |= {"generation": dataclasses.asdict(stored.generation), "step": step}
-            records.write(draft / RECORD, FORMAT, record | {"sha256": storage.digest(draft / PARAMS)})
-            if stored.tokenizer:
-                stored.tokenizer.save(draft / "tokenizer")
-        for weights in draft.glob("*.safetensors"):  # The library makes them private, whatever the umask.
-            weights.chmod(draft.stat().st_mode & 0o666)

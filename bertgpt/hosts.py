@@ -20,7 +20,7 @@ from jax._src import distributed
 from jax.experimental import multihost_utils
 
 from bertgpt import console, signals
-from bertgpt.errors import Failed, UserError, require
+from bertgpt.errors import Failed, UserError, as_text, require
 
 HEARTBEAT_SECONDS = 60  # A host that is silent for this long has died, and the others abort.
 _PATIENCE_MS = 30 * 24 * 3600 * 1000
@@ -130,7 +130,7 @@ def failing_together() -> Iterator[None]:
         gather()  # No host leaves while another may yet fail.
     except (Exception, KeyboardInterrupt) as error:
         status = 75 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, UserError) else 1
-        message = str(error) if isinstance(error, UserError | Failed) else repr(error)
+        message = as_text(error)
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another host's error came first.
             _client().key_value_set(_FAILURE, json.dumps([status, f"{message} (on host {jax.process_index()})"]))
             if status == 1 and not isinstance(error, Failed):

@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import bertgpt
-from bertgpt import formats
+from bertgpt import exports
 from bertgpt.decode.generate import settle
 from bertgpt.framing import Framing, Generation
 from bertgpt.hf import exporting
@@ -23,7 +23,7 @@ from bertgpt.tokenizers.huggingface import HuggingFace
 @pytest.fixture(scope="module")
 def exported(trained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("export") / "gpt"
-    formats.export(str(trained("modern_gpt")), str(folder))
+    exports.export(str(trained("modern_gpt")), str(folder))
     return folder
 
 

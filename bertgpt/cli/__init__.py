@@ -42,7 +42,8 @@ COMMANDS: tuple[str, ...] = (
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message} (see {self.prog} --help)")
+        keys = message.startswith("unrecognized arguments: --") and self.get_default("overrides") is not None
+        raise UserError(f"{message} ({'a config key is set as --config.KEY=VALUE; ' * keys}see {self.prog} --help)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -36,15 +36,23 @@ def add_config(parser: ArgumentParser, required: bool = True) -> None:
 
 def add_workdir(parser: ArgumentParser, required: bool = True) -> None:
     parser.add_argument("--workdir", required=required, metavar="DIR", help="where the results go")
-    parser.add_argument("--allow-code-change", action="store_true", help="resume although your .py files changed")
+    add_code_change(parser)
     others = parser.add_argument_group("several processes", "On Cloud TPU, GKE and Slurm they need none of these.")
     others.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     others.add_argument("--processes", type=int, metavar="N")
     others.add_argument("--process-id", type=int, metavar="I", help="from 0")
 
 
+def add_code_change(parser: ArgumentParser) -> None:
+    parser.add_argument("--allow-code-change", action="store_true", help="resume although your .py files changed")
+
+
 def add_reading(parser: ArgumentParser) -> None:
     parser.add_argument("--text", metavar="FIELD", help="the field or column that holds the text")
+    add_opening(parser)
+
+
+def add_opening(parser: ArgumentParser) -> None:
     parser.add_argument("--encoding", metavar="NAME", help="of the text files (default: UTF-8)")
     parser.add_argument("--tfds-dir", metavar="DIR", help="where TFDS sets are (default: ~/tensorflow_datasets)")
 

@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from bertgpt import formats
+    from bertgpt import exports
 
-    formats.export(args.model, args.out, args.format)
+    exports.export(args.model, args.out, args.format)
     common.emit(args, {"out": args.out, "format": args.format}, [f"Wrote {args.out}"])

@@ -18,8 +18,7 @@ FILE_HELP = "CSV, TSV, JSONL, Parquet, CoNLL, SQuAD JSON or tfds:NAME:SPLIT; A,B
 def add_columns(parser: ArgumentParser) -> None:
     parser.add_argument("--text", metavar="COL[,COL]", help="by name, or by number from 1 (default: the usual names)")
     parser.add_argument("--label", metavar="COL", help="likewise")
-    parser.add_argument("--encoding", metavar="NAME", help="of the files (default: UTF-8)")
-    parser.add_argument("--tfds-dir", metavar="DIR", help="where TFDS sets are (default: ~/tensorflow_datasets)")
+    common.add_opening(parser)
     add_predictions(parser)
     common.add_json(parser)
 

@@ -39,7 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--tpu", metavar="NAME", help="use this existing TPU, and never delete it")
     parser.add_argument("--service-account", metavar="EMAIL", help="that the hosts act as")
     parser.add_argument("--image", help="for GKE: a container image with bash, gcloud and pip")
-    parser.add_argument("--allow-code-change", action="store_true", help="resume although your .py files changed")
+    common.add_code_change(parser)
     parser.add_argument("--no-plan", action="store_true", help="skip the check that it fits, which needs libtpu")
     parser.add_argument("--dry-run", action="store_true", help="print the commands and files, and contact nothing")
 

@@ -48,9 +48,7 @@ def run(args: Namespace) -> None:
     report = Report.of(args.folders, args.y, args.by)
     runs, verdicts = report.runs(), report.verdicts()
     require(args.table != "verdicts" or len(verdicts) == 1, "--table verdicts needs one sweep")
-    table = (
-        verdicts[0] if len(verdicts) == 1 and args.table != "runs" and all(e.variant for e in report.entries) else runs
-    )
+    table = verdicts[0] if report.is_one_sweep and args.table != "runs" else runs
     if args.plot:
         figures.save(report.plot(args.x, args.y), figures.check(args.plot))
     for out in outs:
@@ -59,11 +57,13 @@ def run(args: Namespace) -> None:
         console.say(f"Wrote {out}.")
     if args.json and report.obstacle:
         console.warn(report.obstacle)
-    judged = [{"sweep": found.name, "results": results.judge(found)[0]} for found in report.sweeps]
+    judged = [
+        {"sweep": s.name, "results": rows, "notes": notes} for s in report.sweeps for rows, notes in [results.judge(s)]
+    ]
     found = {
         "results": report.rows(),
         "metric": report.metric,
         "comparable": not report.obstacle,
-        "note": report.obstacle,
+        "note": report.obstacle or next(iter(results.mixed_precisions(report.entries)), None),
     }
     common.emit(args, found | {"sweeps": judged}, ["\n\n".join(grid.text() for grid in (runs, *verdicts))])

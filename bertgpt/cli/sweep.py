@@ -63,7 +63,7 @@ def run(args: Namespace) -> None:
     require(args.experiment, "name an experiment: `bertgpt sweep --list` shows the built-in ones")
     require(args.workdir or args.dry_run, "sweep needs --workdir DIR")
     from bertgpt import hosts, process
-    from bertgpt.study import grids, results, sweep, trials
+    from bertgpt.study import grids, ledger, results, sweep, trials
 
     process.prepare()
     part, root = shard(args), storage.to_path(args.workdir or ".")
@@ -78,7 +78,7 @@ def run(args: Namespace) -> None:
             if hosts.is_first():
                 sweep.check_resume(source, arms, root, args.allow_code_change)
                 sweep.check_data(
-                    [arm for arm in arms if any(t.arm is arm and not sweep.result(t.path) for t in chosen)]
+                    [arm for arm in arms if any(t.arm is arm and not ledger.result(t.path) for t in chosen)]
                 )
                 sweep.write(source, arms, seeds, root)
         failures = sweep.run(chosen, args.allow_code_change)
@@ -92,6 +92,8 @@ def run(args: Namespace) -> None:
             report,
             [console.visible(source.question), grids.of_verdicts(rows, found.record["baseline"], notes).text()],
         )
+        if all(entry.result for entry in found.entries):
+            results.check_metric(found)
     if failures:
         raise Failed(
             f"{len(failures)} of {len(chosen)} runs failed ({'; '.join(failures)}). The same line tries them again"
@@ -99,7 +101,7 @@ def run(args: Namespace) -> None:
 
 
 def _show_plan(args: Namespace, chosen: list["Trial"]) -> None:
-    from bertgpt.study import grids, steps, sweep
+    from bertgpt.study import grids, ledger, steps
 
     rows = [
         {
@@ -108,7 +110,7 @@ def _show_plan(args: Namespace, chosen: list["Trial"]) -> None:
             "steps": trial.arm.steps - trial.arm.first_step,
             "flops": trial.arm.flops,
             "then": ", ".join(map(steps.name_of, trial.arm.then)) or None,
-            "state": "finished" if args.workdir and sweep.result(trial.path) else None,
+            "state": "finished" if args.workdir and ledger.result(trial.path) else None,
         }
         for trial in chosen
     ]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from bertgpt import config, console, runs, sharding, storage
 from bertgpt.cloud import bundle, plan, reach
 from bertgpt.errors import require
-from bertgpt.study import experiment, steps, sweep, trials
+from bertgpt.study import experiment, ledger, steps, sweep, trials
 from bertgpt.tpus import Tpu
-from bertgpt.training import record, start
+from bertgpt.training import record, resume, start
 from bertgpt.training.job import Job
 
 
@@ -41,7 +41,7 @@ def of_run(request: Request) -> Cargo:
     def is_finished() -> bool:
         run.check_usable()
         if existing:  # Raw text would have to be tokenized here to be compared.
-            record.check_resume(job, record.user_files(job, recipe), request.allow_code_change, job.text.is_prepared)
+            resume.check_resume(job, record.user_files(job, recipe), request.allow_code_change, job.text.is_prepared)
         return bool(existing) and job.steps in runs.saved_steps(run.checkpoints)
 
     files = bundle.collect(request.name, request.overrides, job.config.flat, run.path, request.allow_code_change)
@@ -73,7 +73,7 @@ def of_sweep(request: Request, seeds: int | None, shard: tuple[int, int]) -> Car
     def is_finished() -> bool:
         sweep.check_resume(source, arms, root, request.allow_code_change)
         sweep.check_data([dataclasses.replace(arm, recipe=None) for arm in own])
-        return all(sweep.result(trial.path) for trial in chosen)
+        return all(ledger.result(trial.path) for trial in chosen)
 
     flags = [f"--seeds={seeds}"] * bool(seeds) + ["--shard={}/{}".format(*shard)] * (shard[1] > 1)
     files = bundle.collect_sweep(

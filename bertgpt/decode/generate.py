@@ -84,9 +84,8 @@ class Generator:
                     else set()
                 )
         if cut:
-            console.say(
-                f"{len(cut)} of {len(prompts)} stopped at the end of the model's context of {arch.context} tokens."
-            )
+            which = f"{len(cut)} of the {len(prompts)} texts end" if len(prompts) > 1 else "The text ends"
+            console.say(f"{which} where the model's context of {arch.context} tokens is full.")
         return results
 
     def _run(self, prompts: list[list[int]], limits: np.ndarray, seeds: np.ndarray, stream: Any) -> list[list[int]]:

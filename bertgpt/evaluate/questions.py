@@ -109,7 +109,6 @@ def _multiple_choice(found: Columns, template: str | None, choices: list[str]) -
         texts, template = [*passage, found.exactly("question")], "{a}\nQuestion: {b}\nAnswer:"
     texts = texts or [found.one(found.usual(_ASKED + _BEGUN)[:1] or found.prose([label, *choices]), "text")]
     template = template or ("Question: {a}\nAnswer:" if texts[0].lower() in _ASKED else "{a}")
-    require(len(texts) == len(templates.fields(template)), "the template needs one field for each --text column")
     rows = list(found.rows({"text": texts, "choices": choices, "answer": [label]}, may_be_blank=choices[2:]))
     _announce(template, texts)
 
@@ -175,7 +174,6 @@ def _classes(found: Columns, template: str | None, asked: str | None, labels: tu
         words = {label: label.replace("_", " ") for label in seen}
     sure = usual and (not asked or set(words.values()) <= set(re.findall(r"\w+", usual)))
     template = template or (usual if sure else None) or "\n".join(["{a}", "{b}"][: len(texts)]) + "\nLabel:"
-    require(len(texts) == len(templates.fields(template)), "the template needs one field for each --text column")
     _announce(template, texts, words)
     order = {label: number for number, label in enumerate(words)}
     each = [
@@ -200,5 +198,6 @@ def _label_words(asked: str, labels: Sequence[str]) -> dict[str, str]:
 
 
 def _announce(template: str, texts: Sequence[str], words: dict[str, str] | None = None) -> None:
+    require(len(texts) == len(templates.fields(template)), "the template needs one field for each --text column")
     shown = templates.fill(template, [f"{{{name}}}" for name in texts])
     console.say(f"Template: {shown!r}" + "".join(f"; {label} = {word!r}" for label, word in (words or {}).items()))

@@ -58,6 +58,10 @@ class Report:
     def obstacle(self) -> str | None:
         return results.why_not_comparable(self.metric, self.entries)
 
+    @property
+    def is_one_sweep(self) -> bool:
+        return len(self.sweeps) == 1 and all(entry.variant for entry in self.entries)
+
     def rows(self) -> list[dict[str, Any]]:
         """The fields of `--json`, best first. Only finished runs whose figures are comparable have a rank."""
         wants_less = self.sweeps[0].wants_less if self.sweeps else lower_is_better
@@ -91,7 +95,7 @@ class Report:
             }
             for row in self.rows()
         ]
-        mixed = [] if len(self.sweeps) == 1 else results.mixed_precisions(self.entries)  # Its verdicts have the note.
+        mixed = [] if self.is_one_sweep else results.mixed_precisions(self.entries)  # Its verdicts have the note.
         return Grid(rows, [self.obstacle or f"Ranked by {self.metric}.", *mixed])
 
     def verdicts(self) -> list[Grid]:

@@ -1,10 +1,11 @@
 """Reads runs and sweeps back, and says which of their figures can be compared."""
 
 import collections
+import contextlib
 import functools
 import itertools
-import math
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,7 @@ from bertgpt import metrics, runs, schema, storage, tokenizers
 from bertgpt.errors import UserError, nearest, require
 from bertgpt.scores import lower_is_better
 from bertgpt.settings import FREE_KEYS
-from bertgpt.study import sweep, verdicts
+from bertgpt.study import ledger, verdicts
 from bertgpt.study.trials import trial_path
 
 _DEEPEST = 4  # Folders below the one named.
@@ -41,7 +42,7 @@ class Entry:
 
     @functools.cached_property
     def result(self) -> dict[str, Any] | None:
-        return sweep.result(self.path)
+        return ledger.result(self.path)
 
     @functools.cached_property
     def settings(self) -> schema.Flat:
@@ -68,7 +69,7 @@ class Entry:
     def state(self) -> str:
         if self.result or (self.variant is None and self.is_trained):
             return "finished"
-        failure = storage.read(self.path / sweep.FAILURE)
+        failure = storage.read(self.path / ledger.FAILURE)
         return f"failed: {failure.decode(errors='replace')}" if failure else "unfinished"
 
 
@@ -83,7 +84,7 @@ class Sweep(NamedTuple):
 
 
 def read_sweep(root: Path, name: str) -> Sweep:
-    record = sweep.read(root)
+    record = ledger.read(root)
     places = [
         (variant, seed, trial_path(root, variant, seed))
         for variant in record["variants"]
@@ -99,7 +100,7 @@ def gather(names: Sequence[str]) -> tuple[list[Entry], list[Sweep]]:
 
     def walk(path: Path, name: str, depth: int) -> Iterator[Entry | Sweep]:
         inside = storage.names(path) if path.is_dir() else []
-        if sweep.RECORD in inside:
+        if ledger.RECORD in inside:
             yield read_sweep(path, name)
         elif "run.json" in inside:
             yield Entry(name, path)
@@ -206,13 +207,23 @@ def _known_metrics(record: dict[str, Any], done: Sequence[Entry]) -> tuple[list[
     return names, notes
 
 
+def check_metric(found: Sweep) -> None:
+    """Refuses a sweep whose finished runs lack the metric that it is judged by."""
+    try:
+        full_name(found.record["metrics"][0], [entry for entry in found.entries if entry.result])
+    except UserError as error:
+        raise UserError(f"{error}. Mend `metric` and pass --allow-code-change: no run will be repeated") from None
+
+
 def mixed_precisions(entries: Sequence[Entry]) -> list[str]:
     """A note, if `auto` meant two things for one stage of training, as it can on two machines."""
     chosen = collections.defaultdict(set)
     for entry in entries:
         for stage in ("", *(f"then/{name}" for name in storage.names(entry.path / "then"))):
-            if (record := Entry(stage, entry.path / stage).record) and record["config"].get("precision") == "auto":
-                chosen[stage].add(record["precision"])
+            with contextlib.suppress(UserError):  # A trial that pretrains nothing has no record of its own.
+                record = runs.Run(entry.path / stage).record()
+                if record["config"].get("precision") == "auto":
+                    chosen[stage].add(record["precision"])
     note = "precision=auto chose bfloat16 for some runs and float32 for others, which may account for a difference."
     return [note] if any(len(found) > 1 for found in chosen.values()) else []
 
@@ -223,7 +234,7 @@ def judge(found: Sweep) -> tuple[list[dict[str, Any]], list[str]]:
     names, notes = _known_metrics(record, done)
     values: dict[str, dict[str, dict[int, float]]] = {name: {v: {} for v in record["variants"]} for name in names}
     for name, entry in itertools.product(names, done):
-        if isinstance(value := entry.final.get(name), int | float) and math.isfinite(value):
+        if isinstance(value := entry.final.get(name), int | float) and abs(value) <= sys.float_info.max:
             values[name][str(entry.variant)][entry.seed or 0] = float(value)
     reasons = {name: reason for name in names if (reason := why_not_comparable(name, done))}
     lower = {name: found.wants_less(name) for name in names}

@@ -1,9 +1,4 @@
-"""Runs an experiment's trials, and keeps the sweep's own files.
-
-sweep.json        the plan: variants, seeds, metrics, and what decides each variant's results
-code/             the user's experiment file
-VARIANT/seed-N/   a run, with `then/` for its fine-tuning runs and `result.json` once all of it is done
-"""
+"""Checks an experiment against the sweep in its workdir, and runs its trials."""
 
 import functools
 import json
@@ -15,47 +10,17 @@ from typing import Any
 import jax
 
 from bertgpt import config, console, formats, hosts, metrics, records, runs, schema, storage, tasks
-from bertgpt.errors import Diverged, Failed, UserError, require
+from bertgpt.errors import Diverged, Failed, UserError, as_text, require
 from bertgpt.pretrained import load
-from bertgpt.study import steps, trials
-from bertgpt.study.experiment import MOST_SEEDS, Source
+from bertgpt.study import ledger, results, steps, trials
+from bertgpt.study.experiment import Source
 from bertgpt.study.trials import Arm, Trial
 from bertgpt.training import loop, start
-
-FORMAT = 1
-RECORD, RESULT, FAILURE = "sweep.json", "result.json", ".failure"
-_SHAPE = {
-    **dict.fromkeys(("experiment", "question"), str),
-    **{name: {"*": dict} for name in ("variants", "removed", "tags")},
-    "recipes": {"*": {"task": {"name": str}}},
-    **{name: {"*": str} for name in ("against", "code")},
-    "baseline": str | None,
-    "metrics": [str],
-    "lower_is_better": bool | None,
-    "seeds": int,
-}
-_RESULT_SHAPE = {"metrics": {"*": int | float | str | None}, "steps": {"*": dict}, "seconds": int | float}
-
-
-def read(root: Path) -> dict[str, Any]:
-    """Empty if there is no sweep yet."""
-    if not storage.exists(root / RECORD):
-        return {}
-    record = records.read(root / RECORD, FORMAT, _SHAPE)
-    whole = record["metrics"] and record["variants"].keys() <= record["tags"].keys()
-    require(
-        whole and 1 <= record["seeds"] <= MOST_SEEDS, f"{root / RECORD} is damaged: see its metrics, tags and seeds"
-    )
-    return record
-
-
-def result(folder: Path) -> dict[str, Any] | None:
-    return records.read(folder / RESULT, FORMAT, _RESULT_SHAPE) if storage.exists(folder / RESULT) else None
 
 
 def plan(source: Source, overrides: schema.Flat, root: Path | None) -> list[Arm]:
     """With the built-in recipes as the sweep in `root` first saw them."""
-    recorded = read(root).get("recipes", {}) if root else {}
+    recorded = ledger.read(root).get("recipes", {}) if root else {}
     recipes = {name: config.stored(schema.flatten(values), root) for name, values in recorded.items() if root}
     arms = trials.arms(source, overrides, recipes)
     for step in _distinct_steps(arms):
@@ -75,11 +40,11 @@ def user_files(source: Source, arms: list[Arm]) -> list[Path]:
 
 def check_resume(source: Source, arms: list[Arm], root: Path, allow_code_change: bool) -> None:
     """Variants and seeds may be added. One that has begun may not change."""
-    earlier = read(root)
+    earlier = ledger.read(root)
     require(
         earlier or storage.is_vacant(root), f"the workdir {root} is not empty and holds no sweep: name a new folder"
     )
-    known = earlier.get("removed", {}) | earlier.get("variants", {})
+    known = ledger.ever_planned(earlier)
     begun = [arm for arm in arms if arm.name in known and _has_begun(root, arm.name, earlier)]
     for file in user_files(source, arms) if begun else ():
         now = storage.digest(file)
@@ -114,7 +79,7 @@ def check_data(arms: list[Arm]) -> None:
 
 
 def write(source: Source, arms: list[Arm], seeds: int, root: Path) -> None:
-    experiment, earlier, files = source.experiment, read(root), user_files(source, arms)
+    experiment, earlier, files = source.experiment, ledger.read(root), user_files(source, arms)
     storage.make_directory(root, "choose another workdir")
     recipes = {arm.recipe.name: schema.nest(arm.recipe.values) for arm in arms if arm.recipe and not arm.recipe.file}
     record = {
@@ -125,17 +90,13 @@ def write(source: Source, arms: list[Arm], seeds: int, root: Path) -> None:
         "lower_is_better": experiment.lower_is_better,
         "seeds": max(seeds, earlier.get("seeds", 0)),
         "variants": {arm.name: json.loads(metrics.to_json(arm.describe())) for arm in arms},
-        "removed": {
-            name: keys
-            for name, keys in (earlier.get("removed", {}) | earlier.get("variants", {})).items()
-            if name not in experiment.each
-        },
+        "removed": {name: keys for name, keys in ledger.ever_planned(earlier).items() if name not in experiment.each},
         "against": {name: variant.against for name, variant in experiment.each.items() if variant.against},
         "tags": {name: dict(variant.tags) for name, variant in experiment.each.items()},
         "recipes": earlier.get("recipes", {}) | recipes,
         "code": {file.name: storage.digest(file) for file in files},
     }
-    records.write(root / RECORD, FORMAT, record)
+    records.write(root / ledger.RECORD, ledger.FORMAT, record)
     for file in files:  # Code that has changed goes beside the original.
         copy = root / "code" / file.name
         changed = storage.read(copy) not in (None, file.read_bytes())
@@ -149,7 +110,7 @@ def run(chosen: list[Trial], allow_code_change: bool) -> dict[str, str]:
     failures = {}
     for number, trial in enumerate(chosen, 1):
         title = f"{trial.arm.name}, seed {trial.seed}"
-        if hosts.announce(storage.exists(trial.path / RESULT)):
+        if hosts.announce(storage.exists(trial.path / ledger.RESULT)):
             continue
         console.say(f"\n[{number}/{len(chosen)}] {title}")
         try:
@@ -160,10 +121,15 @@ def run(chosen: list[Trial], allow_code_change: bool) -> dict[str, str]:
                 raise
             if not isinstance(error, UserError | Failed):
                 traceback.print_exc()
-            failures[title] = str(error) if isinstance(error, UserError | Failed) else repr(error)
+            failures[title] = as_text(error)
             console.warn(f"{title} failed: {failures[title]}")
             if hosts.is_first():
-                storage.write_whole(trial.path / FAILURE, failures[title].encode(errors="replace"))
+                storage.write_whole(trial.path / ledger.FAILURE, failures[title].encode(errors="replace"))
+        if number == 1 and hosts.is_first():  # So that a typing error does not wait for the last run.
+            try:
+                results.check_metric(results.read_sweep(trial.root, ""))
+            except UserError as error:
+                console.warn(f"so far, {error}")
     return failures
 
 
@@ -182,4 +148,4 @@ def _run_one(trial: Trial, allow_code_change: bool) -> None:
         tokenizer = formats.find_tokenizer(arm.model or str(trial.path)).fingerprint
         record = {"metrics": json.loads(metrics.to_json(found)), "seconds": time.monotonic() - began}
         record["steps"] = {steps.name_of(step): steps.basis(step, tokenizer) for step in arm.then}
-        records.write(trial.path / RESULT, FORMAT, record)
+        records.write(trial.path / ledger.RESULT, ledger.FORMAT, record)

@@ -78,6 +78,8 @@ def arms(source: Source, overrides: schema.Flat, recipes: Mapping[str, schema.Fl
     asked = {key.removeprefix("then."): value for key, value in overrides.items() if key.startswith("then.")}
     keys = {key: value for key, value in overrides.items() if not key.startswith("then.")}
     require("seed" not in keys, "a sweep sets each run's seed: choose how many with --seeds")
+    for key in asked:
+        require(".config." not in f".{key}", f"write --then.{key} as --then.{key.replace('config.', '', 1)}")
     found = {}
     for name, variant in experiment.each.items():
         with naming(f"variant {name}"):

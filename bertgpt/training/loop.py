@@ -17,7 +17,7 @@ from bertgpt.errors import Diverged, Stopped, require, writing
 from bertgpt.model import adapting
 from bertgpt.pretrained import Model, load
 from bertgpt.scores import lower_is_better
-from bertgpt.training import profile, record, start, validation
+from bertgpt.training import profile, record, resume, start, validation
 from bertgpt.training.job import Job
 from bertgpt.training.meter import Meter
 from bertgpt.training.optimizer import learning_rate
@@ -50,7 +50,7 @@ def run_job(
             shared = jax.process_count() > 1 or storage.is_remote(run.path)
             job = start.make_job(config, run if run.exists() else None, run.cache if shared else None)
             if job.existing:
-                record.check_resume(job, record.user_files(job, recipe), allow_code_change)
+                resume.check_resume(job, record.user_files(job, recipe), allow_code_change)
             trainer = start.make_trainer(job)
             start.describe(job, trainer)
             inspect(job)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -102,7 +103,8 @@ def first_state(job: Job, trainer: Trainer, run: runs.Run) -> tuple[int, State, 
         others = [f"head_{head.name}" for head in job.parent.heads if head not in job.model.heads]
         given = {name: part for name, part in job.parent.params(trainer.mesh)[0].items() if name not in others}
         if new := sorted({*like["params"], *frozen} - {*given, "lora"}):
-            console.say(f"It has no {' or '.join(new)}, so those parameters start at random.")
+            parts = (re.sub(r"head_(.*)", r"head for \1", name) for name in new)
+            console.say(f"It has no {' or '.join(parts)}, so those parameters start at random.")
     state = trainer.new_state(np.uint32(job.settings.seed), tuple(sorted(given)))
     found = given | state.params | state.frozen
     params, frozen = ({name: found[name] for name in names} for names in (like["params"], frozen))

@@ -100,6 +100,7 @@ def test_it_is_said_when_auto_chose_two_precisions(cli, swept, tmp_path, asked):
         run.write_record(record | {"precision": chosen, "config": record["config"] | {"precision": asked}})
     for folders in ([out], [out / "usual", out / "same"]):
         assert cli("report", *folders).out.count("auto chose") == (asked == "auto")
+        assert ("auto chose" in str(cli.json("report", *folders)["note"])) == (asked == "auto")
 
 
 def test_losses_under_other_tokenizers_or_objectives_are_not_ranked(cli, text, tmp_path, trained):
@@ -164,6 +165,21 @@ def test_steps_follow_pretraining_and_their_data_is_checked_first(cli, text, tmp
         "mean"
     ] == 12.5
     assert found["notes"] == ["a, own/say: 'hi'"]
+
+
+def test_a_misspelt_metric_is_named_after_the_first_run_and_mended_without_training(cli, text, tmp_path):
+    command = (
+        "sweep",
+        write(tmp_path, text, "variants=[{}], seeds=2, metric='valid/los'"),
+        "--workdir",
+        tmp_path / "out",
+    )
+    said = cli(*command, status=2).err
+    assert said.index("the nearest is valid/loss") < said.index("[2/2]")
+    write(tmp_path, text, "variants=[{}], seeds=2, metric='valid/loss'")
+    output = cli(*command, "--allow-code-change", "--json")
+    assert "[1/2]" not in output.err and '"seeds": 2' in output.out
+    assert "--then.steps" in cli.refusal(*command, "--then.config.steps=3")
 
 
 def test_scaling_reads_a_ladder_of_runs(cli, text, tmp_path, monkeypatch):
