@@ -1,7 +1,6 @@
 """Orbax checkpoints, one folder per step, each with `params`, `optimizer` and `progress`."""
 
 import functools
-import json
 import logging
 import sys
 import uuid
@@ -68,7 +67,7 @@ def restore(directory: Path, like: dict[str, Any], step: int | None = None) -> R
         path, fault = directory / str(candidate), None
         try:
             trees, record = _read(path, like)
-        except (UserError, MemoryError, jax.errors.JaxRuntimeError):
+        except (UserError, Failed, MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax raises a bare Exception for a truncated file.
             fault = " ".join(str(error).split())[:100] or repr(error)
@@ -86,9 +85,7 @@ def restore(directory: Path, like: dict[str, Any], step: int | None = None) -> R
 
 
 def _read(path: Path, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    record = json.loads((path / "progress" / "metadata").read_bytes())
-    if record.pop("fingerprint") != storage.fingerprint(record):  # First, since damage can raise the format too.
-        raise ValueError("its progress record has changed")
+    record = runs.progress(path)  # Checked first, since damage can raise the format too.
     require(record["format"] <= FORMAT, f"{path} has format {record['format']}, newer than this bertgpt: upgrade it")
     read = ocp.StandardCheckpointHandler().restore  # A `Checkpointer` would wait for a host that has failed.
     return {name: read(epath.Path(path / name), args=ocp.args.StandardRestore(like[name])) for name in like}, record

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bertgpt import guards, records, schema, storage
-from bertgpt.errors import require
+from bertgpt import console, guards, records, schema, storage
+from bertgpt.errors import UserError, require
 
 FORMAT = 1
 COMMITTED = "commit_success.txt"  # What Orbax writes last to a checkpoint in a bucket.
@@ -84,14 +84,24 @@ def saved_steps(checkpoints: Path) -> list[int]:
     return found
 
 
+def progress(checkpoint: Path) -> dict[str, Any]:
+    """A checkpoint's record. It raises ValueError if that is not as it was written."""
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        record = json.loads(storage.read(checkpoint / "progress" / "metadata") or b"")
+        if record.pop("fingerprint") == storage.fingerprint(record):
+            return record
+    raise ValueError("its progress record is missing or has changed")
+
+
 def merits(checkpoints: Path) -> dict[int, float]:
     """For the checkpoints that were judged by `eval.best`. Higher is better."""
     found = {}
     for step in saved_steps(checkpoints):
-        with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):  # Not judged, or damaged.
-            record = json.loads(storage.read(checkpoints / str(step) / "progress" / "metadata") or b"")
-            found[step] = float(record["progress"]["merit"])
-    return found
+        try:
+            found[step] = progress(checkpoints / str(step)).get("progress", {}).get("merit")
+        except ValueError as fault:
+            console.say_once(f"warning: {checkpoints / str(step)} is damaged ({fault}), so the best may be lost")
+    return {step: merit for step, merit in found.items() if merit is not None}
 
 
 def best_step(checkpoints: Path) -> int | None:
@@ -107,7 +117,11 @@ def find(name: str | os.PathLike[str]) -> tuple[Run, int | None]:
         name, which = parts.groups()
     run = Run(storage.to_path(name))
     require(run.path.exists(), f"{name}: no such directory (a model on the hub is written hf:NAME)")
-    require(run.exists(), f"{name} is not a run directory: it has no run.json")
+    if not run.exists():
+        children = storage.names(run.path)[:100] if run.path.is_dir() else []
+        inside = [child for child in children if (run.path / child).is_dir() and Run(run.path / child).exists()]
+        hint = f". Those inside it are {', '.join(inside[:5])}" * bool(inside)
+        raise UserError(f"{name} is not a run directory: it has no run.json{hint}")
     if which in (None, "best"):
         judged = run.config().get("eval.best")
         best = best_step(run.checkpoints) if judged else None

@@ -13,7 +13,7 @@ from bertgpt import UserError, guards, metrics, runs, storage
 from bertgpt.data.sources import Source
 
 
-def unavailable(*_):
+def unavailable(*_, **__):
     raise HttpError({"code": 503, "message": "Service Unavailable"})
 
 
@@ -33,6 +33,13 @@ def test_a_run_in_a_bucket_is_the_run_on_a_disk(cli, bucket, text, tmp_path, mon
     largest = max(storage.objects(bucket / "run/checkpoints/12/params"), key=lambda file: file.size)
     storage.write_whole(largest.path, b"short")
     with monkeypatch.context() as outage:
+        read = storage._bucket().cat_file
+        outage.setattr(
+            storage._bucket(),
+            "cat_file",
+            lambda name, **rest: (unavailable if "12/progress" in name else read)(name, **rest),
+        )
+        assert "just now" in cli(*command, status=1).err
         outage.setattr("bertgpt.checkpoint._read", unavailable)
         assert "just now" in cli(*command, status=1).err
         outage.setattr(storage, "_bucket", unavailable)

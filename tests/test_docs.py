@@ -14,8 +14,8 @@ from bertgpt.study import scaling
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# These need a cloud, a TPU's compiler, a pod's worth of text, or a name in place of NAME.
-ELSEWHERE = re.compile(r"gs://|\$BUCKET|bertgpt plan|\bNAME\b|tokenizers/web")
+# These need a cloud, a TPU's compiler or a pod's worth of text.
+ELSEWHERE = re.compile(r"gs://|\$BUCKET|bertgpt plan|tokenizers/web")
 SMALL = {"model.width": 16, "seq_len": 16, "batch_size": 2, "eval.tokens": 64, "precision": "float32", "log.every": 500}
 
 
@@ -34,7 +34,16 @@ def files(tmp_path, monkeypatch):
     """Those that the manual speaks of."""
     monkeypatch.chdir(tmp_path)
     prose = "\n<|endoftext|>\n".join(list(builtin.documents())[:2000])
-    for name in ("corpus/a.txt", "other/a.txt", "books/a.txt", "eng.txt", "deu.txt", "spa.txt", "notes.txt"):
+    for name in (
+        "corpus/a.txt",
+        "other/a.txt",
+        "books/a.txt",
+        "wikipedia/a.txt",
+        "eng.txt",
+        "deu.txt",
+        "spa.txt",
+        "notes.txt",
+    ):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(prose if "/" in name else "\n".join(stories(5)))
     Path("web").mkdir()
@@ -42,6 +51,8 @@ def files(tmp_path, monkeypatch):
     for name in ("reviews.csv", "train.csv", "dev.csv", "test.csv", "train.tsv", "dev.tsv"):
         rows = [("sentence", "label"), *((f"The {x['name']}", str(n % 2)) for n, x in enumerate(labelled(24)))]
         Path(name).write_text("".join((",", "\t")[name.endswith("tsv")].join(row) + "\n" for row in rows))
+    for name in ("en_ewt-ud-dev.iob2", "en_ewt-ud-test.iob2"):
+        Path(name).write_text("".join(f"The\tO\n{x['name']}\tB-PER\n\n" for x in labelled(24)))
     grid = [(kind, n, d) for kind in "ab" for n in (1e6, 4e6, 2e7) for d in (1e7, 1e8, 1e9)]
     points = (f"{kind},{n},{d},{2 + 400 / n**0.3 + 900 / d**0.3}\n" for kind, n, d in grid)
     Path("runs.csv").write_text("train_set,params,tokens,loss_c4_val\n" + "".join(points))

@@ -77,9 +77,13 @@ def as_text(value: Any, field: str, where: str) -> str:
             raise UserError(f"{where}: field {field!r} is not UTF-8 text") from None
     if not isinstance(value, str | None):
         raise UserError(f"{where}: field {field!r} holds {type(value).__name__}, not text")
-    if value and len(value) >= LONGEST_RECORD:
+    return _within_limit(value or "", where)
+
+
+def _within_limit(record: str, where: str) -> str:
+    if len(record) >= LONGEST_RECORD:
         raise UserError(f"{where}: a record must be under {LONGEST_RECORD:,} characters")
-    return value or ""
+    return record
 
 
 def is_parquet(path: Path, stream: Any) -> bool:
@@ -229,10 +233,8 @@ def records(numbered: Lines, name: str, field: str | None = None) -> Iterator[st
         if line.isspace() or not line:
             continue
         where = f"{name}, line {number}"
-        if len(line) >= LONGEST_RECORD:
-            raise UserError(f"{where}: a record must be under {LONGEST_RECORD:,} characters")
         try:
-            record = _parse(line)
+            record = _parse(_within_limit(line, where))
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", "too large or too deeply nested")
             raise UserError(f"{where}: not JSON ({reason}); JSONL has one whole object on each line") from None

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import itertools
 import json
+import logging
 import os
 import re
 import struct
@@ -55,10 +56,10 @@ def _locate(root: Path, name: str, config: str | None, version: str | None) -> P
     folder, default = root / name, root / name / ".config" / "metadata.json"
     configs = [entry for entry in storage.names(folder) if not entry.startswith(".") and (folder / entry).is_dir()]
     if not config and not versions(folder) and configs:
-        config = json.loads(default.read_bytes()).get("default_config_name") if default.is_file() else configs[0]
-        require(
-            default.is_file() or len(configs) == 1, f"{folder} has several configs: name one of {', '.join(configs)}"
-        )
+        with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):  # Missing, or damaged.
+            config = json.loads(storage.read(default) or b"")["default_config_name"]
+        config = config if config in configs else configs[0] if len(configs) == 1 and not config else None
+        require(config, f"{folder} has no prepared default config: name one of {', '.join(configs)}")
     folder /= config or ""
     there = versions(folder)
     if not there or (version and version not in there):
@@ -75,6 +76,7 @@ def _locate(root: Path, name: str, config: str | None, version: str | None) -> P
 def _info(folder: Path) -> Any:
     import tensorflow_datasets
 
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # It warns that TensorFlow is absent.
     try:
         return tensorflow_datasets.builder_from_directory(str(folder)).info
     except Exception as error:  # Of many kinds, from its parsers.

@@ -134,6 +134,8 @@ def write_part(directory: Path, tokenizer: Tokenizer, part: Part) -> Iterator[Re
 def _written(directory: Path, name: str, tokenizer: Tokenizer) -> Record | None:
     try:
         record, width = records.read(directory / f"{name}.json", FORMAT, _SHAPE), np.dtype(_dtype(tokenizer)).itemsize
+        del record["format"]
+        require(record.pop("fingerprint", None) == storage.fingerprint(record), "its counts cannot be trusted")
         shards = (record[side] for side in SIDES if side in record)
         return (
             record if all(storage.describe(directory / s["file"]).size == s["tokens"] * width for s in shards) else None
@@ -185,7 +187,7 @@ def _write_shard(directory: Path, name: str, tokenizer: Tokenizer, documents: It
         }
         record[side] = {"file": file, **counts, "hash": f"{own.hash:032x}"}
     record |= {count: sum(record[side][count] for side in sides) for count in ("tokens", "bytes")}
-    records.write(directory / f"{name}.json", FORMAT, record)
+    records.write(directory / f"{name}.json", FORMAT, record | {"fingerprint": storage.fingerprint(record)})
     return record
 
 

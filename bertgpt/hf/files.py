@@ -81,7 +81,7 @@ class Tensors:
         )
         self._homes: dict[str, Any] = {}
         for shard in shards:
-            path = single or (files.find(shard) if Path(shard).name == shard else None)
+            path = single or (files.find(shard) if Path(shard).name == shard and len(shard.encode()) < 256 else None)
             require(path, f"{INDEX} lists {shard}, which is missing")
             try:
                 handle = safetensors.safe_open(str(path), "numpy")

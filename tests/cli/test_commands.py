@@ -2,6 +2,7 @@ import io
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -77,6 +78,9 @@ def test_other_mistakes(cli, text, trained):
     assert "modern_gpt" in cli.refusal("info", "--config", "gtp")
     assert "holds no run" in cli.refusal("train", *flags("gpt", text), "--workdir", text.parent)
     assert "not a run directory" in cli.refusal("score", text.parent, "x")
+    assert "inside it are run, tuned" in cli.refusal("score", Path(__file__).parents[1] / "released/format-1", "x")
+    assert "too long to be the name" in cli.refusal("generate", "Once upon a time " * 20, "x")
+    assert "--config.KEY=VALUE" in cli.refusal("info", "--config=gpt", "--steps", "20")
     assert "is an encoder" in cli.refusal("generate", trained("modern_bert"), "The")
     assert "is a decoder" in cli.refusal("fill", trained("modern_gpt"), "The [MASK]")
     assert "text 2 has no [MASK]" in cli.refusal("fill", trained("modern_bert"), "The [MASK]", "The")

@@ -6,21 +6,27 @@ import gzip
 import io
 import json
 import random
+import shutil
 import signal
 import struct
 import subprocess
 import sys
+from pathlib import Path
 
 import google_crc32c
 import pyarrow.parquet
 import pytest
+import safetensors.numpy
 import zstandard
 from helpers import released
+from tokenizers import Tokenizer
 
-from bertgpt import UserError, config, formats, metrics, tokenizers
+from bertgpt import UserError, config, exports, formats, metrics, tokenizers
 from bertgpt.cli import common
-from bertgpt.data import corpus, readers, tfds
+from bertgpt.data import corpus, readers, tfds, writing
 from bertgpt.data.columns import Wanted
+from bertgpt.data.sources import Source
+from bertgpt.evaluate import Options, questions
 from bertgpt.model import cost
 from bertgpt.model.transformer import Transformer
 from bertgpt.study import experiment, ladders, sweep
@@ -102,6 +108,22 @@ def table(task):
     return lambda path: LABELLED[task]().read(Wanted([str(path)]))
 
 
+def parallel(path):
+    path.with_suffix(".de").write_text("Eine Katze\nEin Hund\n")
+    return table("text2text")(path)
+
+
+def asked(task):
+    return lambda path: questions.read(Wanted([str(path)]), Options(task, (str(path),)))
+
+
+def default_config(path):
+    for folder in ("c4/.config", "c4/en/1.0.0", "c4/de/1.0.0"):
+        (path.parent / folder).mkdir(parents=True, exist_ok=True)
+    shutil.copy(path, path.parent / "c4/.config")
+    return tfds._locate(path.parent, "c4", None, None)
+
+
 SQUAD = {
     "data": [
         {
@@ -125,6 +147,16 @@ FILES = [
     ("a.jsonl", JSONL, table("classify")),
     ("a.parquet", parquet(ROWS), table("classify")),
     ("a.conll", b"The O\ncat B-PET\n\n" * 4, table("tag")),
+    (
+        "a.conllu",
+        b"# text = A cat\n1\tA\ta\tDET\t_\t_\t2\tdet\t_\t_\n2\tcat\tcat\tNOUN\t_\t_\t0\troot\t_\t_\n\n" * 3,
+        table("tag"),
+    ),
+    ("a.en", b"A cat\nA dog\n", parallel),
+    ("a.jsonl", b'{"question": "A cat?", "choices": ["purrs", "barks"], "answer": 0}\n' * 3, asked("choice")),
+    ("a.csv", b"text,label\n" + b"The cat,positive\nA dog,negative\n" * 3, asked("classify")),
+    ("a.jsonl", JSONL, asked("last-word")),
+    ("metadata.json", b'{"default_config_name": "en"}', default_config),
     ("a.json", json.dumps(SQUAD).encode(), table("qa")),
     (
         "a.csv",
@@ -162,12 +194,20 @@ def run(path):
 
 
 def swept(path):
-    root = next(folder for folder in path.parents if folder.name == "sweep")
-    with contextlib.suppress(UserError):
-        source = experiment.find(str(root / "code/question.py"))
-        sweep.check_resume(source, sweep.plan(source, {}, root), root, False)
-    report = Report.of([str(root)], None, None)
+    report = Report.of(["sweep"], None, None)
     return [grid.html() for grid in (report.runs(), *report.verdicts())]
+
+
+def resumed(path):
+    source = experiment.find("question.py")
+    sweep.check_resume(source, sweep.plan(source, {}, path.parent), path.parent, False)
+
+
+def prepared(path):
+    """As after a kill, so that it reads what the first try left."""
+    (path.parent / corpus.MANIFEST).unlink(missing_ok=True)
+    made = writing.write(path.parent, [Source("pets.csv")], tokenizers.load(Path("corpus/tokenizer").absolute()))
+    assert made.manifest["documents"] == 1 and made.is_whole()
 
 
 @pytest.mark.parametrize(
@@ -177,9 +217,15 @@ def swept(path):
         ("run/tokenizer/bertgpt-tokenizer.json", lambda path: tokenizers.load(path.parent)),
         ("export/bertgpt-model.json", model),
         ("corpus/corpus.json", lambda path: list(corpus.documents(path.parent))),
+        ("new/00000-00000.json", prepared),
+        ("new/bertgpt-corpus.json", prepared),
+        ("sweep/sweep.json", resumed),
         ("sweep/sweep.json", swept),
         ("sweep/slow/seed-0/result.json", swept),
         ("sweep/slow/seed-0/run.json", swept),
+        ("hf/model.safetensors.index.json", model),
+        ("hf/vocab.json", model),
+        ("hf/merges.txt", model),
         ("hf/config.json", model),
         ("hf/generation_config.json", model),
         ("hf/tokenizer_config.json", model),
@@ -189,9 +235,21 @@ def swept(path):
 def test_stored_records(tmp_path, name, read, monkeypatch):
     monkeypatch.chdir(root := released(tmp_path))
     if name.startswith("hf"):
-        formats.export(str(root / "export"), str(root / "hf"))
+        exports.export(str(root / "export"), str(root / "hf"))
+    if name.startswith("new"):
+        prepared(root / name)
+    if "index" in name:
+        (root / "hf/model.safetensors").rename(shard := root / "hf/part-1.safetensors")
+        (root / name).write_text(
+            json.dumps({"weight_map": dict.fromkeys(safetensors.numpy.load_file(shard), shard.name)})
+        )
+    if name in ("hf/vocab.json", "hf/merges.txt"):
+        Tokenizer.from_file(str(root / "hf/tokenizer.json")).model.save(str(root / "hf"))
+        (root / "hf/tokenizer.json").unlink()
     content = (root / name).read_bytes()
-    assert survive(read, root / name, [*damaged(content, 30), *reshaped(json.loads(content), 120)])
+    contents = [*damaged(content, 30), *(reshaped(json.loads(content), 120) if name.endswith("json") else ())]
+    refused = survive(read, root / name, contents)
+    assert refused or name == "new/00000-00000.json"  # Whose shard is made again.
 
 
 def test_metrics_keep_their_whole_lines_whatever_follows(tmp_path):
@@ -243,6 +301,8 @@ def test_input_past_each_limit_is_refused_under_a_memory_cap(tmp_path):
         (tmp_path / name).write_bytes(content)
     repeated = pyarrow.DictionaryArray.from_arrays([0] * 4096, ["a" * 2**20])
     pyarrow.parquet.write_table(pyarrow.table({"text": repeated}), tmp_path / "repeated.parquet", store_schema=False)
+    (tmp_path / "record.parquet").write_bytes(parquet([{"text": "a" * 2**26}], compression="zstd"))
+    (tmp_path / "fields.jsonl").write_text("".join(f'{{"field {n}": 0}}\n' for n in range(10**5)))
     cases = {
         "text record.jsonl.zst": "must be under 67,108,864 characters",
         "text record.jsonl.gz": "must be under 67,108,864 characters",
@@ -253,8 +313,22 @@ def test_input_past_each_limit_is_refused_under_a_memory_cap(tmp_path):
         "input rows.csv.zst": "must be under 536,870,912 characters",
         "table repeated.parquet": "the limit is 536,870,912 bytes",
         "tfds long.tfrecord": "too large",
+        "text record.parquet": "must be under 67,108,864 characters",
+        "table fields.jsonl": "100,000 different fields",
     }
     done = subprocess.run([sys.executable, "-c", CAPPED, *cases], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     for (case, expected), said in zip(cases.items(), done.stdout.splitlines(), strict=True):
         assert expected in said, case
+
+
+def test_counts_past_their_limits_are_refused(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(released(tmp_path))
+    Path("many.csv").write_text("text,label\n" + "".join(f"A cat,class {n}\n" for n in range(10_001)))
+    for command, limit in {
+        "info --config=gpt --config.model.decoder_layers=10001": "10,000",
+        "info --config=gpt --config.tokenizer.vocab_size=4194304": "4,194,304",
+        "sweep question.py --dry-run --seeds=10001": "10,000",
+        "finetune export --task=classify --train=many.csv --valid=pets.csv --workdir=new": "10,001",
+    }.items():
+        assert limit in cli.refusal(*command.split())

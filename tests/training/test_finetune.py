@@ -7,10 +7,10 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from helpers import labelled, results, rows, snapshot, write_jsonl
+from helpers import labelled, released, results, rows, snapshot, write_jsonl
 
 import bertgpt
-from bertgpt import checkpoint, runs
+from bertgpt import checkpoint, runs, storage
 from bertgpt.model.layers import Dense
 from bertgpt.model.stack import unstack
 from bertgpt.training import loop, start, validation
@@ -167,6 +167,19 @@ def test_the_best_checkpoint_outlasts_pruning_and_is_the_run_s_model(cli, tune, 
     before = snapshot(run)
     assert "optim.lr" in cli.refusal(*tune("modern_bert", "classify", *more, "--config.optim.lr=1"))
     assert snapshot(run) == before
+
+
+@pytest.mark.parametrize("step, damage, chosen", [(20, "0.", 10), (10, "9", 20), (20, '"', 10)])
+def test_a_damaged_merit_is_neither_believed_nor_passed_over_in_silence(cli, tmp_path, step, damage, chosen):
+    checkpoints = released(tmp_path) / "tuned/checkpoints"
+    for number in (10, 20):
+        record = runs.progress(shutil.copytree(checkpoints / "4", checkpoints / str(number)))
+        record["progress"]["merit"] = number
+        text = json.dumps(record | {"fingerprint": storage.fingerprint(record)})
+        text = text.replace('"merit": ', f'"merit": {damage}') if number == step else text
+        (checkpoints / f"{number}/progress/metadata").write_text(text)
+    output = cli("info", checkpoints.parent, "--json")
+    assert json.loads(output.out)["step"] == chosen and f"checkpoints/{step} is damaged" in output.err
 
 
 def test_further_causal_training_holds_text_out_and_lowers_its_loss(cli, trained, tmp_path):
