@@ -44,7 +44,7 @@ def read(tmp_path):
         ("a.txt", QUOTED),
         ("a.csv", "\ufeff" + QUOTED.replace("\n", "\r\n")),
         ("a.csv", QUOTED.encode("utf-16")),
-        ("a.csv.gz", gzip.compress(QUOTED.encode())),
+        ("a.csv.gz", gzip.compress(QUOTED.encode(), mtime=0)),
         ("a.csv", "Reviews, as exported in May\n\n" + QUOTED + ",\n\n"),
         ("a.csv", "Reviews,\n" + QUOTED.replace("text,label", " Review , SENTIMENT")),
         ("a.csv", QUOTED.replace("text,label", "opinion,verdict")),
