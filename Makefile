@@ -4,6 +4,8 @@ EXTRAS ?= dev
 BIN := $(VENV)/bin
 LONG := slow or hub or real_data or libtpu
 QUICK := BERTGPT_TEST_QUICK_COMPILE=1
+# The tests start many processes, and without bytecode each would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-long soak bench lint
 
@@ -25,7 +27,7 @@ soak: $(VENV)/.installed-$(EXTRAS)
 
 # docs/performance.md has the arguments that name the data, and the slower benchmarks.
 bench: $(VENV)/.installed
-	$(BIN)/pip install --quiet --no-compile --editable '.[parity]'
+	$(BIN)/pip install --quiet --editable '.[parity]'
 	$(BIN)/python experiments/benchmarks/compare.py $(ARGS)
 	$(BIN)/python experiments/benchmarks/overheads.py
 
@@ -40,9 +42,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable .
+	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
 $(VENV)/.installed-$(EXTRAS): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable '.[$(EXTRAS)]'
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
 	@touch $@ $(VENV)/.installed

@@ -5,8 +5,9 @@ import json
 import math
 import os
 import struct
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,17 @@ def lost_end(run: Path, steps: int) -> str | None:
     return f"{run / 'metrics.jsonl'} has lost its last line: to get it back, delete checkpoints/{steps} and run again"
 
 
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """Where torch is installed, tensorboardX would spend seconds loading it, for a type annotation."""
+    hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if hidden:
+            del sys.modules["torch"]
+
+
 class Writer:
     def __init__(self, run: Path, start: int) -> None:
         """Forgets the steps after `start`, which are about to be run again."""
@@ -85,8 +97,9 @@ class Writer:
 
     def _show(self, lines: list[Line]) -> None:
         """Without the library's `SummaryWriter`, whose thread dies on a full disk and then blocks its caller."""
-        from tensorboardX import record_writer, summary
-        from tensorboardX.proto.event_pb2 import Event
+        with _without_torch():
+            from tensorboardX import record_writer, summary
+            from tensorboardX.proto.event_pb2 import Event
 
         events = [] if self._events.exists() else [Event(file_version="brain.Event:2")]
         for line in lines:

@@ -1,6 +1,8 @@
 import json
 import math
 import shutil
+import subprocess
+import sys
 import textwrap
 import warnings
 from pathlib import Path
@@ -154,3 +156,10 @@ def test_profile_writes_a_trace_with_named_scopes_and_changes_no_result(cli, tex
     (trace,) = (tmp_path / "traced/profile").glob("plugins/profile/*/*.xplane.pb")
     assert all(scope in trace.read_bytes() for scope in (b"train_step)/optimizer/", b"/mlp/up/", b"cross_entropy"))
     assert losses(tmp_path / "traced") == losses(tmp_path / "plain")
+
+
+def test_logging_does_not_load_torch_and_leaves_it_importable(tmp_path):
+    (tmp_path / "torch.py").write_text("print('loaded')\nTensor = None")
+    program = "import pathlib, bertgpt.metrics as m; m.Writer(pathlib.Path('run'), 0); print('logged'); import torch"
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.split() == ["logged", "loaded"], done.stderr
