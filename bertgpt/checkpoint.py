@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 
-from bertgpt import console, hosts, runs, storage
+from bertgpt import console, hosts, records, runs, storage
 from bertgpt.errors import Diverged, Failed, UserError, require
 from bertgpt.settings import Checkpointing
 
@@ -124,7 +124,7 @@ class Saver:
             raise Diverged(f"the parameters or optimizer state are not finite at step {step}")
         record = {"format": FORMAT, "checksums": jax.tree.map(int, checksums), "progress": progress}
         items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
-        note = ocp.args.JsonSave({**record, "fingerprint": storage.fingerprint(record)})
+        note = ocp.args.JsonSave(records.seal(record))
         self._finished.result()
         self._writer.save(self._directory / str(step), args=ocp.args.Composite(**items, progress=note))
         self._finished = self._background.submit(self._finish)

@@ -30,6 +30,19 @@ def read(path: Path, version: int, shape: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
+def seal(record: dict[str, Any]) -> dict[str, Any]:
+    """Adds a fingerprint, for a record in which a changed digit would pass unseen."""
+    return record | {"fingerprint": storage.fingerprint(record)}
+
+
+def unseal(sealed: dict[str, Any]) -> dict[str, Any]:
+    """What `seal` was given. It raises ValueError if that has changed."""
+    record = {key: value for key, value in sealed.items() if key != "fingerprint"}
+    if sealed.get("fingerprint") != storage.fingerprint(record):
+        raise ValueError("the record does not match its fingerprint")
+    return record
+
+
 def misfit(value: Any, shape: Any, name: str = "content") -> str | None:
     """The name of the first part of `value` that does not have its shape.
 

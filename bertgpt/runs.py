@@ -86,10 +86,8 @@ def saved_steps(checkpoints: Path) -> list[int]:
 
 def progress(checkpoint: Path) -> dict[str, Any]:
     """A checkpoint's record. It raises ValueError if that is not as it was written."""
-    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        record = json.loads(storage.read(checkpoint / "progress" / "metadata") or b"")
-        if record.pop("fingerprint") == storage.fingerprint(record):
-            return record
+    with contextlib.suppress(ValueError, AttributeError, RecursionError):
+        return records.unseal(json.loads(storage.read(checkpoint / "progress" / "metadata") or b""))
     raise ValueError("its progress record is missing or has changed")
 
 

@@ -57,9 +57,7 @@ def run(args: Namespace) -> None:
         console.say(f"Wrote {out}.")
     if args.json and report.obstacle:
         console.warn(report.obstacle)
-    judged = [
-        {"sweep": s.name, "results": rows, "notes": notes} for s in report.sweeps for rows, notes in [results.judge(s)]
-    ]
+    judged = [{"sweep": s.name, "results": s.judged.rows, "notes": s.judged.notes} for s in report.sweeps]
     found = {
         "results": report.rows(),
         "metric": report.metric,

@@ -63,7 +63,7 @@ def run(args: Namespace) -> None:
     require(args.experiment, "name an experiment: `bertgpt sweep --list` shows the built-in ones")
     require(args.workdir or args.dry_run, "sweep needs --workdir DIR")
     from bertgpt import hosts, process
-    from bertgpt.study import grids, ledger, results, sweep, trials
+    from bertgpt.study import ledger, results, sweep, trials
 
     process.prepare()
     part, root = shard(args), storage.to_path(args.workdir or ".")
@@ -84,14 +84,10 @@ def run(args: Namespace) -> None:
         failures = sweep.run(chosen, args.allow_code_change)
     if hosts.is_first():
         found = results.read_sweep(root, args.workdir)
-        rows, notes = results.judge(found)
+        rows, notes = found.judged
         first = [row for row in rows if row["metric"] == rows[0]["metric"]]
         report = {"results": first, "other_metrics": rows[len(first) :], "failed": failures, "notes": notes}
-        common.emit(
-            args,
-            report,
-            [console.visible(source.question), grids.of_verdicts(rows, found.record["baseline"], notes).text()],
-        )
+        common.emit(args, report, [console.visible(source.question), found.grid().text()])
         if all(entry.result for entry in found.entries):
             results.check_metric(found)
     if failures:

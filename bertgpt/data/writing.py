@@ -135,12 +135,12 @@ def _written(directory: Path, name: str, tokenizer: Tokenizer) -> Record | None:
     try:
         record, width = records.read(directory / f"{name}.json", FORMAT, _SHAPE), np.dtype(_dtype(tokenizer)).itemsize
         del record["format"]
-        require(record.pop("fingerprint", None) == storage.fingerprint(record), "its counts cannot be trusted")
+        record = records.unseal(record)
         shards = (record[side] for side in SIDES if side in record)
         return (
             record if all(storage.describe(directory / s["file"]).size == s["tokens"] * width for s in shards) else None
         )
-    except (UserError, FileNotFoundError):
+    except (UserError, ValueError, FileNotFoundError):
         return None
 
 
@@ -187,7 +187,7 @@ def _write_shard(directory: Path, name: str, tokenizer: Tokenizer, documents: It
         }
         record[side] = {"file": file, **counts, "hash": f"{own.hash:032x}"}
     record |= {count: sum(record[side][count] for side in sides) for count in ("tokens", "bytes")}
-    records.write(directory / f"{name}.json", FORMAT, record | {"fingerprint": storage.fingerprint(record)})
+    records.write(directory / f"{name}.json", FORMAT, records.seal(record))
     return record
 
 

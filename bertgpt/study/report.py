@@ -99,11 +99,7 @@ class Report:
         return Grid(rows, [self.obstacle or f"Ranked by {self.metric}.", *mixed])
 
     def verdicts(self) -> list[Grid]:
-        return [
-            grids.of_verdicts(rows, found.record["baseline"], notes)
-            for found in self.sweeps
-            for rows, notes in [results.judge(found)]
-        ]
+        return [found.grid() for found in self.sweeps]
 
     def groups(self) -> plots.Groups:
         """By `by`; or else a sweep's runs by variant, and others each alone."""
@@ -170,11 +166,10 @@ class Report:
 
 
 def _intervals(found: Sweep, title: str) -> Figure:
-    rows, _ = results.judge(found)
-    done = [entry for entry in found.entries if entry.result]
+    rows, _ = found.judged
     seeds = {
         (r["metric"], r["variant"]): [
-            v for e in done if e.variant == r["variant"] and (v := e.final.get(r["metric"])) is not None
+            v for e in found.done if e.variant == r["variant"] and (v := e.final.get(r["metric"])) is not None
         ]
         for r in rows
     }

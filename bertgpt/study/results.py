@@ -15,7 +15,7 @@ from bertgpt import metrics, runs, schema, storage, tokenizers
 from bertgpt.errors import UserError, nearest, require
 from bertgpt.scores import lower_is_better
 from bertgpt.settings import FREE_KEYS
-from bertgpt.study import ledger, verdicts
+from bertgpt.study import grids, ledger, verdicts
 from bertgpt.study.trials import trial_path
 
 _DEEPEST = 4  # Folders below the one named.
@@ -73,10 +73,27 @@ class Entry:
         return f"failed: {failure.decode(errors='replace')}" if failure else "unfinished"
 
 
-class Sweep(NamedTuple):
+class Judgement(NamedTuple):
+    rows: list[dict[str, Any]]  # One for each metric and variant.
+    notes: list[str]
+
+
+@dataclass
+class Sweep:
     name: str
     record: dict[str, Any]
     entries: list[Entry]
+
+    @property
+    def done(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.result]
+
+    @functools.cached_property
+    def judged(self) -> Judgement:
+        return _judge(self)
+
+    def grid(self) -> grids.Grid:
+        return grids.of_verdicts(self.judged.rows, self.record["baseline"], self.judged.notes)
 
     def wants_less(self, metric: str) -> bool:
         said, first = self.record["lower_is_better"], self.record["metrics"][0]
@@ -210,7 +227,7 @@ def _known_metrics(record: dict[str, Any], done: Sequence[Entry]) -> tuple[list[
 def check_metric(found: Sweep) -> None:
     """Refuses a sweep whose finished runs lack the metric that it is judged by."""
     try:
-        full_name(found.record["metrics"][0], [entry for entry in found.entries if entry.result])
+        full_name(found.record["metrics"][0], found.done)
     except UserError as error:
         raise UserError(f"{error}. Mend `metric` and pass --allow-code-change: no run will be repeated") from None
 
@@ -228,9 +245,8 @@ def mixed_precisions(entries: Sequence[Entry]) -> list[str]:
     return [note] if any(len(found) > 1 for found in chosen.values()) else []
 
 
-def judge(found: Sweep) -> tuple[list[dict[str, Any]], list[str]]:
-    """A row for each metric and variant, and notes for the reader."""
-    record, done = found.record, [entry for entry in found.entries if entry.result]
+def _judge(found: Sweep) -> Judgement:
+    record, done = found.record, found.done
     names, notes = _known_metrics(record, done)
     values: dict[str, dict[str, dict[int, float]]] = {name: {v: {} for v in record["variants"]} for name in names}
     for name, entry in itertools.product(names, done):
@@ -255,4 +271,4 @@ def judge(found: Sweep) -> tuple[list[dict[str, Any]], list[str]]:
             "Where every seed gives the same difference there is no verdict: `eval` has intervals over examples."
         )
     texts = ((e, key, value) for e in done if e.seed == 0 for key, value in e.final.items() if isinstance(value, str))
-    return rows, notes + [f"{entry.variant}, {key}: {value!r}" for entry, key, value in texts]
+    return Judgement(rows, notes + [f"{entry.variant}, {key}: {value!r}" for entry, key, value in texts])

@@ -8,7 +8,7 @@ from tokenizers import decoders, normalizers
 
 from bertgpt.errors import require
 from bertgpt.tokenizers import modelfile
-from bertgpt.tokenizers.tokenizer import GAPS
+from bertgpt.tokenizers.huggingface import with_specials
 
 SPACE = "\u2581"
 
@@ -71,7 +71,4 @@ def convert(proto: Any) -> tokenizers.Tokenizer:
         for name, piece in zip(names, proto.pieces, strict=True)
         if piece.type in (modelfile.CONTROL, modelfile.UNKNOWN)
     ]
-    backend.add_special_tokens(
-        [tokenizers.AddedToken(name, lstrip=name in GAPS, normalized=False) for name in specials]
-    )
-    return backend
+    return with_specials(backend, specials)

@@ -10,7 +10,7 @@ import tokenizers
 
 from bertgpt import console
 from bertgpt.errors import require
-from bertgpt.tokenizers.tokenizer import SENTINELS, Special, Tokenizer, encode_around
+from bertgpt.tokenizers.tokenizer import GAPS, SENTINELS, Special, Tokenizer, encode_around
 
 FILE, ROLES, MERGES = "tokenizer.json", "roles.json", "merges.json"
 INSIDE = "##"  # Marks a piece that continues a word.
@@ -20,6 +20,11 @@ _SURROGATE = re.compile("([\ud800-\udfff])")  # The library refuses a lone one.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE}
 _BYTES |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+
+def with_specials(backend: tokenizers.Tokenizer, names: Sequence[str]) -> tokenizers.Tokenizer:
+    backend.add_special_tokens([tokenizers.AddedToken(name, lstrip=name in GAPS, normalized=False) for name in names])
+    return backend
 
 
 class HuggingFace(Tokenizer):

@@ -9,9 +9,9 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from bertgpt.tokenizers import wordpiece
-from bertgpt.tokenizers.huggingface import INSIDE
+from bertgpt.tokenizers.huggingface import INSIDE, with_specials
 from bertgpt.tokenizers.sizes import Size
-from bertgpt.tokenizers.tokenizer import GAPS, ROLES
+from bertgpt.tokenizers.tokenizer import ROLES
 
 LONGEST_WORD = 256  # Characters. WordPiece takes a longer word for unknown, and neither kind learns from one.
 Merges = list[tuple[str, str]]
@@ -111,7 +111,4 @@ def _take(
 def _assemble(model: Any, splitter: Any, decoder: Any, specials: Sequence[str]) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer, backend.decoder = splitter, decoder
-    backend.add_special_tokens(
-        [tokenizers.AddedToken(name, lstrip=name in GAPS, normalized=False) for name in specials]
-    )
-    return backend
+    return with_specials(backend, specials)
