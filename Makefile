@@ -20,7 +20,7 @@ test: $(VENV)/.installed-$(EXTRAS)
 
 test-long: $(VENV)/.installed-$(EXTRAS)
 	$(QUICK) $(BIN)/pytest -q -n 3 --dist worksteal -m '(slow or hub) and not (real_data or libtpu)' $(ARGS)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m 'real_data or libtpu' $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist load --maxschedchunk 1 -m 'real_data or libtpu' $(ARGS)
 
 soak: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/python tests/faults/soak.py $(ARGS)

@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import json
 import os
@@ -22,6 +23,11 @@ if os.environ.get("BERTGPT_TEST_QUICK_COMPILE"):  # Compiling is most of a small
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     if importlib.metadata.version("jaxlib").startswith("0.10."):
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
+    # Each worker gets cores of its own, if there are enough. XLA's idle threads spin, at the others' expense.
+    cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    if workers <= len(cores):
+        os.sched_setaffinity(0, cores[int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw")) % workers :: workers])
 
 import filelock
 import helpers
@@ -29,6 +35,8 @@ import jax
 
 from bertgpt import process, storage
 from bertgpt.cli import main
+
+gc.set_threshold(50_000, 20, 100)  # With JAX and torch loaded, each full collection walks millions of objects.
 
 
 @pytest.fixture(scope="session")

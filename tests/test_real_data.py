@@ -1,3 +1,5 @@
+"""The longest tests come first, so that the workers end together."""
+
 import jax
 import numpy as np
 import pytest
@@ -10,22 +12,6 @@ from bertgpt.tokenizers.huggingface import HuggingFace
 from bertgpt.training.job import Job
 
 pytestmark = pytest.mark.real_data
-
-
-@pytest.mark.parametrize("recipe, limit", [("modern_gpt", 3.15), ("modern_bert", 3.3), ("gpt", 3.45)])
-def test_validation_loss_on_tinystories(cli, real_data, tmp_path, recipe, limit):
-    options = [f"--config.data.train={real_data / 'tinystories'}", "--config.steps=800"]
-    loss = cli.json("train", "--config", recipe, *options, "--workdir", tmp_path / "run")["valid/loss"]
-    print(f"measured {recipe}: {loss:.3f}")
-    assert loss <= limit
-
-
-@pytest.mark.parametrize("recipe", RECIPES + PAIRED)
-def test_every_recipe_trains_on_books_and_wikipedia(cli, real_data, tmp_path, recipe):
-    options = [f"--config.data.train={real_data / 'books'},{real_data / 'wikipedia'}", "--config.steps=40"]
-    options += ["--config.eval.tokens=2e4", "--config.optim.warmup=10"]
-    line = cli.json("train", "--config", recipe, *options, "--workdir", tmp_path / "run")
-    assert max(line["valid/loss/books"], line["valid/loss/wikipedia"]) < 7  # It starts at ln(2048) = 7.6.
 
 
 @pytest.mark.parametrize("recipe", PAIRED)
@@ -43,6 +29,22 @@ def test_encoder_decoders_read_their_input(real_data, tmp_path, recipe):
     own, swapped = loss(batch.encoder), loss(jax.tree.map(lambda rows: np.roll(rows, 1, 0), batch.encoder))
     print(f"measured {recipe}: {own:.3f}, and {swapped:.3f} with inputs swapped")
     assert swapped > own + 0.3
+
+
+@pytest.mark.parametrize("recipe, limit", [("modern_gpt", 3.15), ("modern_bert", 3.3), ("gpt", 3.45)])
+def test_validation_loss_on_tinystories(cli, real_data, tmp_path, recipe, limit):
+    options = [f"--config.data.train={real_data / 'tinystories'}", "--config.steps=800"]
+    loss = cli.json("train", "--config", recipe, *options, "--workdir", tmp_path / "run")["valid/loss"]
+    print(f"measured {recipe}: {loss:.3f}")
+    assert loss <= limit
+
+
+@pytest.mark.parametrize("recipe", RECIPES + PAIRED)
+def test_every_recipe_trains_on_books_and_wikipedia(cli, real_data, tmp_path, recipe):
+    options = [f"--config.data.train={real_data / 'books'},{real_data / 'wikipedia'}", "--config.steps=40"]
+    options += ["--config.eval.tokens=2e4", "--config.optim.warmup=10"]
+    line = cli.json("train", "--config", recipe, *options, "--workdir", tmp_path / "run")
+    assert max(line["valid/loss/books"], line["valid/loss/wikipedia"]) < 7  # It starts at ln(2048) = 7.6.
 
 
 def test_the_exported_tokenizer_gives_the_same_ids_on_real_text(real_data):
