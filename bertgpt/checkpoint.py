@@ -81,7 +81,9 @@ def restore(directory: Path, like: dict[str, Any], step: int | None = None) -> R
         for fault in faults:
             console.warn(f"{fault}; using step {candidate}")
         return Restored(candidate, trees, record["progress"])
-    raise UserError(f"no checkpoint could be read: {'; '.join(faults)}")
+    others = [other for other in runs.saved_steps(directory) if step not in (None, other)]
+    hint = f". RUN@STEP names another: the run also has {others}" * bool(others)
+    raise UserError(f"no checkpoint could be read: {'; '.join(faults)}{hint}")
 
 
 def _read(path: Path, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

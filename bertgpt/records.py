@@ -12,9 +12,10 @@ def write(path: Path, version: int, record: dict[str, Any]) -> None:
     storage.write_whole(path, json.dumps({"format": version, **record}, indent=2).encode() + b"\n")
 
 
-def read(path: Path, version: int, shape: dict[str, Any]) -> dict[str, Any]:
+def read(path: Path, version: int, shape: dict[str, Any], remedy: str = "") -> dict[str, Any]:
     """Reads what `write` wrote, in format `version` or an older one. It must have the `shape`: see `misfit`."""
     damaged = f"{path} is damaged, or was not written by bertgpt"
+    remedy = remedy and f". {remedy}"
     try:
         content = storage.read(path)
         require(content is not None, f"cannot read {path}: no such file")
@@ -22,11 +23,11 @@ def read(path: Path, version: int, shape: dict[str, Any]) -> dict[str, Any]:
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError):
-        raise UserError(damaged) from None
-    require(not misfit(record, {"format": int}), damaged)
+        raise UserError(damaged + remedy) from None
+    require(not misfit(record, {"format": int}), damaged + remedy)
     found = record["format"]
     require(found <= version, f"{path} has format {found} and this bertgpt reads up to {version}: upgrade it")
-    require(not (where := misfit(record, shape)), f"{damaged}: see its {where}")
+    require(not (where := misfit(record, shape)), f"{damaged}: see its {where}{remedy}")
     return record
 
 

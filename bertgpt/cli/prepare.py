@@ -16,6 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--tokenizer", required=True, help=common.TOKENIZER_HELP)
     parser.add_argument("--out", required=True, metavar="DIR")
     parser.add_argument("--apache-beam", metavar="OPTIONS", help="run on Beam, as in '--runner=DataflowRunner ...'")
+    parser.add_argument("--verify", action="store_true", help="read the shards that are there, and mend changed ones")
 
 
 def run(args: Namespace) -> None:
@@ -26,7 +27,7 @@ def run(args: Namespace) -> None:
     with contextlib.ExitStack() as stack:
         if not storage.is_remote(out):  # With the folder to itself, it can sweep up after a kill.
             stack.enter_context(guards.lock(out, f"another process is preparing {args.out}: wait for it, or stop it"))
-        manifest = writing.write(out, sources, tokenizer, args.apache_beam).manifest
+        manifest = writing.write(out, sources, tokenizer, args.apache_beam, args.verify).manifest
         for draft in [] if storage.is_remote(out) else out.rglob(f".*{storage.PARTIAL}"):
             draft.unlink()
     counts = {name: manifest[name] for name in ("documents", "tokens", "bytes", "skipped")}

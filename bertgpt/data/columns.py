@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -184,9 +185,9 @@ def as_list(cell: Any) -> list[Any]:
 
 
 def as_label(cell: Any, where: str) -> str:
-    """The same for 1, "1" and a spreadsheet's 1.0, and for any spelling of a Boolean."""
+    """The same for 1, "1" and a spreadsheet's 1.0, for any spelling of a Boolean, and however accents are encoded."""
     require(not isinstance(cell, list | dict), f"{where}: a label must be one value, not a {type(cell).__name__}")
-    label = re.sub(r"^(-?\d+)[.,]0*$", r"\1", as_text(cell, where).strip())
+    label = re.sub(r"^(-?\d+)[.,]0*$", r"\1", unicodedata.normalize("NFC", as_text(cell, where).strip()))
     return label.lower() if label.lower() in ("true", "false") else label
 
 

@@ -24,6 +24,11 @@ def extend_hash(so_far: int, document: np.ndarray) -> int:
     return (so_far * _BASE + int.from_bytes(hashlib.sha256(document.data).digest()[:16])) % _PRIME
 
 
+def split(ids: np.ndarray, end: int) -> list[np.ndarray]:
+    """A shard's documents, each with its end token."""
+    return np.split(ids, np.flatnonzero(ids[:-1] == end) + 1)
+
+
 class Stream:
     """Shards as a single run of tokens, in which the end token closes each document."""
 
@@ -62,12 +67,13 @@ class Corpus:
     """Opening it reads the manifest and no shard."""
 
     def __init__(self, directory: Path) -> None:
-        self.directory, self.manifest = directory, records.read(directory / MANIFEST, FORMAT, _SHAPE)
+        remedy = "Its `bertgpt prepare` line rebuilds it"
+        self.directory, self.manifest = directory, records.read(directory / MANIFEST, FORMAT, _SHAPE, remedy)
         shards = [shard for side in SIDES for shard in self.manifest[side]]
         sound = all(
             0 < s["documents"] <= s["tokens"] < 2**32 and re.fullmatch(r"[\d-]+\.\w+", s["file"]) for s in shards
         )
-        require(sound and self.manifest["dtype"] in ("<u2", "<u4"), f"{directory / MANIFEST} is damaged")
+        require(sound and self.manifest["dtype"] in ("<u2", "<u4"), f"{directory / MANIFEST} is damaged. {remedy}")
 
     def stream(self, *sides: str) -> Stream:
         shards = [shard for side in sides for shard in self.manifest[side]]
@@ -99,5 +105,5 @@ def documents(directory: Path) -> Iterator[str]:
         console.say_once(f"warning: the tokenizer of {directory} is lossy, so this is not all of the original text")
     for size in (shard["tokens"] for side in SIDES for shard in found.manifest[side]):
         (ids,), start = stream.read([start], size), start + size
-        for document in np.split(ids, np.flatnonzero(ids == tokenizer.special.end)[:-1] + 1):
+        for document in split(ids, tokenizer.special.end):
             yield tokenizer.decode(document.tolist())

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import importlib.util
 import itertools
 import os
@@ -52,10 +53,12 @@ def key(sources: Sequence[Source], tokenizer: Tokenizer) -> str:
     )
 
 
-def write(directory: Path, sources: Sequence[Source], tokenizer: Tokenizer, beam: str | None = None) -> corpus.Corpus:
+def write(
+    directory: Path, sources: Sequence[Source], tokenizer: Tokenizer, beam: str | None = None, verify: bool = False
+) -> corpus.Corpus:
     """Makes whatever the corpus lacks. Two processes may do so at once, since they write the same bytes.
 
-    `beam` is a command line of Apache Beam's pipeline options.
+    `beam` is a command line of Apache Beam's pipeline options. `verify` reads the shards that are there.
     """
     wanted, begun = key(sources, tokenizer), directory / corpus.BEGUN
     earlier = records.read(begun, FORMAT, {"key": str})["key"] if storage.exists(begun) else None
@@ -66,8 +69,10 @@ def write(directory: Path, sources: Sequence[Source], tokenizer: Tokenizer, beam
         require(
             not left, f"{directory} holds a corpus of other text, options or tokenizer: name a new folder, or delete it"
         )
-    elif storage.exists(directory / corpus.MANIFEST) and (found := corpus.Corpus(directory)).is_whole():
-        return found
+    elif not verify:
+        with contextlib.suppress(UserError):  # A missing or damaged manifest is made again from the shards' records.
+            if (found := corpus.Corpus(directory)).is_whole():
+                return found
     parts = [Part(number, *part) for number, part in enumerate(_group(sources))]
     pipeline = None if beam is None else _pipeline(beam)
     if earlier != wanted:
@@ -87,7 +92,7 @@ def write(directory: Path, sources: Sequence[Source], tokenizer: Tokenizer, beam
     with console.progress(0, megabytes, "MB") as show:
         for part in parts:  # After Beam, this only reads each shard's record.
             size = 0
-            for record in write_part(directory, tokenizer, part):
+            for record in write_part(directory, tokenizer, part, verify):
                 written.append(record)
                 size += record["bytes"]
                 if megabytes > 10:
@@ -117,12 +122,13 @@ def _dtype(tokenizer: Tokenizer) -> str:
     return "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
 
 
-def write_part(directory: Path, tokenizer: Tokenizer, part: Part) -> Iterator[Record]:
+def write_part(directory: Path, tokenizer: Tokenizer, part: Part, verify: bool = False) -> Iterator[Record]:
     """The shard function. It yields each shard's record, and tokenizes only the shards that are not there."""
     documents, read, position = (text for unit in part.units for text in unit.read()), 0, 0
     for number in itertools.count():
         name = f"{part.number:05}-{number:05}"
-        if (record := _written(directory, name, tokenizer)) is None:
+        record = _written(directory, name, tokenizer)
+        if record is None or (verify and not _is_unchanged(directory, record, tokenizer)):
             record = _write_shard(directory, name, tokenizer, itertools.islice(documents, position - read, None), part)
             read = position + record["documents"] + record["skipped"]
         position += record["documents"] + record["skipped"]
@@ -142,6 +148,15 @@ def _written(directory: Path, name: str, tokenizer: Tokenizer) -> Record | None:
         )
     except (UserError, ValueError, FileNotFoundError):
         return None
+
+
+def _is_unchanged(directory: Path, record: Record, tokenizer: Tokenizer) -> bool:
+    for shard in (record[side] for side in SIDES if side in record):
+        ids = np.frombuffer(storage.read(directory / shard["file"]) or b"", _dtype(tokenizer))
+        if functools.reduce(corpus.extend_hash, corpus.split(ids, tokenizer.special.end), 0) != int(shard["hash"], 16):
+            console.warn(f"{directory / shard['file']} has changed since it was written, so it is made again")
+            return False
+    return True
 
 
 @dataclass

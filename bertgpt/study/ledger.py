@@ -40,7 +40,8 @@ def read(root: Path) -> dict[str, Any]:
 
 
 def result(folder: Path) -> dict[str, Any] | None:
-    return records.read(folder / RESULT, FORMAT, _RESULT_SHAPE) if storage.exists(folder / RESULT) else None
+    remedy = "Delete it and run the sweep again: what was trained is kept"
+    return records.read(folder / RESULT, FORMAT, _RESULT_SHAPE, remedy) if storage.exists(folder / RESULT) else None
 
 
 def ever_planned(record: dict[str, Any]) -> dict[str, Any]:

@@ -107,7 +107,7 @@ def write(source: Source, arms: list[Arm], seeds: int, root: Path) -> None:
 
 def run(chosen: list[Trial], allow_code_change: bool) -> dict[str, str]:
     """Does those that are not finished, and returns why each that failed did."""
-    failures = {}
+    failures, checked = {}, False
     for number, trial in enumerate(chosen, 1):
         title = f"{trial.arm.name}, seed {trial.seed}"
         if hosts.announce(storage.exists(trial.path / ledger.RESULT)):
@@ -125,7 +125,8 @@ def run(chosen: list[Trial], allow_code_change: bool) -> dict[str, str]:
             console.warn(f"{title} failed: {failures[title]}")
             if hosts.is_first():
                 storage.write_whole(trial.path / ledger.FAILURE, failures[title].encode(errors="replace"))
-        if number == 1 and hosts.is_first():  # So that a typing error does not wait for the last run.
+        if not checked and title not in failures and hosts.is_first():  # So a typing error does not wait for the end.
+            checked = True
             try:
                 results.check_metric(results.read_sweep(trial.root, ""))
             except UserError as error:

@@ -177,6 +177,32 @@ def test_a_lost_shard_is_refused_and_rebuilt(prepare, text, tmp_path, small_shar
         assert contents(tmp_path / "out") == whole
 
 
+@pytest.mark.parametrize("content", ["{", '{"format": 1}'])
+def test_a_damaged_manifest_names_its_remedy_and_is_rebuilt(prepare, text, tmp_path, monkeypatch, content):
+    prepare(tmp_path / "out", text)
+    whole = contents(tmp_path / "out")
+    (tmp_path / "out/corpus.json").write_text(content)
+    with pytest.raises(UserError, match="`bertgpt prepare` line rebuilds it"):
+        ids(tmp_path / "out")
+    monkeypatch.setattr(writing, "encode", None)
+    prepare(tmp_path / "out", text)
+    assert contents(tmp_path / "out") == whole
+
+
+@pytest.mark.parametrize("name, at", [("00000-00002.train", 100), ("00000-00002.train", -2), ("corpus.json", None)])
+def test_verifying_mends_what_changed_and_rewrites_no_other_shard(prepare, text, tmp_path, small_shards, name, at):
+    prepare(tmp_path / "out", text)
+    whole, path = contents(tmp_path / "out"), tmp_path / "out" / name
+    content = bytearray(path.read_bytes())
+    content[at or content.rindex(b'"bytes": ') + 10] ^= 1
+    path.write_bytes(content)
+    others = {
+        file: stamp for file, stamp in snapshot(tmp_path / "out").items() if file.stem not in (path.stem, "corpus")
+    }
+    prepare(tmp_path / "out", text, "--verify")
+    assert contents(tmp_path / "out") == whole and others.items() <= snapshot(tmp_path / "out").items()
+
+
 def test_other_text_or_another_tokenizer_never_reuses_a_corpus(cli, prepare, tmp_path, monkeypatch):
     monkeypatch.setattr("bertgpt.data.sources._SETTLED_SECONDS", -1)
     path = write_stories(tmp_path / "a.txt")

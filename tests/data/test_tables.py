@@ -197,6 +197,10 @@ def test_contrastive_keeps_only_the_pairs_that_match(read):
     ]
 
 
+def test_a_label_is_the_same_however_its_accents_are_encoded(read):
+    assert read("text,label\na b,caf\u00e9\nc d,cafe\u0301\n") == [("a b", "café"), ("c d", "café")]
+
+
 def test_templates_and_sheets_keep_text_as_text():
     assert templates.fill(templates.unescape(r"{{{a}}}\n{b} {a} {c[0]}"), ["{b}", "\\n"]) == "{{b}}\n\\n {b} {c[0]}"
     written = sheets.delimited([{"text": "=1+1", "label": "-1", "score": -0.5}, {"text": '@a, "b"', "more": ["=x"]}])

@@ -1,5 +1,6 @@
 import csv
 import html.parser
+import json
 import shutil
 
 import pytest
@@ -176,9 +177,19 @@ def test_a_misspelt_metric_is_named_after_the_first_run_and_mended_without_train
     )
     said = cli(*command, status=2).err
     assert said.index("the nearest is valid/loss") < said.index("[2/2]")
-    write(tmp_path, text, "variants=[{}], seeds=2, metric='valid/loss'")
+    said = cli(*command, "--seeds=4", status=2).err
+    assert said.index("the nearest is valid/loss") < said.index("[4/4]")
+    write(tmp_path, text, "variants=[{}], seeds=4, metric='valid/loss'")
     output = cli(*command, "--allow-code-change", "--json")
-    assert "[1/2]" not in output.err and '"seeds": 2' in output.out
+    assert "seed 0" not in output.err and '"seeds": 4' in output.out
+
+    (result,) = tmp_path.glob("out/*/seed-1/result.json")
+    result.write_text("{")
+    assert "Delete it and run the sweep again" in cli.refusal("report", tmp_path / "out")
+    result.unlink()
+    before = snapshot(result.parent / "checkpoints")
+    assert cli.json(*command, "--allow-code-change") == json.loads(output.out)
+    assert snapshot(result.parent / "checkpoints") == before
     assert "--then.steps" in cli.refusal(*command, "--then.config.steps=3")
 
 

@@ -10,7 +10,7 @@ import pytest
 from helpers import labelled, released, results, rows, snapshot, write_jsonl
 
 import bertgpt
-from bertgpt import checkpoint, runs, storage
+from bertgpt import checkpoint, records, runs
 from bertgpt.model.layers import Dense
 from bertgpt.model.stack import unstack
 from bertgpt.training import loop, start, validation
@@ -175,11 +175,19 @@ def test_a_damaged_merit_is_neither_believed_nor_passed_over_in_silence(cli, tmp
     for number in (10, 20):
         record = runs.progress(shutil.copytree(checkpoints / "4", checkpoints / str(number)))
         record["progress"]["merit"] = number
-        text = json.dumps(record | {"fingerprint": storage.fingerprint(record)})
+        text = json.dumps(records.seal(record))
         text = text.replace('"merit": ', f'"merit": {damage}') if number == step else text
         (checkpoints / f"{number}/progress/metadata").write_text(text)
     output = cli("info", checkpoints.parent, "--json")
     assert json.loads(output.out)["step"] == chosen and f"checkpoints/{step} is damaged" in output.err
+
+
+def test_a_damaged_best_checkpoint_is_refused_with_the_steps_that_remain(cli, tmp_path):
+    checkpoints = released(tmp_path) / "tuned/checkpoints"
+    shutil.copytree(checkpoints / "4", checkpoints / "2")
+    shutil.rmtree(checkpoints / "4/params")
+    assert cli.refusal("embed", checkpoints.parent, "a").endswith("RUN@STEP names another: the run also has [2]")
+    assert cli.json("embed", f"{checkpoints.parent}@2", "a")["results"]
 
 
 def test_further_causal_training_holds_text_out_and_lowers_its_loss(cli, trained, tmp_path):
