@@ -8,6 +8,10 @@ from bertgpt import storage
 from bertgpt.errors import UserError, require
 
 
+class Damaged(UserError):
+    """A record that makes no sense, as opposed to one that cannot be opened or is of a newer format."""
+
+
 def write(path: Path, version: int, record: dict[str, Any]) -> None:
     storage.write_whole(path, json.dumps({"format": version, **record}, indent=2).encode() + b"\n")
 
@@ -23,11 +27,13 @@ def read(path: Path, version: int, shape: dict[str, Any], remedy: str = "") -> d
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError):
-        raise UserError(damaged + remedy) from None
-    require(not misfit(record, {"format": int}), damaged + remedy)
+        raise Damaged(damaged + remedy) from None
+    if misfit(record, {"format": int}):
+        raise Damaged(damaged + remedy)
     found = record["format"]
     require(found <= version, f"{path} has format {found} and this bertgpt reads up to {version}: upgrade it")
-    require(not (where := misfit(record, shape)), f"{damaged}: see its {where}{remedy}")
+    if where := misfit(record, shape):
+        raise Damaged(f"{damaged}: see its {where}{remedy}")
     return record
 
 

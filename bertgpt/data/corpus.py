@@ -73,7 +73,8 @@ class Corpus:
         sound = all(
             0 < s["documents"] <= s["tokens"] < 2**32 and re.fullmatch(r"[\d-]+\.\w+", s["file"]) for s in shards
         )
-        require(sound and self.manifest["dtype"] in ("<u2", "<u4"), f"{directory / MANIFEST} is damaged. {remedy}")
+        if not sound or self.manifest["dtype"] not in ("<u2", "<u4"):
+            raise records.Damaged(f"{directory / MANIFEST} is damaged. {remedy}")
 
     def stream(self, *sides: str) -> Stream:
         shards = [shard for side in sides for shard in self.manifest[side]]

@@ -69,9 +69,9 @@ def write(
         require(
             not left, f"{directory} holds a corpus of other text, options or tokenizer: name a new folder, or delete it"
         )
-    elif not verify:
-        with contextlib.suppress(UserError):  # A missing or damaged manifest is made again from the shards' records.
-            if (found := corpus.Corpus(directory)).is_whole():
+    elif storage.exists(directory / corpus.MANIFEST):
+        with contextlib.suppress(records.Damaged):  # It is made again from the shards' records.
+            if (found := corpus.Corpus(directory)).is_whole() and not verify:
                 return found
     parts = [Part(number, *part) for number, part in enumerate(_group(sources))]
     pipeline = None if beam is None else _pipeline(beam)

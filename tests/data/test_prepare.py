@@ -189,6 +189,15 @@ def test_a_damaged_manifest_names_its_remedy_and_is_rebuilt(prepare, text, tmp_p
     assert contents(tmp_path / "out") == whole
 
 
+@pytest.mark.parametrize("more", [(), ("--verify",)])
+def test_a_newer_manifest_is_refused_and_not_taken_for_damage(cli, prepare, text, tmp_path, more):
+    prepare(tmp_path / "out", text)
+    (tmp_path / "out/corpus.json").write_text('{"format": 2}')
+    before = contents(tmp_path / "out")
+    assert "has format 2" in prepare(tmp_path / "out", text, *more, call=cli.refusal)
+    assert contents(tmp_path / "out") == before
+
+
 @pytest.mark.parametrize("name, at", [("00000-00002.train", 100), ("00000-00002.train", -2), ("corpus.json", None)])
 def test_verifying_mends_what_changed_and_rewrites_no_other_shard(prepare, text, tmp_path, small_shards, name, at):
     prepare(tmp_path / "out", text)
