@@ -1,7 +1,10 @@
 """Runs the manual's `bertgpt` commands and Python files as they are written, on small data and shrunken models."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,8 +17,7 @@ from bertgpt.study import scaling
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# These need a cloud, a TPU's compiler or a pod's worth of text.
-ELSEWHERE = re.compile(r"gs://|\$BUCKET|bertgpt plan|tokenizers/web")
+ELSEWHERE = re.compile(r"gs://|\$BUCKET|bertgpt plan")  # These need a cloud or a TPU's compiler.
 SMALL = {"model.width": 16, "seq_len": 16, "batch_size": 2, "eval.tokens": 64, "precision": "float32", "log.every": 500}
 
 
@@ -23,9 +25,9 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def commands(page):
+def commands(page, program="bertgpt", elsewhere=False):
     lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
-    ours = (line for line in lines if line.startswith("bertgpt ") and not ELSEWHERE.search(line))
+    ours = (line for line in lines if line.startswith(f"{program} ") and bool(ELSEWHERE.search(line)) == elsewhere)
     return [shlex.split(line.partition(" | ")[0], comments=True)[1:] for line in ours]
 
 
@@ -94,7 +96,32 @@ def test_the_commands_run(cli, files, shrunken, trained, page):
         else:
             exec(block, {})
     for command in commands(page):
+        command = ["600" if word == "50257" else word for word in command]  # As many pieces as this text can fill.
         assert cli(*command, *["--seeds=1"] * (command[0] == "sweep")).out, command
+
+
+@pytest.mark.slow
+def test_the_harness_command_runs(trained, tmp_path):
+    pytest.importorskip("lm_eval")
+    (tmp_path / "runs").mkdir(), (tmp_path / "runs/gpt").symlink_to(trained("gpt"))
+    local = tmp_path / "EleutherAI/lambada_openai"  # `datasets` takes a folder of that name before the hub's set.
+    local.mkdir(parents=True), write_jsonl(local / "test.jsonl", labelled(4))
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hf"), "DISABLE_MULTIPROC": "1"}
+    (command,) = commands(ROOT / "docs/adapting.md", "python")
+    done = subprocess.run([sys.executable, *command], cwd=tmp_path, env=os.environ | offline, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert re.search(rb"\|perplexity *\|[^|]*\| *\d+\.\d+", done.stdout)
+
+
+def test_the_commands_that_cannot_run_here_have_real_flags_and_keys(cli, monkeypatch):
+    given, asked = [command for page in PAGES for command in commands(page, elsewhere=True)], []
+    for name in {command[0] for command in given}:
+        monkeypatch.setattr(f"bertgpt.cli.{name}.run", asked.append)
+    for command in given:
+        cli(*command)
+        if recipe := getattr(asked[-1], "config", None):
+            config.resolve(config.override(config.to_flat(config.get_config(recipe)), asked[-1].overrides))
+    assert len(asked) == len(given) > 0
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
