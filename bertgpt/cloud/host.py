@@ -27,9 +27,43 @@ exec 9>lock && flock --nonblock 9 || exit 0  # It is running already.
 exec > >(tee --append log) 2>&1
 
 retry() { for _ in 1 2 3; do "$@" && return; sleep "$pause"; done; return 1; }
-send() { gcloud storage cp --verbosity=error --no-user-output-enabled "$1" "$state/$2"; }
+send() {  # With a time limit, so that an upload that hangs cannot hold up the release.
+  timeout --foreground --kill-after=10 120 gcloud storage cp --verbosity=error --no-user-output-enabled "$1" "$state/$2"
+}
 send_log() {
   { tail --bytes=1000000 log; date -u "+Log sent at %FT%TZ."; } >"$1" && send "$1" "logs/$(hostname)-$started.log"
+}
+
+# Prints the TPU API's answer, then its HTTP status. Some images' gcloud lacks this command, and Python may be missing.
+request_delete() {
+  local curl=(curl --disable --silent --show-error --max-time 60)
+  local account=http://${GCE_METADATA_HOST:-metadata.google.internal}/computeMetadata/v1/instance/service-accounts
+  local credentials token_field='"access_token": *"([^"]+)"'
+  credentials=$("${curl[@]}" --fail --noproxy '*' --header 'Metadata-Flavor: Google' "$account/default/token")
+  [[ $credentials =~ $token_field ]] || { echo "The metadata server gave no token."; return; }
+  # Through a pipe, since every user can read a command line.
+  echo "Authorization: Bearer ${BASH_REMATCH[1]}" |
+    "${curl[@]}" --header @- --request DELETE --write-out ' HTTP %{http_code}' \
+      "https://tpu.googleapis.com/v2/$queued_resource?force=true"
+}
+
+# The TPU is billed for as long as this runs, so it never gives up. A delete that works ends it by ending the host.
+release() {
+  local answer name=queuedResources/${queued_resource##*/}
+  while :; do
+    answer=$(request_delete 2>&1 | tr -s '[:space:]' ' ')
+    if [[ $answer == *'HTTP 404' && $answer == *'"NOT_FOUND"'* && $answer == *"$name"* ]]; then
+      echo "The TPU is released."
+      return
+    fi
+    case $answer in
+      *'HTTP 200') echo "The TPU is being deleted. That can still fail, so this host will ask again." ;;
+      *'HTTP 403') echo "The TPU is not released yet. Does its service account have roles/tpu.admin? $answer" ;;
+      *) echo "The TPU is not released yet. $answer" ;;  # As while it is being set up, or deleted.
+    esac
+    send_log last.log
+    sleep "$pause"
+  done
 }
 
 finish() {
@@ -39,14 +73,10 @@ finish() {
   retry send_log last.log
   case $status in $final)
     echo "$status" >status && retry send status status
-    if ((${#release[@]})); then
+    if [[ $queued_resource ]]; then
+      trap - TERM  # A shutdown must be able to end the loop.
       sleep "$pause"  # For the other hosts' logs.
-      for _ in {1..180}; do  # A delete is refused while the TPU is still being set up.
-        said=$("${release[@]}" 2>&1) || [[ $said == *NOT_FOUND* ]] && break
-        echo "The TPU is not released yet. Does its service account have roles/tpu.admin? $said"
-        send_log last.log
-        sleep "$pause"
-      done
+      release
     fi
   esac
   exit "$status"
@@ -64,6 +94,10 @@ while sleep $((3 * pause)); do send_log recent.log; done >/dev/null 2>&1 9>&- &
 sender=$!
 trap finish EXIT
 trap 'exit 75' TERM
+for _ in {1..15}; do  # At boot, gcloud can take minutes to appear.
+  command -v gcloud >/dev/null && break
+  sleep "$pause"
+done
 [[ -e installed ]] || retry install || { echo "The installation failed."; exit 1; }
 
 PYTHONPATH=$home/code venv/bin/python -m bertgpt.cloud.host "$home/code" "$state" "$restarts" "$pause" &
@@ -74,8 +108,11 @@ exit "$status"
 """
 
 
-def script(state: Path, restarts: int | None, release: list[str]) -> str:
-    """`restarts` is None where something else restarts the hosts. `release` is the command that deletes the TPU."""
+def script(state: Path, restarts: int | None, queued_resource: str = "") -> str:
+    """`restarts` is None where something else restarts the hosts.
+
+    `queued_resource` is the full name of the one to delete when the job ends, if any.
+    """
     values = {
         "id": state.name,
         "state": state,
@@ -83,11 +120,12 @@ def script(state: Path, restarts: int | None, release: list[str]) -> str:
         "uv": UV,
         "pause": PAUSE_SECONDS,
         "restarts": -1 if restarts is None else restarts,
+        "queued_resource": queued_resource,
     }
     lines = [f"{name}={shlex.quote(str(value))}" for name, value in values.items()]
     # 75 is a machine on its way down. Its TPU is recreated or it boots again, so the launch has not ended.
     final = f"0 | 2 | {STOPPED})" if restarts is None else "75) ;;\n  *)"
-    return "\n".join(["#!/bin/bash", *lines, f"release=({shlex.join(release)})", _SCRIPT.replace("$final)", final)])
+    return "\n".join(["#!/bin/bash", *lines, _SCRIPT.replace("$final)", final)])
 
 
 def supervise(code: Path, state: Path, restarts: int, pause: float) -> int:

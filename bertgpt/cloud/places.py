@@ -126,7 +126,8 @@ class Queued(Place):
     ended = ("SUSPENDED", "FAILED")
 
     def files(self) -> dict[str, str]:
-        return {"host.sh": host.script(self.state, self.max_restarts, [*self.remove(), "--async"])}
+        resource = f"projects/{self.project}/locations/{self.zone}/queuedResources/{self.name}"
+        return {"host.sh": host.script(self.state, self.max_restarts, resource)}
 
     def start(self) -> Command:
         chip = self.hardware.chip
@@ -166,7 +167,7 @@ class Existing(Place):
         return str(self.tpu)
 
     def files(self) -> dict[str, str]:
-        return {"host.sh": host.script(self.state, self.max_restarts, [])}
+        return {"host.sh": host.script(self.state, self.max_restarts)}
 
     def start(self) -> Command:
         require(self.slices == 1, "--tpu names one slice, so it cannot go with --slices")
@@ -217,7 +218,7 @@ class Gke(Place):
         container = {
             "name": "train",
             "image": self.image,
-            "command": ["bash", "-c", host.script(self.state, None, []).replace("$", "$$")],  # Kubernetes expands $(X).
+            "command": ["bash", "-c", host.script(self.state, None).replace("$", "$$")],  # Kubernetes expands $(X).
             "ports": [{"containerPort": port} for port in (8471, 8080, 8482)],  # The TPU runtime's, and JAX's.
             "resources": {"limits": {"google.com/tpu": tpu.chips // hosts}},
         }

@@ -53,7 +53,7 @@ def test_names_and_overrides_stay_data(dry, tmp_path, via):
     assert not list(tmp_path.iterdir())
     if via == "--tpu=mine":
         assert shlex.split(found["commands"][0][7].removeprefix("--command="))[3].startswith(workdir)
-        assert "delete" not in json.dumps(found["commands"]) and "release=()" in script
+        assert "delete" not in json.dumps(found["commands"]) and "queued_resource=''" in script
 
 
 @pytest.mark.parametrize(
@@ -138,12 +138,11 @@ def test_the_real_gcloud_accepts_every_command(dry, tmp_path):
         commands += [command for command in found["commands"] if command not in commands]
     script = found["files"]["host.sh"]
     (tmp_path / "host.sh").write_text(script)
-    commands.append(shlex.split(re.search(r"release=\((.*)\)", script)[1]))
     for copy in re.findall(r"gcloud storage cp [^;&]*", script):
         commands.append(
             shlex.split(copy.replace("$state", "gs://bucket/state").replace("$1", "host.sh").replace("$2", "x"))
         )
-    assert len(commands) == 9
+    assert len(commands) == 8
     for command in commands:
         assert re.search("do not currently have an active account", said := answer(command)), (command, said)
     assert "unrecognized arguments" in answer([*commands[0], "--no-such-flag"])

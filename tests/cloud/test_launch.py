@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -29,6 +30,9 @@ class Cloud:
     def do(self, action):
         subprocess.run(["gcloud", "compute", "tpus", "queued-resources", action], capture_output=True)
 
+    def host_log(self):
+        return "".join(log.read_text() for log in self.root.glob("disk-*/.bertgpt/*/log"))
+
     def has_tpu(self):
         return (self.root / "tpu.json").exists()
 
@@ -37,12 +41,14 @@ class Cloud:
 def cloud(tmp_path, monkeypatch, emulator):
     root, script = tmp_path / "cloud", Path(__file__).with_name("stand_in.py")
     (root / "bin").mkdir(parents=True)
-    tools = {tool: f'exec "{sys.executable}" -S "{script}" {tool} "$@"' for tool in ("gcloud", "python3")}
+    tools = {tool: f'exec "{sys.executable}" -S "{script}" {tool} "$@"' for tool in ("gcloud", "curl", "python3")}
     for tool, body in (tools | {"hostname": 'echo "$STAND_IN_HOST"'}).items():
         (root / "bin" / tool).write_text(f"#!/bin/bash\n{body}\n")
         (root / "bin" / tool).chmod(0o755)
     monkeypatch.setenv("PATH", f"{root / 'bin'}:{os.environ['PATH']}")
     monkeypatch.setenv("STAND_IN", str(root))
+    assert shutil.which("curl") == str(root / "bin/curl")  # The real one would call Google.
+    assert os.environ["GCE_METADATA_HOST"].startswith("127.0.0.1:")
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")  # Hosts keep theirs in the bucket.
     monkeypatch.setattr(host, "PAUSE_SECONDS", 1)
     yield Cloud(root)
@@ -55,8 +61,8 @@ def remote_text(bucket, text):
     return bucket / text.name
 
 
-def until(condition):
-    deadline = time.monotonic() + 400
+def until(condition, seconds=400):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.2)
@@ -112,14 +118,52 @@ def test_create_train_preempt_recreate_resume_finish_release(cli, cloud, bucket,
     np.testing.assert_allclose(losses(run.path), losses(tmp_path / "here"), atol=1e-4, rtol=0)
 
 
-def test_a_failed_install_releases_the_tpu_with_no_one_watching(cli, cloud, bucket, monkeypatch):
-    monkeypatch.setenv("STAND_IN_INSTALL", "fails")
-    monkeypatch.setattr(launch, "watch", leave)
-    cli("launch", "--config=gpt", *WHERE, "--workdir", bucket, status=75)
-    until(lambda: not cloud.has_tpu())
+@pytest.fixture
+def launch_unwatched(cli, cloud, bucket, monkeypatch):
+    """Launches a job whose installation fails, and leaves its TPU to the host."""
+
+    def run():
+        monkeypatch.setenv("STAND_IN_INSTALL", "fails")
+        monkeypatch.setattr(launch, "watch", leave)
+        cli("launch", "--config=gpt", *WHERE, "--workdir", bucket, status=75)
+
+    return run
+
+
+def test_a_failed_install_releases_the_tpu_with_no_one_watching(cli, cloud, bucket, launch_unwatched):
+    launch_unwatched()
+    until(lambda: not cloud.has_tpu(), seconds=90)
     assert cloud.calls() == ["create by laptop", "delete by host"]
     assert cli.json("launch", "status", bucket)["job"] == "failed"
     assert "No solution found" in cli("launch", "logs", bucket).out
+
+
+def test_a_host_releases_its_tpu_without_gcloud(cloud, launch_unwatched, monkeypatch):
+    monkeypatch.setenv("STAND_IN_GCLOUD", "broken")
+    launch_unwatched()
+    until(lambda: not cloud.has_tpu(), seconds=90)
+    assert cloud.calls() == ["create by laptop", "delete by host"]
+
+
+def test_a_host_asks_until_its_tpu_is_gone_and_never_shows_its_token(cli, cloud, bucket, launch_unwatched, monkeypatch):
+    setbacks = ["forbidden", "busy", "unreachable", "no-project", "no-page", "fails-later"]
+    monkeypatch.setenv("STAND_IN_DELETES", " ".join(setbacks))
+    launch_unwatched()
+    until(lambda: not cloud.has_tpu(), seconds=120)
+    assert cloud.calls().count("delete by host") == len(setbacks) + 1
+    logs = cli("launch", "logs", bucket).out
+    assert logs.count("roles/tpu.admin") == 1
+    assert "PROVISIONING" in logs and "timed out" in logs
+    assert "ya29" not in cloud.host_log()
+    assert "ya29" not in (cloud.root / "command-lines").read_text()
+
+
+def test_a_host_stops_asking_once_its_tpu_is_not_found(cloud, launch_unwatched, monkeypatch):
+    monkeypatch.setenv("STAND_IN_DELETES", "gone")
+    launch_unwatched()
+    until(lambda: "The TPU is released." in cloud.host_log(), seconds=90)
+    time.sleep(3 * host.PAUSE_SECONDS)
+    assert cloud.calls() == ["create by laptop", "delete by host"]
 
 
 @pytest.mark.parametrize("status, tries", [(3, 3), (2, 1)])
@@ -135,9 +179,8 @@ def test_a_crash_that_repeats_is_given_up_and_a_user_error_at_once(cli, cloud, b
 
 
 def test_preemptions_without_progress_are_given_up(cli, cloud, bucket, monkeypatch):
-    monkeypatch.setattr(
-        "bertgpt.cloud.host.script", lambda *_: "sleep 0.3; gcloud compute tpus queued-resources preempt"
-    )
+    preempt = "sleep 0.3; env -u STAND_IN_HOST gcloud compute tpus queued-resources preempt"
+    monkeypatch.setattr("bertgpt.cloud.host.script", lambda *_: preempt)
     said = cli("launch", "--config=gpt", *WHERE, "--max-restarts=1", "--workdir", bucket, status=1).err
     assert "lost 2 times in a row" in said and cloud.calls().count("create by laptop") == 2 and not cloud.has_tpu()
 
