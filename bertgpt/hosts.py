@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import signal
 import threading
 import time
@@ -16,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax._src import distributed
+from jax._src import distributed, xla_bridge
 from jax.experimental import multihost_utils
 
 from bertgpt import console, signals
@@ -29,10 +30,21 @@ _turns = itertools.count()
 
 
 def join(coordinator: str | None = None, processes: int | None = None, process_id: int | None = None) -> None:
-    """Before any other use of JAX. With no arguments, it finds the others on Cloud TPU, GKE and Slurm."""
+    """With no arguments, it finds the others on Cloud TPU, GKE and Slurm.
+
+    In a job of several processes, it must come before any other use of JAX.
+    """
     given = [value is not None for value in (coordinator, processes, process_id)]
     require(all(given) or not any(given), "give --coordinator, --processes and --process-id together")
     if jax.distributed.is_initialized():
+        return
+    if xla_bridge.backends_are_initialized():  # As in a notebook. It is too late to join, which suits one process.
+        count = processes or _expected_processes()
+        require(
+            count == 1,
+            f"this is one of {count} processes, but JAX was used before they joined: "
+            "call jax.distributed.initialize() in each, before anything else that uses JAX",
+        )
         return
     options: dict[str, Any] = {
         "heartbeat_timeout_seconds": int(os.environ.get("BERTGPT_HEARTBEAT_SECONDS", HEARTBEAT_SECONDS)),
@@ -45,12 +57,70 @@ def join(coordinator: str | None = None, processes: int | None = None, process_i
         if host in ("localhost", "127.0.0.1", "[::1]"):  # By default it would listen on every interface.
             options["coordinator_bind_address"] = coordinator
         jax.distributed.initialize(coordinator, processes, process_id, None, "deactivate", **options)
-    elif "TPU_ML_PLATFORM" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:  # JAX sets the first.
-        with contextlib.suppress(ValueError):  # A lone TPU outside any cluster, as in a notebook.
-            jax.distributed.initialize(**options)
+    elif _slurm_tasks() > 1:
+        _join_cluster(local_device_ids=_slurm_gpus(), **options)
+    elif _may_be_tpu_pod():
+        _join_cluster(**options)
     if _is_shared():
         console.muted = not is_first()
         multihost_utils.sync_global_devices("join")  # On CPUs, the first collective must start within 30 s everywhere.
+
+
+def _join_cluster(**options: Any) -> None:
+    try:
+        jax.distributed.initialize(**options)
+    except ValueError as error:  # JAX found no cluster, which suits a lone TPU.
+        count = _expected_processes()
+        require(
+            count == 1,
+            f"this is one of {count} processes, but JAX cannot find the others ({error}): "
+            "give --coordinator, --processes and --process-id",
+        )
+
+
+def _expected_processes() -> int:
+    """Of a job that has not joined. A TPU's back end, which this may start, knows its other hosts even so."""
+    if _slurm_tasks() > 1:
+        return _slurm_tasks()
+    return jax.process_count()
+
+
+def _may_be_tpu_pod() -> bool:
+    on_tpu = "TPU_ML_PLATFORM" in os.environ  # JAX sets it.
+    on_kaggle = os.environ.get("TPU_PROCESS_ADDRESSES") == "local"  # JAX would wait for a host of that name.
+    return on_tpu and not on_kaggle
+
+
+def _slurm_tasks() -> int:
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+
+
+def _slurm_gpus() -> list[int] | None:
+    """This task's share of the GPUs that it sees. Empty means all of them, and None leaves the choice to JAX.
+
+    JAX's choice is $JAX_LOCAL_DEVICE_IDS, or else the one GPU numbered $SLURM_LOCALID.
+    """
+    layout = os.environ.get("SLURM_STEP_TASKS_PER_NODE")  # "4(x2),3" is two nodes with four tasks, and one with three.
+    if os.environ.get("JAX_LOCAL_DEVICE_IDS") or not layout:
+        return None
+    # The fullest node decides, so that every process gets as many GPUs.
+    tasks = max(int(group.partition("(")[0]) for group in layout.split(","))
+    if tasks == 1:
+        return []
+
+    on_node = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = len(listed.split(",")) if listed else on_node
+    if not visible:
+        return None
+    per_task = re.search(r"\d+$", os.environ.get("SLURM_GPUS_PER_TASK", ""))  # "2", or with a type, "a100:2".
+    sees_only_its_own = visible * tasks == on_node or (per_task and visible == int(per_task[0]))
+    if sees_only_its_own:
+        return []
+
+    share = max(1, visible // tasks)
+    first = int(os.environ.get("SLURM_LOCALID", 0)) * share % visible  # A task that is bound to one GPU calls it 0.
+    return list(range(first, first + share))
 
 
 def _is_shared() -> bool:
