@@ -1,4 +1,4 @@
-"""Sets up a process that will compile: JAX's compilation cache, and the allocator."""
+"""Sets up a process that will compile: the compiler's flags, JAX's compilation cache, and the allocator."""
 
 import contextlib
 import functools
@@ -10,13 +10,14 @@ from typing import Any
 
 import jax
 
-from bertgpt import allocator, storage
+from bertgpt import allocator, storage, xla_flags
 from bertgpt.errors import UserError
 
 
 @functools.cache
 def prepare() -> None:
-    """Turns on the persistent compilation cache, and tunes the allocator for XLA on a CPU."""
+    """Sets the accelerator's flags, turns on the persistent compilation cache, and tunes the allocator for a CPU."""
+    xla_flags.apply()
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         with contextlib.suppress(UserError):  # With a read-only home, compile each time.
             cache = storage.default_cache() / "xla"
