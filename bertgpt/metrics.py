@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from bertgpt import figures, records, storage
+from bertgpt import console, figures, records, storage
 from bertgpt.mirror import Mirror
 
 Line = dict[str, Any]
@@ -137,7 +137,7 @@ def plot(runs: Mapping[str, list[Line]], path: Path) -> None:
         for key, style in (("train/loss", "-"), ("valid/loss", "o-")):
             if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
                 panel.plot(*zip(*points, strict=True), style, label=key, markersize=4)
-        panel.set_title(name, parse_math=False)
+        panel.set_title(console.visible(name), parse_math=False)
         panel.set(xlabel="step", ylabel="nats per target")
         panel.grid(alpha=0.3)
         panel.legend(frameon=False)

@@ -13,6 +13,9 @@ from bertgpt.errors import UserError, require
 
 FORMAT = 1
 COMMITTED = "commit_success.txt"  # What Orbax writes last to a checkpoint in a bucket.
+# In a bucket, Orbax reads a path as a URL and as a glob, and there are no links to give it instead.
+_UNFIT_FOR_BUCKET = re.compile(r"[*?[#;\t]|gs:(?=/|$)")
+_INNER_PATH_BYTES = 256  # More than a run's deepest file adds to the workdir's path.
 MODEL = {"arch": dict, "heads": [dict], "framing": dict, "generation?": dict}  # An export's record has these too.
 _SHAPE = MODEL | {
     "config": {"batch_size": int, "eval": {"tokens": int}},
@@ -65,6 +68,7 @@ class Run:
 
     def check_usable(self) -> None:
         """Refuses a directory that holds something other than a run."""
+        check_workdir(self.path)
         require(
             self.exists() or storage.is_vacant(self.path),
             f"the workdir {self.path} is not empty and holds no run: name a new folder",
@@ -74,6 +78,19 @@ class Run:
         """Makes the directory if need be, and keeps other writers out."""
         self.check_usable()
         return guards.guard(self.path, f"another process is training in {self.path}: wait for it, or stop it")
+
+
+def check_workdir(path: Path) -> None:
+    """Refuses a path under which checkpoints could not be written."""
+    if storage.is_remote(path):
+        if unfit := _UNFIT_FOR_BUCKET.search(str(path).removeprefix("gs://")):
+            raise UserError(f"the workdir {path} is in a bucket, so it cannot contain {unfit[0]!r}: choose another")
+        limit = 1024
+    else:
+        limit = os.pathconf("/", "PC_PATH_MAX")
+    length = len(os.fsencode(path))
+    longest = limit - _INNER_PATH_BYTES
+    require(length <= longest, f"the workdir's path has {length:,} bytes: choose one of at most {longest:,}")
 
 
 def saved_steps(checkpoints: Path) -> list[int]:
@@ -111,7 +128,7 @@ def best_step(checkpoints: Path) -> int | None:
 def find(name: str | os.PathLike[str]) -> tuple[Run, int | None]:
     """The run and the step that `RUN`, `RUN@last`, `RUN@best` or `RUN@8000` names. None is the last step."""
     name, which = os.fspath(name), None
-    if not storage.exists(storage.to_path(name)) and (parts := re.fullmatch(r"(.+)@([^/]*)", name)):
+    if not storage.exists(storage.to_path(name)) and (parts := re.fullmatch(r"(.+)@([^/]*)", name, re.DOTALL)):
         name, which = parts.groups()
     run = Run(storage.to_path(name))
     require(run.path.exists(), f"{name}: no such directory (a model on the hub is written hf:NAME)")

@@ -1,6 +1,8 @@
 """Paths on a disk or in a bucket, and writes that leave a result whole or absent."""
 
+import atexit
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -16,6 +18,19 @@ from typing import Any, NamedTuple, cast
 from bertgpt.errors import Failed, UserError, require
 
 PARTIAL = ".partial"  # Ends the name of a file that is still being written.
+_NAME_PART = 50  # Characters of a name that a temporary one repeats. The whole may leave no room within 255 bytes.
+_MISREAD = re.compile(
+    r"""
+      [*?[]           # Orbax and TFDS list a folder with a glob that includes the folder's own path.
+    | [{}]            # TFDS formats it as a template.
+    | \\              # TensorStore takes a backslash for a separator,
+    | \.__lock(/|$)   # and keeps this ending for its locks.
+    | gs:(/|$)        # Orbax takes this for a bucket, anywhere in a path,
+    | ^/(gs|s3|az|hf)(/|$)  # and `epath` does so with these top folders.
+    | [\ud800-\udfff] # Bytes that are not UTF-8 cannot be passed to native libraries.
+    """,
+    re.VERBOSE,
+)
 
 
 class File(NamedTuple):
@@ -36,6 +51,8 @@ def to_path(name: str | os.PathLike[str]) -> Path:
         require("://" not in name, f"{name}: a path must be local or start with gs://")
         return Path(os.path.abspath(os.path.expanduser(name)))
     require(re.match(r"gs://[\w.-]+(/|$)", name), f"{name} names no bucket: write gs://BUCKET/FOLDER")
+    unfit = re.search(r"[\r\n\ud800-\udfff]", name)
+    require(not unfit, f"{name!r}: a name in a bucket must be UTF-8, with no line break")
     import fsspec.config
     from etils import epath
 
@@ -43,6 +60,30 @@ def to_path(name: str | os.PathLike[str]) -> Path:
     # Other hosts and TensorStore write to the same folders, so a remembered listing would be stale.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("cache_timeout", 0)
     return cast(Path, epath.Path(name))
+
+
+def plain(path: Path) -> Path:
+    """The path to give to a library: itself, or if that could be misread, a link that lasts as long as the process."""
+    if is_remote(path) or not _MISREAD.search(str(path)):
+        return path
+    link = _links() / fingerprint(bytes(path))
+    link.parent.mkdir(mode=0o700, exist_ok=True)  # Temporary files may be cleared away during a long run.
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(path.absolute())
+    return link
+
+
+@functools.cache
+def _links() -> Path:
+    parent = tempfile.gettempdir()
+    folder = tempfile.mkdtemp(prefix="bertgpt-", dir="/tmp" if _MISREAD.search(parent) else parent)
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    """A temporary folder whose path no library misreads."""
+    return tempfile.TemporaryDirectory(dir=_links())
 
 
 def _bucket() -> Any:
@@ -55,12 +96,15 @@ def key_values(folder: Path) -> Any:
     """The folder as a TensorStore `KvStore`, for concurrent range reads and for compare-and-swap."""
     import tensorstore
 
+    return tensorstore.KvStore.open(key_value_spec(folder)).result()
+
+
+def key_value_spec(folder: Path) -> dict[str, Any]:
     if not is_remote(folder):
-        return tensorstore.KvStore.open({"driver": "file", "path": f"{folder}/"}).result()
+        return {"driver": "file", "path": f"{plain(folder)}/"}
     bucket, _, path = f"{folder}/".removeprefix("gs://").partition("/")
     retries = {"max_retries": 8, "initial_delay": "1s", "max_delay": "16s"}  # By default an outage is a long hang.
-    spec = {"driver": "gcs", "bucket": bucket, "path": path, "gcs_request_retries": retries}
-    return tensorstore.KvStore.open(spec).result()
+    return {"driver": "gcs", "bucket": bucket, "path": path, "gcs_request_retries": retries}
 
 
 def names(folder: Path) -> list[str]:
@@ -143,8 +187,9 @@ def on_disk(path: Path) -> Iterator[Path]:
         yield path
         return
     with tempfile.TemporaryDirectory() as folder:
-        copy(path, Path(folder, path.name))
-        yield Path(folder, path.name)
+        local = Path(folder, path.name[-_NAME_PART:])
+        copy(path, local)
+        yield local
 
 
 def is_outage(error: BaseException | None) -> bool:
@@ -205,7 +250,7 @@ def write_whole(path: Path, content: bytes) -> None:
             _bucket().pipe_file(str(path), content)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    draft = path.with_name(_draft_name(path))
     try:
         draft.write_bytes(content)
         _sync(draft)
@@ -214,6 +259,10 @@ def write_whole(path: Path, content: bytes) -> None:
         with contextlib.suppress(OSError):
             draft.unlink()
         raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def _draft_name(path: Path) -> str:
+    return f".{path.name[:_NAME_PART]}.{uuid.uuid4().hex[:8]}{PARTIAL}"
 
 
 def _sync(path: Path) -> None:
@@ -234,7 +283,7 @@ def vacant(name: str) -> Path:
 def drafting(folder: Path, last: str) -> Iterator[Path]:
     """Yields a local folder to fill, which then becomes `folder`. In a bucket, the file `last` marks it as whole."""
     beside = Path(tempfile.gettempdir()) if is_remote(folder) else folder.parent
-    draft = beside / f".{folder.name}.{uuid.uuid4().hex[:8]}{PARTIAL}"
+    draft = beside / _draft_name(folder)
     make_directory(draft, "choose another --out")
     try:
         yield draft

@@ -125,17 +125,23 @@ def _files(name: str) -> list[File]:
             files = _objects(path)
         require(files, f"{name}: no such file or folder, and no file matches it")
         return files
-    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+    fixed = _fixed_part(path)
+    pattern = Path(glob.escape(str(fixed)), path.relative_to(fixed))
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(pattern), recursive=True)))
     require(matches, f"{name}: no such file or folder, and no file matches it")
-    below = Path(re.sub(r"/[^/]*[*?[].*", "", str(path))) if not path.exists() else None
 
     def is_in_result(match: Path) -> bool:
-        folders = (folder for folder in match.parents if below and below in folder.parents)
+        folders = (folder for folder in match.parents if fixed in folder.parents)
         return any((folder / marker).exists() for folder in folders for marker in _OURS)
 
     matches = [match for match in matches if not is_in_result(match)]
     with readers.reading(name):
         return [storage.describe(file) for file in dict.fromkeys(file for match in matches for file in _walk(match))]
+
+
+def _fixed_part(path: Path) -> Path:
+    """The start of a path that is no pattern. What exists under its literal name is never one."""
+    return next(part for part in (path, *path.parents) if not re.search(r"[*?[]", str(part)) or part.exists())
 
 
 def _is_hidden(name: str) -> bool:
@@ -157,7 +163,7 @@ def _walk(path: Path) -> Iterator[Path]:
 
 def _objects(pattern: Path) -> list[File]:
     """The same choice as on a disk, from one listing of all below the pattern's fixed part."""
-    fixed = re.sub(r"/[^/]*[*?[].*", "", str(pattern))
+    fixed = str(_fixed_part(pattern))
     wanted, found = str(pattern).removeprefix(fixed).split("/")[1:], storage.objects(storage.to_path(fixed))
     results = tuple(f"{file.path.parent}/" for file in found if file.path.name in _OURS)
 

@@ -78,7 +78,7 @@ def _info(folder: Path) -> Any:
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # It warns that TensorFlow is absent.
     try:
-        return tensorflow_datasets.builder_from_directory(str(folder)).info
+        return tensorflow_datasets.builder_from_directory(str(storage.plain(folder))).info
     except Exception as error:  # Of many kinds, from its parsers.
         raise UserError(f"{folder} is not a whole TFDS dataset: {' '.join(str(error).split())[:160]}") from None
 
@@ -119,7 +119,7 @@ def _array_records(path: Path) -> Any:
     from array_record.python.array_record_module import ArrayRecordReader
 
     try:
-        with storage.on_disk(path) as local, contextlib.closing(ArrayRecordReader(str(local))) as reader:
+        with storage.on_disk(path) as local, contextlib.closing(ArrayRecordReader(str(storage.plain(local)))) as reader:
             for start in range(0, total := reader.num_records(), 256):
                 yield from reader.read(start, min(start + 256, total))
     except RuntimeError:

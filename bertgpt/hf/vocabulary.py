@@ -6,6 +6,7 @@ from typing import Any
 import tokenizers
 from tokenizers import processors
 
+from bertgpt import storage
 from bertgpt.errors import Failed, UserError
 from bertgpt.framing import Framing
 from bertgpt.hf.files import Files
@@ -27,7 +28,7 @@ def read(files: Files) -> HuggingFace | None:
 
 def _backend(files: Files, settings: dict[str, Any]) -> Any:
     if path := files.find(FILE):
-        backend = tokenizers.Tokenizer.from_file(str(path))
+        backend = tokenizers.Tokenizer.from_file(str(storage.plain(path)))
         if str(settings.get("tokenizer_class")).startswith(("T5", "XLMRoberta")):
             # Like SentencePiece, these classes drop outer whitespace, whatever the file says.
             splits = tokenizers.pre_tokenizers
@@ -36,7 +37,8 @@ def _backend(files: Files, settings: dict[str, Any]) -> Any:
     if path := files.find("vocab.txt"):
         return foreign.word_list(path.read_bytes(), {"do_lower_case": True} | settings)
     if (path := files.find("vocab.json")) and (merges := files.find("merges.txt")):
-        backend = tokenizers.ByteLevelBPETokenizer(str(path), str(merges), settings.get("add_prefix_space", False))
+        paths = [str(storage.plain(file)) for file in (path, merges)]
+        backend = tokenizers.ByteLevelBPETokenizer(*paths, settings.get("add_prefix_space", False))
         ids = {name: backend.token_to_id(name) for name in ("<s>", "</s>", "<pad>", "<unk>", "<mask>", "<|endoftext|>")}
         backend.add_special_tokens([name for name, token in ids.items() if token is not None])
         if files.json("config.json").get("model_type") in ("roberta", "bart"):

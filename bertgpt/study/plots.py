@@ -65,7 +65,7 @@ def trends(groups: Mapping[str, Sequence[tuple[float, float]]], x: str, y: str, 
             panel.plot(
                 np.unique(places),
                 [values[places == p].mean() for p in np.unique(places)],
-                label=f" {name}",
+                label=f" {shown(name)}",
                 **look(index),
             )
         least = min((place for place in everywhere if place > 0), default=1)

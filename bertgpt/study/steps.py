@@ -1,6 +1,7 @@
 """What follows pretraining in an experiment: fine-tuning, evaluation and probes."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -118,7 +119,12 @@ def files(step: Step) -> list[str]:
         if isinstance(step, Finetune)
         else [step.data, step.options.get("shots_from")]
     )
-    return [name for names in named if names for name in names.split(",")]
+    return [name for names in named if names for name in _split(names)]
+
+
+def _split(names: str) -> list[str]:
+    """A list with commas, unless it is the name of one file."""
+    return [names] if os.path.exists(names) else names.split(",")
 
 
 def tfds_dir(step: Step) -> str | None:
@@ -141,9 +147,9 @@ def check(step: Step, read: bool) -> None:
         settings, task, _ = config.resolve(config.override(values, {"init": "hf:any", **_overrides(step, 0)}))
         for names in filter(None, (step.train, step.valid, step.test)) if read else ():
             if isinstance(task, tasks.Labelled):
-                task.read(examples.wanted(names.split(","), settings.data))
+                task.read(examples.wanted(_split(names), settings.data))
             else:
-                for name in names.split(","):
+                for name in _split(names):
                     Source(name, settings.data.text).checked()
 
 
@@ -163,7 +169,7 @@ def basis(step: Step, tokenizer: str) -> dict[str, Any]:
         scored, limit = step.test or step.valid or step.train, [step.limit, None]
     else:
         scored, limit = step.data, [_options(step, 0).limit, _options(step, 0).max_tokens]
-    paths = [(name, None if name.startswith(tfds.PREFIX) else storage.to_path(name)) for name in str(scored).split(",")]
+    paths = [(name, None if name.startswith(tfds.PREFIX) else storage.to_path(name)) for name in _split(str(scored))]
     data = [[path.name, storage.describe(path).size] if path and path.is_file() else name for name, path in paths]
     counts_tokens = step.task in ("perplexity", "causal", "masked", "text2text")
     return {"data": [data, limit], "tokenizer": tokenizer if counts_tokens else None}
@@ -173,7 +179,7 @@ def run(step: Step, name: str, model: Any, trial: Any) -> Mapping[str, Any]:
     """`name` is the MODEL, and `model()` loads it."""
     if isinstance(step, Finetune):
         workdir = runs.Run(trial.path / "then" / folder_name(name_of(step)))
-        test = step.test.split(",") if step.test else ()
+        test = _split(step.test) if step.test else ()
         scores, facts = finetune(name, step.task, _overrides(step, trial.seed), workdir, test, limit=step.limit)
         weights = {f"layer_weight_{layer}": weight for layer, weight in enumerate(facts.get("layer_weights", ()))}
         return scores.metrics() | weights

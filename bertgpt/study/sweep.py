@@ -40,6 +40,7 @@ def user_files(source: Source, arms: list[Arm]) -> list[Path]:
 
 def check_resume(source: Source, arms: list[Arm], root: Path, allow_code_change: bool) -> None:
     """Variants and seeds may be added. One that has begun may not change."""
+    runs.check_workdir(root)
     earlier = ledger.read(root)
     require(
         earlier or storage.is_vacant(root), f"the workdir {root} is not empty and holds no sweep: name a new folder"
