@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from bertgpt.errors import require
-from bertgpt.model.arch import Adapter, Arch
+from bertgpt.model.arch import Adapter, Arch, Splash
 
 
 def at_least(least: float, section: object, prefix: str, names: str) -> None:
@@ -30,11 +30,12 @@ class Data:
     tfds_dir: str | None = None  # With none, `$TFDS_DATA_DIR` or `~/tensorflow_datasets`.
     cache: str | None = None  # Where tokenizers and corpora are kept for other runs.
     isolate: bool = True  # Whether the documents packed in a row are hidden from each other.
+    workers: int | None = None  # Threads on each host that build batches. With none, two for each accelerator, up to 8.
 
     def __post_init__(self) -> None:
         require(0 <= (self.seed or 0) < 2**32, f"data.seed must be from 0 to {2**32 - 1}, not {self.seed}")
         require(0 < self.held_out <= 0.5, f"data.held_out must be above 0 and at most 0.5, not {self.held_out}")
-        at_least(1, self, "data.", "limit")
+        at_least(1, self, "data.", "limit workers")
         if self.weights:
             counts = f"{len(self.weights)} weights for {len(self.train)} sources"
             require(len(self.weights) == len(self.train), f"data.weights has {counts}: give one for each")
@@ -84,6 +85,7 @@ class MeshShape:
     data: int | None = None  # Splits rows.
     fsdp: int | None = None  # Splits rows, parameters and optimizer state.
     tensor: int = 1  # Splits heads, MLP units and the vocabulary.
+    context: int = 1  # Splits each row's positions, and like `fsdp` the parameters and optimizer state.
 
     def __post_init__(self) -> None:
         for name, size in vars(self).items():
@@ -135,10 +137,14 @@ class Settings:
     init: str | None = None  # A model whose architecture, parameters and tokenizer start this run.
     branch: str | None = None  # A RUN@STEP to continue, with its optimizer state and data position.
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # Of matrix products and activations.
-    remat: Literal["auto", "none", "minimal", "full"] = "auto"  # What the backward pass recomputes.
+    # What the backward pass recomputes, from the least to the most.
+    remat: Literal["auto", "none", "minimal", "save_attention", "save_qkv", "full"] = "auto"
     attention_kernel: Literal["auto", "xla", "cudnn", "splash"] = "auto"
     unroll: bool | None = None  # Compile each layer by itself: faster steps, slower compilation.
     loss_chunk: int | None = None  # Predictions per device whose logits exist at one time.
+    gather_once: bool | None = None  # Under `accumulate`, exchange parameters and gradients once a step. Costs memory.
+    dropout_bits: Literal["auto", "threefry", "hash"] = "auto"  # `hash` is cheaper. A resume keeps the first choice.
+    splash: Splash = field(default_factory=Splash)
     model: Arch = field(default_factory=Arch)
     adapter: Adapter = field(default_factory=Adapter)
     data: Data = field(default_factory=Data)
@@ -169,7 +175,10 @@ FREE_KEYS = (
     "attention_kernel",
     "unroll",
     "loss_chunk",
+    "gather_once",
+    "splash.",
     "data.cache",
+    "data.workers",
     "mesh.",
     "log.",
     "eval.every",

@@ -164,12 +164,37 @@ class Adapter:
 
 
 @dataclass(frozen=True)
+class Splash:
+    """These are the `splash.*` config keys, which tune the TPU's attention kernel."""
+
+    block_q: int = 512  # The most queries in a block. A row takes the largest multiple of 128 that divides it.
+    block_kv: int = 512  # Likewise, keys.
+    fused_backward: bool = False  # One backward kernel in place of two: fewer FLOPs, and more memory.
+
+    def __post_init__(self) -> None:
+        for name in ("block_q", "block_kv"):
+            size = getattr(self, name)
+            require(size > 0 and size % 128 == 0, f"splash.{name} must be a positive multiple of 128, not {size}")
+
+    def sizes(self, queries: int, keys: int) -> tuple[int, int]:
+        """The blocks for rows of these lengths."""
+
+        def largest(most: int, length: int) -> int:
+            return max(size for size in range(128, min(most, length) + 1, 128) if length % size == 0)
+
+        return largest(self.block_q, queries), largest(self.block_kv, keys)
+
+
+@dataclass(frozen=True)
 class Compute:
-    """Choices that trade speed against memory. Apart from `dtype`, none changes more than rounding."""
+    """Choices that trade speed against memory. Apart from `dtype` and `dropout_bits`, they change only rounding."""
 
     dtype: str = "float32"
     remat: str = "none"
     kernel: str = "xla"
     unroll: bool = False
-    loss_chunk: int = 512  # Predictions, over all devices, whose logits exist at one time.
+    loss_chunk: int = 512  # Predictions, on each device, whose logits exist at one time.
     cross_kernel: str = "xla"  # `kernel` is self-attention's.
+    splash: Splash = Splash()
+    dropout_bits: str = "threefry"
+    gather_once: bool = False  # Whether each device holds all the parameters and gradients while it accumulates.

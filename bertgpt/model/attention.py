@@ -1,15 +1,17 @@
 """Multi-head attention: projections, rotary positions and the decoding caches."""
 
 import functools
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bertgpt.model import kernels, partition
 from bertgpt.model.arch import Compute, Filled
-from bertgpt.model.kernels import KERNELS
 from bertgpt.model.layers import Dense, Norm
+from bertgpt.model.partition import Gathered
 from bertgpt.model.positions import rotate
 from bertgpt.model.view import View
 
@@ -25,38 +27,41 @@ class Attention(nn.Module):
     def __call__(self, x_BLD: Array, view: View) -> Array:
         arch = self.arch
         decoding = self.is_mutable_collection("cache") and not self.is_initializing()
-        q = self.project("query", x_BLD, view)
+        x = partition.gather(x_BLD)
+        q = self.project("query", x, view)
         windows: tuple[int, ...]
         if view.memory and self.cross:
             read = functools.partial(self.keys_and_values, view.memory.x_BSD, view)
             k, v = self.variable("memory", "encoder", read).value if decoding else read()
             view, windows = view.across(), (0,)
         else:
-            new, windows = self.keys_and_values(x_BLD, view), arch.windows
+            new, windows = self.keys_and_values(x, view), arch.windows
             k, v = self.remember(new, view) if decoding else new
 
-        chosen = KERNELS[self.compute.cross_kernel if self.cross else self.compute.kernel]
-        kernel = functools.partial(chosen, view=view, scale=arch.attention_scale, rate=arch.attention_dropout)
-        kinds = [functools.partial(kernel, window=window) for window in windows]
+        kernel = kernels.named(self.compute.cross_kernel if self.cross else self.compute.kernel, self.compute.splash)
+        options: dict[str, Any] = {"view": view, "scale": arch.attention_scale, "rate": arch.attention_dropout}
+        kinds = [functools.partial(kernels.attend, kernel, window=window, **options) for window in windows]
         kind = view.layer % len(kinds)
         out_BHLK = kinds[kind](q, k, v) if isinstance(kind, int) else jax.lax.switch(kind, kinds, q, k, v)
-        out = out_BHLK.swapaxes(1, 2).reshape(*x_BLD.shape[:2], -1)
+        out = partition.constrain(out_BHLK.swapaxes(1, 2).reshape(*x_BLD.shape[:2], -1), "batch", "length", "heads")
         return Dense(arch, arch.width, ("heads", "embed"), residual=True, name="out")(out)
 
-    def project(self, name: str, x_BLD: Array, view: View) -> Array:
+    def project(self, name: str, x: Array | Gathered, view: View) -> Array:
         arch, heads = self.arch, self.arch.heads if name == "query" else self.arch.kv_heads
         # Where scores are not scaled (T5), the queries start that much smaller.
         gain = arch.head_size**-0.5 / arch.attention_scale if name == "query" else 1.0
-        y = Dense(arch, heads * arch.head_size, ("embed", "heads"), gain=gain, name=name)(x_BLD)
-        y_BLHK = nn.with_logical_constraint(y, ("batch", None, "heads")).reshape(*y.shape[:2], heads, -1)
+        y = Dense(arch, heads * arch.head_size, ("embed", "heads"), gain=gain, name=name)(x)
+        y_BLHK = partition.constrain(y, "batch", "length", "heads").reshape(*y.shape[:2], heads, -1)
         if name != "value" and arch.qk_norm:
             y_BLHK = Norm(arch, "hidden", name=f"{name}_norm")(y_BLHK)
         if name != "value" and arch.positions == "rotary" and not self.cross:
             y_BLHK = rotate(y_BLHK, view.positions_BL, view.pick(arch.rotary_bases))
-        return y_BLHK.swapaxes(1, 2)
+        # Or under `mesh.context` the rotation's halves would each be exchanged by themselves.
+        split = "heads" if heads % partition.shards("heads") == 0 else None
+        return partition.constrain(y_BLHK, "batch", "length", split).swapaxes(1, 2)
 
-    def keys_and_values(self, x_BSD: Array, view: View) -> KeysAndValues:
-        return self.project("key", x_BSD, view), self.project("value", x_BSD, view)
+    def keys_and_values(self, x: Array | Gathered, view: View) -> KeysAndValues:
+        return self.project("key", x, view), self.project("value", x, view)
 
     def remember(self, new: KeysAndValues, view: View) -> KeysAndValues:
         """Writes keys and values at `view.offset`, and returns all that the cache holds."""

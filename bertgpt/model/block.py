@@ -4,9 +4,11 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from bertgpt.model import partition
 from bertgpt.model.arch import Compute, Filled
 from bertgpt.model.attention import Attention
-from bertgpt.model.layers import ACTIVATIONS, Dense, Norm, dropout, fold_in
+from bertgpt.model.layers import ACTIVATIONS, Dense, Norm
+from bertgpt.model.products import as_rows
 from bertgpt.model.view import View
 
 
@@ -16,14 +18,13 @@ class Mlp(nn.Module):
     @nn.compact
     def __call__(self, x_BLD: Array, view: View) -> Array:
         arch = self.arch
-        # One row per token throughout, so that XLA keeps the products and the activation two-dimensional.
-        x = x_BLD.reshape(-1, arch.width)
+        x = partition.gather(as_rows(x_BLD))
         hidden = Dense(arch, arch.mlp_width, ("embed", "mlp"), name="up")(x)
         if arch.gated:
             hidden *= ACTIVATIONS[arch.activation](Dense(arch, arch.mlp_width, ("embed", "mlp"), name="gate")(x))
         else:
             hidden = ACTIVATIONS[arch.activation](hidden)
-        hidden = nn.with_logical_constraint(hidden, ("batch", "mlp"))
+        hidden = partition.constrain(hidden, "batch", "length", "mlp")
         return Dense(arch, arch.width, ("mlp", "embed"), residual=True, name="down")(hidden).reshape(x_BLD.shape)
 
 
@@ -46,6 +47,7 @@ class Block(nn.Module):
         y_BLD = norm(x_BLD) if arch.norm_position == "pre" else x_BLD
         if arch.norm_position == "pre" and arch.embedding_norm and sublayer.name == "self":
             y_BLD = jnp.where(view.layer == 0, x_BLD, y_BLD)
-        x_BLD += dropout(sublayer(y_BLD, view), arch.dropout, fold_in(view.keys_B, site))
+        y_BLD = partition.constrain(y_BLD, "batch", "length", "stream")
+        x_BLD += view.dropout(sublayer(y_BLD, view), arch.dropout, site)
         x_BLD = norm(x_BLD) if arch.norm_position == "post" else x_BLD
-        return nn.with_logical_constraint(x_BLD, ("batch", None, "stream"))
+        return partition.constrain(x_BLD, "batch", "length", "stream")

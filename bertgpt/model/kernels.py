@@ -3,20 +3,60 @@
 import dataclasses
 import functools
 import itertools
+import math
+from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from bertgpt.model.layers import dropout, fold_in
+from bertgpt.model import partition
+from bertgpt.model.arch import Splash
+from bertgpt.model.dropout import fold_in
 from bertgpt.model.products import on_cpu, product
 from bertgpt.model.view import View
 
+Kernel = Callable[[Array, Array, Array, View, int, float, float], Array]
+
 SAVED = "attention"  # Under this name, a remat policy can keep what Splash's backward pass needs.
 LONG, QUERY_BLOCK = 1024, 512  # XLA takes more than LONG queries a block at a time.
+_BLOCKS = Splash()
+
+
+def named(name: str, blocks: Splash = _BLOCKS) -> Kernel:
+    """`splash-interpreted` runs anywhere, slowly."""
+    if name.startswith("splash"):
+        return functools.partial(splash, blocks=blocks, interpret=name == "splash-interpreted")
+    return {"xla": xla, "cudnn": cudnn}[name]
+
+
+def attend(kernel: Kernel, q: Array, k: Array, v: Array, view: View, window: int, scale: float, rate: float) -> Array:
+    """Runs a kernel on each device's own rows and heads.
+
+    Under `mesh.context` the devices first trade their stretch of every head for the whole length of a few heads, and
+    trade back afterwards (Jacobs et al. 2023). So no kernel needs to know of it, and causal work is evenly shared.
+    """
+    drops = rate > 0 and view.keys_B is not None
+    if not partition.is_split() or drops:  # Dropout's bits go by a head's number among all the heads.
+        return kernel(q, k, v, view, window, scale, rate)
+
+    head_shards = partition.shards("kernel_heads")
+    heads = "kernel_heads" if q.shape[1] % head_shards == 0 else None
+    if heads and k.shape[1] % head_shards:  # Each device needs its own copy of the keys that its queries share.
+        copies = math.lcm(k.shape[1], head_shards) // k.shape[1]
+        k, v = k.repeat(copies, axis=1), v.repeat(copies, axis=1)
+    by_row_and_head = partition.spec(q.shape, "batch", heads)
+    by_row, by_head = map(PartitionSpec, by_row_and_head)
+    per_row = {name: getattr(view, name) for name in ("positions_BL", "segments_BL", "key_segments_BS")}
+
+    @jax.shard_map(in_specs=(by_row_and_head, by_row, by_head), out_specs=by_row_and_head, check_vma=False)
+    def on_one_device(qkv: tuple[Array, Array, Array], per_row: dict[str, Any], bias_HR: Array | None) -> Array:
+        own = dataclasses.replace(view, **per_row, bias_HR=bias_HR, keys_B=None, memory=None)
+        return kernel(*qkv, own, window, scale, 0.0)
+
+    return on_one_device((q, k, v), per_row, view.bias_HR)
 
 
 def xla(q: Array, k: Array, v: Array, view: View, window: int, scale: float, rate: float) -> Array:
@@ -31,8 +71,10 @@ def xla(q: Array, k: Array, v: Array, view: View, window: int, scale: float, rat
         def part(x: Any, axis: int) -> Any:
             return None if x is None else jnp.take(x, start + jnp.arange(QUERY_BLOCK), axis, mode="clip")
 
-        parts = {"segments_BL": part(view.segments_BL, 1), "bias_HLS": part(view.bias_HLS, 1)}
-        own = dataclasses.replace(view, offset=view.offset + start, keys_B=fold_in(view.keys_B, 5 + start), **parts)
+        keys_B = fold_in(view.keys_B, 5 + start)
+        own = dataclasses.replace(
+            view, offset=view.offset + start, keys_B=keys_B, segments_BL=part(view.segments_BL, 1)
+        )
         return _at_once(part(q, 2), k, v, own, window, scale, rate)
 
     blocks = jax.lax.map(block, jnp.arange(0, L, QUERY_BLOCK))
@@ -44,13 +86,13 @@ def _at_once(q: Array, k: Array, v: Array, view: View, window: int, scale: float
     G, S = k.shape[1:3]
     # Heads that share keys become more queries for them. Plain products with heads before length are
     # much faster on a CPU than jax.nn.dot_product_attention.
-    scores = product("bgqk,bgsk->bgqs", (q * scale).reshape(B, G, -1, K), k, jnp.float32)
-    scores = scores.reshape(B, H, L, S) + (0 if view.bias_HLS is None else view.bias_HLS)
-    mask = view.visible(window, L, S)[:, None]
-    scores = jnp.where(mask, scores, -1e30)
+    scores = product("bgqk,bgsk->bgqs", (q * scale).reshape(B, G, -1, K), k, jnp.float32).reshape(B, H, L, S)
+    if view.bias_HR is not None:
+        scores += view.bias(L, S)
+    scores = jnp.where(view.visible(window, L, S)[:, None], scores, -1e30)
     # A softmax whose division comes after the product, where there is less to divide.
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-    kept = dropout(weights.astype(v.dtype), rate, fold_in(view.keys_B, 0)).reshape(B, G, -1, S)
+    kept = view.dropout(weights.astype(v.dtype), rate, site=0).reshape(B, G, -1, S)
     out = product("bgqs,bgsk->bgqk", kept, v, jnp.float32).reshape(q.shape)
     return (out / weights.sum(-1, keepdims=True)).astype(v.dtype)
 
@@ -60,8 +102,8 @@ def _by_halves(q: Array, k: Array, v: Array, view: View, window: int, scale: flo
     blocks = []
     for start, end in itertools.pairwise([0, q.shape[2] // 2, q.shape[2]]):
         own, past = slice(start, end), slice(end)
-        indices = {"segments_BL": (..., own), "key_segments_BS": (..., past), "bias_HLS": (..., own, past)}
-        parts = {name: x[index] for name, index in indices.items() if (x := getattr(view, name)) is not None}
+        indices = {"segments_BL": own, "key_segments_BS": past}
+        parts = {name: x[:, index] for name, index in indices.items() if (x := getattr(view, name)) is not None}
         part = dataclasses.replace(view, offset=start, **parts)
         blocks.append(_at_once(q[:, :, own], k[:, :, past], v[:, :, past], part, window, scale, 0))
     return jnp.concatenate(blocks, axis=2)
@@ -82,13 +124,15 @@ def _with_keys(view: View) -> View:
 
 def cudnn(q: Array, k: Array, v: Array, view: View, window: int, scale: float, rate: float) -> Array:
     """NVIDIA's fused kernel. Segments and two-sided windows reach it as a dense mask, which is slower."""
-    assert not rate and view.bias_HLS is None
+    assert not rate
+    L, S = q.shape[2], k.shape[2]
     dense = view.key_segments_BS is not None or (window and not view.causal)
     out_BLHK = jax.nn.dot_product_attention(
         q.swapaxes(1, 2),
         k.swapaxes(1, 2),
         v.swapaxes(1, 2),
-        mask=_with_keys(view).visible(window, q.shape[2], k.shape[2])[:, None] if dense else None,
+        bias=None if view.bias_HR is None else view.bias(L, S)[None].astype(q.dtype),
+        mask=_with_keys(view).visible(window, L, S)[:, None] if dense else None,
         is_causal=view.causal,
         local_window_size=(window - 1, 0) if window and not dense else None,
         scale=scale,
@@ -98,43 +142,63 @@ def cudnn(q: Array, k: Array, v: Array, view: View, window: int, scale: float, r
 
 
 def splash(
-    q: Array, k: Array, v: Array, view: View, window: int, scale: float, rate: float, interpret: bool = False
+    q: Array,
+    k: Array,
+    v: Array,
+    view: View,
+    window: int,
+    scale: float,
+    rate: float,
+    blocks: Splash = _BLOCKS,
+    interpret: bool = False,
 ) -> Array:
-    """The TPU's fused kernel, on each device's own rows and heads. It skips the blocks that the mask hides."""
+    """The TPU's fused kernel. It skips the blocks that the mask hides."""
     from jax.experimental.pallas.ops.tpu import splash_attention as library
 
-    assert not rate and view.bias_HLS is None
+    assert not rate and view.bias_HR is None
+    L = q.shape[2]
+    q, k, v, view = _padded(q, k, v, view, multiple=128)
     shape = q.shape[2], k.shape[2]
     mask: library.Mask = library.CausalMask(shape) if view.causal else library.FullMask(shape)
     if window:
         mask = library.LocalMask(shape, (window - 1, 0 if view.causal else window - 1), offset=0)
-    queries, keys = (next(size for size in (512, 256, 128) if length % size == 0) for length in shape)
-    blocks = library.BlockSizes(queries, keys, keys, queries, keys, keys, queries, keys)
-
-    def attend(q: Array, k: Array, v: Array, segments: Any) -> Any:
-        kernel = library.make_splash_mha_single_device(
-            library.MultiHeadMask([mask] * q.shape[1]),
-            block_sizes=blocks,
-            residual_checkpoint_name=SAVED,
-            interpret=interpret,
-        )
-        return jax.vmap(kernel)(q, k, v, segments)
-
+    queries, keys = blocks.sizes(*shape)
+    sizes = library.BlockSizes(
+        block_q=queries,
+        block_kv=keys,
+        block_q_dkv=queries,
+        block_kv_dkv=keys,
+        block_q_dq=None if blocks.fused_backward else queries,
+        block_kv_dq=None if blocks.fused_backward else keys,
+        use_fused_bwd_kernel=blocks.fused_backward,
+    )
+    kernel = library.make_splash_mha_single_device(
+        library.MultiHeadMask([mask] * q.shape[1]),
+        block_sizes=sizes,
+        residual_checkpoint_name=SAVED,
+        interpret=interpret,
+    )
     view = _with_keys(view)
     segments = None
     if view.segments_BL is not None and view.key_segments_BS is not None:
         segments = library.SegmentIds(view.segments_BL, view.key_segments_BS)
-    if not (mesh := jax.sharding.get_abstract_mesh()).empty:
-        rows, heads = nn.logical_to_mesh_axes(("batch", "heads"))  # type: ignore[misc]
-        split = PartitionSpec(rows, heads if k.shape[1] % mesh.shape[heads] == 0 else None)
-        specs = split, split, split, PartitionSpec(rows)
-        attend = jax.shard_map(attend, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
-    return attend(q * scale, k, v, segments)
+    return jax.vmap(kernel)(q * scale, k, v, segments)[:, :, :L]
 
 
-KERNELS: dict[str, Any] = {
-    "xla": xla,
-    "cudnn": cudnn,
-    "splash": splash,
-    "splash-interpreted": functools.partial(splash, interpret=True),  # Runs anywhere, slowly.
-}
+def _padded(q: Array, k: Array, v: Array, view: View, multiple: int) -> tuple[Array, Array, Array, View]:
+    """Validation chooses its own lengths, which may not suit the kernel. The padding is a segment of its own."""
+    B, _, L, _ = q.shape
+    S = k.shape[2]
+    if L % multiple == 0 and S % multiple == 0:
+        return q, k, v, view
+
+    def pad_length(x_BHLK: Array) -> Array:
+        return jnp.pad(x_BHLK, [(0, 0), (0, 0), (0, -x_BHLK.shape[2] % multiple), (0, 0)])
+
+    def pad_segments(segments: Array | None, length: int) -> Array:
+        segments = jnp.ones((B, length), jnp.int32) if segments is None else segments
+        return jnp.pad(segments, [(0, 0), (0, -length % multiple)], constant_values=-1)
+
+    queries_BL = pad_segments(None if view.key_segments_BS is None else view.segments_BL, L)
+    view = dataclasses.replace(view, segments_BL=queries_BL, key_segments_BS=pad_segments(view.key_segments_BS, S))
+    return pad_length(q), pad_length(k), pad_length(v), view

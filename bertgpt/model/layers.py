@@ -1,6 +1,5 @@
-"""Projection, norm and dropout. Parameters are float32 and name their logical axes."""
+"""Projection and norm. Parameters are float32 and name their logical axes."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +7,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
+from bertgpt.model import partition
 from bertgpt.model.arch import Filled
-from bertgpt.model.products import product
+from bertgpt.model.partition import Gathered
+from bertgpt.model.products import as_rows, product, project
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     # Written with erf, which is cheaper than the erfc that jax.nn.gelu uses.
@@ -34,6 +36,14 @@ def vector(module: nn.Module, name: str, value: float, size: int, axis: str = "h
     return module.param(name, nn.with_logical_partitioning(nn.initializers.constant(value), (axis,)), (size,))
 
 
+def look_up(table_ND: Array, ids_BL: Array, rows: str = "table") -> Array:
+    """`rows` is the logical axis of the table's rows. The table travels, so that the far larger result need not."""
+    if partition.shards("batch", "length") > 1 and partition.mesh_axes("embed"):
+        is_even = len(table_ND) % partition.shards(rows) == 0
+        table_ND = partition.constrain(table_ND, rows if is_even else None, None)
+    return partition.constrain(table_ND[partition.constrain(ids_BL, "batch", "length")], "batch", "length", "stream")
+
+
 class Dense(nn.Module):
     arch: Filled
     features: int
@@ -43,18 +53,30 @@ class Dense(nn.Module):
     gain: float = 1.0  # On the size of the first weights.
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
-        arch, fan_in = self.arch, x.shape[-1]
+    def __call__(self, x: Array | Gathered) -> Array:
+        arch = self.arch
+        fan_in = (x.x_TBLD if isinstance(x, Gathered) else x).shape[-1]
         std = self.gain * (fan_in**-0.5 if arch.init_std is None else arch.init_std)
         if self.residual:
             std *= {"same": 1, "scaled": (2 * arch.layers) ** -0.5, "zero": 0}[arch.residual_init]
         kernel = normal(self, "kernel", std, **{self.axes[0]: fan_in, self.axes[1]: self.features})
-        # XLA's CPU products are much faster on two dimensions than on three.
-        y = product("ti,io->to", x.reshape(-1, fan_in), kernel)
+        y = _by_shards(x.x_TBLD, kernel) if isinstance(x, Gathered) else project(x, kernel)
+        if self.residual:
+            y = partition.scatter(y)
         if arch.bias if self.bias is None else self.bias:
             # Added in float32, so that its gradient is summed in float32.
-            y = (y + vector(self, "bias", 0.0, self.features, self.axes[1].replace("embed", "stream"))).astype(x.dtype)
-        return y.reshape(*x.shape[:-1], self.features)
+            bias = vector(self, "bias", 0.0, self.features, self.axes[1].replace("embed", "stream"))
+            y = (as_rows(y) + bias).astype(y.dtype).reshape(y.shape)
+        return checkpoint_name(y, str(self.name))
+
+
+def _by_shards(x_TBLD: Array, kernel_DN: Array) -> Array:
+    """Each device multiplies its own copy of the input by its own columns."""
+    T, B, L, D = x_TBLD.shape
+    if kernel_DN.shape[1] % T:
+        return project(x_TBLD[0], kernel_DN)
+    y_BLTN = product("tbld,dtn->bltn", x_TBLD, kernel_DN.reshape(D, T, -1))
+    return partition.constrain(y_BLTN, "batch", "length", "stream").reshape(B, L, -1)
 
 
 class Norm(nn.Module):
@@ -73,19 +95,3 @@ class Norm(nn.Module):
         if self.arch.norm == "layer" and self.arch.bias:
             y += vector(self, "bias", 0.0, x.shape[-1], self.axis)
         return y.astype(x.dtype)
-
-
-def fold_in(keys_B: Array | None, number: int | Array) -> Any:
-    return None if keys_B is None else jax.vmap(jax.random.fold_in, (0, None))(keys_B, number)
-
-
-def dropout(x: Array, rate: float, keys_B: Array | None) -> Array:
-    """Each row draws from its own key, so the result does not depend on which rows share a batch."""
-    if keys_B is None or not rate:
-        return x
-    # Two 16-bit draws from each random word halve the cost of threefry.
-    size = math.prod(x.shape[1:])
-    words = jax.vmap(lambda key: jax.random.bits(key, (-(-size // 2),), jnp.uint32))(keys_B)
-    draws = jax.lax.bitcast_convert_type(words, jnp.uint16).reshape(len(x), -1)[:, :size]
-    keep = draws.reshape(x.shape) >= jnp.uint16(rate * 2**16)
-    return jnp.where(keep, x / (1 - rate), 0)

@@ -1,14 +1,18 @@
-"""Cross-entropy over a large vocabulary, a chunk of predictions at a time."""
+"""Cross-entropy over a large vocabulary, a chunk of predictions at a time.
+
+Each device works through its own predictions, so the output matrix is gathered once and its gradient is summed across
+devices once, however many chunks there are. N counts a device's predictions, C those in a chunk, and S the devices.
+"""
 
 import functools
 from typing import NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bertgpt.model.products import product
+from bertgpt.model import partition
+from bertgpt.model.products import product, project
 
 
 class Readout(NamedTuple):
@@ -18,9 +22,8 @@ class Readout(NamedTuple):
     bias_V: Array | None
 
     def __call__(self, x: Array) -> Array:
-        logits = product("td,vd->tv", x.reshape(-1, x.shape[-1]), self.table_VD, jnp.float32)
-        logits = logits if self.bias_V is None else logits + self.bias_V
-        return logits.reshape(*x.shape[:-1], -1)
+        logits = project(x, self.table_VD, jnp.float32, transposed=True)
+        return logits if self.bias_V is None else logits + self.bias_V
 
 
 def surprisal(logits: Array, labels: Array) -> Array:
@@ -29,31 +32,59 @@ def surprisal(logits: Array, labels: Array) -> Array:
     return jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_label, logits, 0).sum(-1)
 
 
-def _chunks(x_BP: Array, chunk: int) -> Array:
-    """`[B, P, ...]` to `[chunks, B, p, ...]`. Rows stay whole, so they stay on their devices."""
-    B, P, *rest = x_BP.shape
-    count = -(-P // max(1, chunk // B))
-    size = -(-P // count)
-    padded = jnp.pad(x_BP, [(0, 0), (0, count * size - P)] + [(0, 0)] * len(rest))
-    return padded.reshape(B, count, size, *rest).swapaxes(0, 1)
+class _Chunks:
+    """Lays `[B, P, ...]` out as `[S, chunks, C, ...]` and back, with every prediction staying on its device."""
+
+    def __init__(self, shape_BP: tuple[int, ...], chunk: int) -> None:
+        self.rows, self.predictions = shape_BP
+        split = ("batch", "length") if self.rows % partition.shards("batch") == 0 else ("length",)
+        self.mesh_axes = partition.mesh_axes(*split)
+        self.length_shards = partition.shards("length")
+        self.row_shards = partition.shards(*split) // self.length_shards
+        self.own_rows = self.rows // self.row_shards
+        self.own_length = -(-self.predictions // self.length_shards)
+        self.count = -(-self.own_rows * self.own_length // chunk)
+        self.size = -(-self.own_rows * self.own_length // self.count)
+
+    def split(self, x_BP: Array) -> Array:
+        rest = x_BP.shape[2:]
+        x_BP = partition.constrain(_pad(x_BP, self.length_shards * self.own_length), "batch", "length")
+        x = x_BP.reshape(self.row_shards, self.own_rows, self.length_shards, self.own_length, *rest).swapaxes(1, 2)
+        x_SN = x.reshape(self.row_shards * self.length_shards, -1, *rest)
+        return _pad(x_SN, self.count * self.size).reshape(-1, self.count, self.size, *rest)
+
+    def join(self, chunks: Array) -> Array:
+        rest = chunks.shape[3:]
+        x_SN = chunks.reshape(len(chunks), -1, *rest)[:, : self.own_rows * self.own_length]
+        x = x_SN.reshape(self.row_shards, self.length_shards, self.own_rows, self.own_length, *rest).swapaxes(1, 2)
+        x_BP = partition.constrain(x.reshape(self.rows, -1, *rest), "batch", "length")
+        return x_BP[:, : self.predictions]
 
 
-def _join(chunks: Array, P: int) -> Array:
-    _, B, _, *rest = chunks.shape
-    return chunks.swapaxes(0, 1).reshape(B, -1, *rest)[:, :P]
+def _pad(x: Array, size: int) -> Array:
+    """With zeros, along the second axis."""
+    return jnp.pad(x, [(0, 0), (0, size - x.shape[1])] + [(0, 0)] * (x.ndim - 2))
 
 
-def _chunk_surprisal(readout: Readout, x_BPD: Array, labels_BP: Array) -> tuple[Array, Array]:
-    logits = nn.with_logical_constraint(readout(x_BPD.reshape(labels_BP.size, -1)), ("batch", "vocab"))
-    losses, likeliest = surprisal(logits, labels_BP.reshape(-1)), logits.argmax(-1)
-    return losses.reshape(labels_BP.shape), likeliest.reshape(labels_BP.shape) == labels_BP
+def _gathered(readout: Readout, dtype: jnp.dtype) -> Readout:
+    """The matrix is rounded first, so that half as many bytes travel."""
+    table_VD = partition.constrain(readout.table_VD.astype(dtype), "vocab", "embed")
+    return readout._replace(table_VD=partition.constrain(table_VD, "vocab", None))
 
 
 def surprisals(chunk: int, readout: Readout, x_BPD: Array, labels_BP: Array) -> tuple[Array, Array]:
     """The loss of each prediction, `[B, P]`, and whether its label was the likeliest."""
-    pieces = _chunks(x_BPD, chunk), _chunks(labels_BP, chunk)
-    losses, right = jax.lax.map(lambda piece: _chunk_surprisal(readout, *piece), pieces)
-    return _join(losses, labels_BP.shape[1]), _join(right, labels_BP.shape[1])
+    chunks = _Chunks(labels_BP.shape, chunk)
+    readout = _gathered(readout, x_BPD.dtype)
+
+    def one_chunk(piece: tuple[Array, Array]) -> tuple[Array, Array]:
+        x_CD, labels_C = piece
+        logits_CV = partition.constrain(readout(x_CD), None, "vocab")
+        return surprisal(logits_CV, labels_C), logits_CV.argmax(-1) == labels_C
+
+    one_shard = functools.partial(jax.lax.map, one_chunk)
+    losses, right = partition.map_shards(one_shard, chunks.mesh_axes)((chunks.split(x_BPD), chunks.split(labels_BP)))
+    return chunks.join(losses), chunks.join(right)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -66,21 +97,46 @@ def summed_surprisal(chunk: int, readout: Readout, x_BPD: Array, labels_BP: Arra
     return (surprisals(chunk, readout, x_BPD, labels_BP)[0] * weights_BP).sum()
 
 
+def _chunk_gradients(readout: Readout, x_CD: Array, labels_C: Array, weights_C: Array) -> tuple[Array, Readout, Array]:
+    """The loss, and its gradients for the output matrix and for the vectors.
+
+    They are written out because JAX's own would multiply float32 operands, at half of a GPU's speed or less.
+    """
+    logits_CV = partition.constrain(readout(x_CD), None, "vocab")
+    is_label_CV = labels_C[:, None] == jnp.arange(logits_CV.shape[1])
+    largest_C = logits_CV.max(1)
+    odds_CV = jnp.exp(logits_CV - largest_C[:, None])
+    total_C = odds_CV.sum(1)
+    losses_C = jnp.log(total_C) + largest_C - jnp.where(is_label_CV, logits_CV, 0).sum(1)
+
+    d_logits_CV = odds_CV * (weights_C / total_C)[:, None] - jnp.where(is_label_CV, weights_C[:, None], 0)
+    d_bias_V = None if readout.bias_V is None else d_logits_CV.sum(0)
+    d_logits_CV = d_logits_CV.astype(x_CD.dtype)
+    d_table_VD = product("cv,cd->vd", d_logits_CV, x_CD, jnp.float32)
+    d_x_CD = product("cv,vd->cd", d_logits_CV, readout.table_VD)
+    return (losses_C * weights_C).sum(), Readout(d_table_VD, d_bias_V), d_x_CD
+
+
 def _forward(
     chunk: int, readout: Readout, x_BPD: Array, labels_BP: Array, weights_BP: Array
 ) -> tuple[Array, tuple[Readout, Array]]:
-    def loss(readout: Readout, x: Array, labels: Array, weights: Array) -> Array:
-        return (_chunk_surprisal(readout, x, labels)[0] * weights).sum()
+    chunks = _Chunks(labels_BP.shape, chunk)
+    whole = _gathered(readout, x_BPD.dtype)
 
-    def add(totals: tuple[Array, Readout], piece: tuple[Array, ...]) -> tuple[tuple[Array, Readout], Array]:
-        value, (d_readout, d_x) = jax.value_and_grad(loss, (0, 1))(readout, *piece)
-        return jax.tree.map(jnp.add, totals, (value, d_readout)), d_x
+    def add(sums: tuple[Array, Readout], piece: tuple[Array, ...]) -> tuple[tuple[Array, Readout], Array]:
+        loss, d_readout, d_x_CD = _chunk_gradients(whole, *piece)
+        loss, d_readout = jax.tree.map(jnp.add, sums, (loss, d_readout))
+        d_table_VD = partition.constrain(d_readout.table_VD, "vocab", None)
+        return (loss, d_readout._replace(table_VD=d_table_VD)), d_x_CD
 
-    zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, readout)
-    pieces = tuple(_chunks(x, chunk) for x in (x_BPD, labels_BP, weights_BP))
-    (total, d_readout), d_x = jax.lax.scan(add, zeros, pieces)
-    d_readout = d_readout._replace(table_VD=nn.with_logical_constraint(d_readout.table_VD, ("vocab", "embed")))
-    return total, (d_readout, _join(d_x, labels_BP.shape[1]))
+    def one_shard(*pieces: Array) -> tuple[tuple[Array, Readout], Array]:
+        zeros = jnp.zeros(()), jax.tree.map(lambda x: jnp.zeros(x.shape), readout)
+        return jax.lax.scan(add, zeros, pieces)
+
+    sums, d_x = partition.map_shards(one_shard, chunks.mesh_axes)(*map(chunks.split, (x_BPD, labels_BP, weights_BP)))
+    loss, d_readout = jax.tree.map(lambda x_S: x_S.sum(0), sums)
+    d_table_VD = partition.constrain(d_readout.table_VD, "vocab", "embed")
+    return loss, (d_readout._replace(table_VD=d_table_VD), chunks.join(d_x))
 
 
 def _backward(chunk: int, gradients: tuple[Readout, Array], factor: Array) -> tuple[object, ...]:

@@ -28,3 +28,14 @@ def buckets(distance: Array, count: int, farthest: int, causal: bool) -> Array:
     if causal:
         return table[jnp.clip(distance, 0, farthest)]
     return table[jnp.minimum(jnp.abs(distance), farthest)] + side * (distance < 0)
+
+
+def toeplitz(diagonals_HN: Array, rows: int) -> Array:
+    """`[H, rows, N - rows + 1]`, from each matrix's diagonals, the lowest first.
+
+    Copies of length N + 1 that are read back N at a time move one place in each row. The gradient is then a
+    reshape and a sum, where indexing would need a scatter of every score.
+    """
+    H, N = diagonals_HN.shape
+    copies = jnp.broadcast_to(jnp.pad(diagonals_HN, [(0, 0), (0, 1)])[:, None], (H, rows, N + 1))
+    return copies.reshape(H, -1)[:, : rows * N].reshape(H, rows, N)[:, :, rows - 1 :]

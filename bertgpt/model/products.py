@@ -12,19 +12,51 @@ _PICKY = jax.__version_info__ < (0, 12)
 
 
 def product(spec: str, a: Array, b: Array, dtype: Any = None) -> Array:
-    """An einsum of two matrices, or of two like stacks of them, in `a`'s precision."""
-    if a.dtype == jnp.bfloat16 and on_cpu():
-        return _in_bfloat16(spec, dtype or a.dtype, a, b)
-    if not _PICKY and a.shape[:-1] == (1,) and on_cpu():  # As in decoding. Otherwise it takes several times as long.
-        return jax.lax.optimization_barrier(jnp.einsum(spec, jax.lax.optimization_barrier(a), b.astype(a.dtype)))
+    """An einsum in `a`'s precision. On a lone CPU it must be of two matrices, or of two like stacks of them."""
+    dtype = dtype or a.dtype
+    if a.dtype == jnp.bfloat16 and on_lone_cpu():
+        return _in_bfloat16(spec, dtype, a, b)
+    b = b.astype(a.dtype)
+    if a.dtype == jnp.bfloat16 and on_cpu():  # Its bfloat16 kernels take few layouts. The values are the same.
+        return jnp.einsum(spec, a.astype(jnp.float32), b.astype(jnp.float32)).astype(dtype)
+    if (
+        not _PICKY and a.shape[:-1] == (1,) and on_lone_cpu()
+    ):  # As in decoding, which is otherwise several times slower.
+        return jax.lax.optimization_barrier(jnp.einsum(spec, jax.lax.optimization_barrier(a), b))
     precision = "highest" if a.dtype == jnp.float32 else None  # Or accelerators would round the operands.
-    return jnp.einsum(spec, a, b.astype(a.dtype), precision=precision, preferred_element_type=dtype or a.dtype)
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=dtype)
+
+
+def matmul_precision(dtype: str) -> Any:
+    """A context. Splash's products name no precision, so a TPU would otherwise round float32 operands to bfloat16."""
+    return jax.default_matmul_precision("highest" if dtype == "float32" else None)
+
+
+def project(x: Array, matrix: Array, dtype: Any = None, transposed: bool = False) -> Array:
+    """`x @ matrix`, for an `x` with any leading axes."""
+    rows = as_rows(x)
+    leading = "abct"[1 - rows.ndim :] if rows.ndim > 1 else ""
+    y = product(f"{leading}i,{'oi' if transposed else 'io'}->{leading}o", rows, matrix, dtype)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def as_rows(x: Array) -> Array:
+    """One row for each token on a lone CPU, whose products are much faster on two dimensions than on three.
+
+    Elsewhere the axes stay apart, since a mesh may split each of them.
+    """
+    return x.reshape(-1, x.shape[-1]) if on_lone_cpu() else x
 
 
 def on_cpu() -> bool:
     """Whether what is being traced will run on one."""
     device = jax.sharding.get_abstract_mesh().abstract_device
     return (device.device_kind if device else jax.default_backend()) == "cpu"
+
+
+def on_lone_cpu() -> bool:
+    """A mesh of CPU devices gets the shapes that accelerators get, so that it is partitioned as they are."""
+    return on_cpu() and jax.sharding.get_abstract_mesh().size <= 1
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

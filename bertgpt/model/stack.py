@@ -9,21 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from bertgpt.batch import Tokens
+from bertgpt.model import partition, remat
 from bertgpt.model.arch import Compute, Filled
 from bertgpt.model.block import Block
-from bertgpt.model.kernels import SAVED
-from bertgpt.model.layers import Norm, dropout, fold_in, normal
+from bertgpt.model.layers import Norm, look_up, normal
 from bertgpt.model.positions import buckets
 from bertgpt.model.view import View
 
 Params = dict[str, Any]
-
-REMAT_POLICIES = {
-    "minimal": jax.checkpoint_policies.save_from_both_policies(  # Keeps the projections' outputs, and Splash's.
-        jax.checkpoint_policies.dots_with_no_batch_dims_saveable, jax.checkpoint_policies.save_only_these_names(SAVED)
-    ),
-    "full": jax.checkpoint_policies.nothing_saveable,  # Keeps each layer's input.
-}
 
 
 class Stack(nn.Module):
@@ -44,19 +37,20 @@ class Stack(nn.Module):
         arch, std = self.arch, self.arch.embedding_std
         if arch.positions == "learned":
             table = normal(self, "positions", std, table=arch.position_offset + arch.context, embed=arch.width)
-            x_BLD += table[arch.position_offset + tokens.positions]
+            x_BLD += look_up(table, arch.position_offset + tokens.positions)
         if arch.positions == "buckets":
             table = normal(self, "buckets", std, table=arch.buckets, classes=arch.heads)
-            L, S = tokens.ids.shape[1], (tokens.ids if tokens.segments is None else tokens.segments).shape[1]
-            found = buckets(view.distances(L, S), arch.buckets, arch.bucket_reach, view.causal)
-            view = dataclasses.replace(view, bias_HLS=table[found].transpose(2, 0, 1))
+            keys = (tokens.ids if tokens.segments is None else tokens.segments).shape[1]
+            farthest = min(arch.bucket_reach, keys)
+            found_R = buckets(jnp.arange(-farthest, farthest + 1), arch.buckets, arch.bucket_reach, view.causal)
+            view = dataclasses.replace(view, bias_HR=table[found_R].T)
         if arch.token_types:
             table = normal(self, "types", std, table=arch.token_types, embed=arch.width)
-            x_BLD += table[0 if tokens.types is None else tokens.types]
+            x_BLD += table[0] if tokens.types is None else look_up(table, tokens.types)
         if arch.embedding_norm:
             x_BLD = Norm(arch, name="embedding_norm")(x_BLD)
-        x_BLD = dropout(x_BLD.astype(self.compute.dtype), arch.dropout, fold_in(view.keys_B, self.depth))
-        first_BLD = nn.with_logical_constraint(x_BLD, ("batch", None, "stream"))
+        x_BLD = view.dropout(x_BLD.astype(self.compute.dtype), arch.dropout, site=self.depth)
+        first_BLD = partition.constrain(x_BLD, "batch", "length", "stream")
         x_BLD, each = self.run_layers(first_BLD, view, until, every)
         x_BLD = Norm(arch, name="final_norm")(x_BLD) if arch.norm_position == "pre" and until is None else x_BLD
         return jnp.stack([first_BLD, *each[:-1], x_BLD]) if every else x_BLD
@@ -67,7 +61,8 @@ class Stack(nn.Module):
             return x_BLD, x_BLD if every else None
 
         unstacked = self.has_variable("params", "layer_0")
-        if policy := REMAT_POLICIES.get(self.compute.remat):
+        if self.compute.remat != "none":
+            policy = remat.policy(self.compute.remat)
             layer = nn.remat(layer, policy=policy, prevent_cse=unstacked, static_argnums=(2,) if unstacked else ())
         if unstacked:
             each = []

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from bertgpt.batch import Batch, Target, Tokens
-from bertgpt.model import loss
+from bertgpt.model import loss, partition
 from bertgpt.model.arch import Compute, Filled, Head
-from bertgpt.model.layers import ACTIVATIONS, Dense, Norm, fold_in, normal, vector
+from bertgpt.model.dropout import fold_in
+from bertgpt.model.layers import ACTIVATIONS, Dense, Norm, look_up, normal, vector
 from bertgpt.model.products import product
 from bertgpt.model.stack import Params, Stack, guide
 from bertgpt.model.view import Memory, self_view
@@ -72,8 +73,12 @@ class Transformer(nn.Module):
         """The last stack's vectors, `[B, L, D]`. `keys_B` turns dropout on."""
         if batch.decoder is None:
             return self.run("encoder", batch.last, keys_B, until=until)
-        memory = batch.encoder and Memory(self.run("encoder", batch.encoder, keys_B), batch.encoder.segments)
+        memory = batch.encoder and self.encode(batch.encoder, keys_B)
         return self.run("decoder", batch.decoder, fold_in(keys_B, 2**31 - 1), memory, until=until)
+
+    def encode(self, tokens: Tokens, keys_B: Array | None = None) -> Memory:
+        """What the decoder's cross-attention reads. It is gathered once for all the layers."""
+        return Memory(partition.gather(self.run("encoder", tokens, keys_B)), tokens.segments)
 
     def run(
         self,
@@ -86,9 +91,10 @@ class Transformer(nn.Module):
     ) -> Array:
         """One stack."""
         view = self_view(tokens.positions, tokens.segments, self.arch.causal and name == self.arch.stacks[-1], offset)
-        x_BLD = self.embedding[tokens.ids] * self.arch.width ** (0.5 * self.arch.scale_embedding)
+        view = dataclasses.replace(view, keys_B=keys_B, memory=memory, dropout_bits=self.compute.dropout_bits)
+        x_BLD = look_up(self.embedding, tokens.ids, "vocab") * self.arch.width ** (0.5 * self.arch.scale_embedding)
         mixes = self.arch.mix_layers and name == self.arch.stacks[-1] and until is None
-        x = getattr(self, name)(x_BLD, tokens, dataclasses.replace(view, keys_B=keys_B, memory=memory), until, mixes)
+        x = getattr(self, name)(x_BLD, tokens, view, until, mixes)
         return self.layer_mix(x) if mixes else x
 
     def logits(self, x_BLD: Array, at_BP: Array | None = None, name: str = "tokens") -> Array:

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bertgpt.model.layers import fold_in
+from bertgpt.model.dropout import dropout, fold_in
+from bertgpt.model.positions import toeplitz
 
 
 class Memory(NamedTuple):
     """The encoder's output, for the decoder to read."""
 
     x_BSD: Any
-    """None while decoding, once its keys and values are cached."""
+    """As `partition.gather` gives it. None while decoding, once its keys and values are cached."""
     segments_BS: Array | None
 
 
@@ -32,10 +33,12 @@ class View:
     """For dropout, which None turns off."""
     offset: int | Array = 0
     """While decoding, the cache slot of the first query."""
-    bias_HLS: Array | None = None
+    bias_HR: Array | None = None
+    """T5's, for each head and each distance from -(R // 2) to R // 2. Keys that are farther take the last."""
     memory: Memory | None = None
     layer: int | Array = 0
     """A Python int when layers are unrolled, and traced when they are scanned."""
+    dropout_bits: str = flax.struct.field(pytree_node=False, default="threefry")
 
     def at(self, layer: int | Array) -> "View":
         return dataclasses.replace(self, layer=layer, keys_B=fold_in(self.keys_B, layer))
@@ -43,8 +46,18 @@ class View:
     def across(self) -> "View":
         """For cross-attention: each segment reads the encoder's segment of the same number."""
         assert self.memory is not None
-        changes = {"causal": False, "offset": 0, "bias_HLS": None, "keys_B": fold_in(self.keys_B, 4)}
-        return dataclasses.replace(self, key_segments_BS=self.memory.segments_BS, **changes)
+        return dataclasses.replace(
+            self,
+            key_segments_BS=self.memory.segments_BS,
+            causal=False,
+            offset=0,
+            bias_HR=None,
+            keys_B=fold_in(self.keys_B, 4),
+        )
+
+    def dropout(self, x: Array, rate: float, site: int) -> Array:
+        """Each `site` in a layer draws its own bits."""
+        return dropout(x, rate, fold_in(self.keys_B, site), self.dropout_bits)
 
     def pick(self, pattern: Sequence[float]) -> Array:
         """This layer's entry in a pattern that repeats over the layers."""
@@ -53,6 +66,13 @@ class View:
     def distances(self, queries: int, keys: int) -> Array:
         """`[L, S]`: how far each key lies behind each query."""
         return (self.offset + jnp.arange(queries))[:, None] - jnp.arange(keys)
+
+    def bias(self, queries: int, keys: int) -> Array:
+        """`[H, L, S]`. It is the same along each diagonal, so only the diagonals are looked up."""
+        assert self.bias_HR is not None
+        farthest = self.bias_HR.shape[1] // 2
+        distances = self.offset + queries - 1 - jnp.arange(queries + keys - 1)
+        return toeplitz(self.bias_HR[:, farthest + jnp.clip(distances, -farthest, farthest)], queries)
 
     def visible(self, window: int, queries: int, keys: int) -> Array:
         """`[B or 1, L, S]`: which keys each query sees."""

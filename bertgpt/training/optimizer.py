@@ -3,15 +3,14 @@
 import functools
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bertgpt.model.products import on_cpu, product
 from bertgpt.model.stack import Params
 from bertgpt.settings import Optim
+from bertgpt.training import muon
 
 
 def learning_rate(optim: Optim, steps: int, step: Any) -> Any:
@@ -51,29 +50,11 @@ def _scale_each_layer(relative: bool, updates: Any, params: Any) -> Any:
     return jax.tree.map_with_path(scale, updates, params)
 
 
-def _orthogonalise(dtype: str, x: jax.Array) -> jax.Array:
-    """Muon's Newton-Schulz iteration (Jordan et al. 2024), on matrices of norm 1.
+def direction(optim: Optim, dtype: str = "float32", shardings: Any = None) -> optax.GradientTransformation:
+    """Turns gradients into the direction of the update. Its state is the checkpoints' `optimizer`.
 
-    Optax's has no choice of precision, nor of how its products are split over the mesh.
+    `shardings` are the parameters'.
     """
-    if x.ndim == 3 and on_cpu():  # Which is slower at a stack of products than at each by itself.
-        return jax.lax.map(functools.partial(_orthogonalise, dtype), x)
-    if x.shape[-2] > x.shape[-1]:
-        return _orthogonalise(dtype, x.mT).mT
-
-    def times(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        spec = spec if x.ndim == 3 else spec.replace("n", "")
-        return nn.with_logical_constraint(product(spec, a, b), ("layers", "embed", "mlp")[-x.ndim :])
-
-    def improve(_: int, x: jax.Array) -> jax.Array:
-        gram = times("nik,njk->nij", x, x)
-        return 3.4445 * x + times("nij,njk->nik", 2.0315 * times("nij,njk->nik", gram, gram) - 4.775 * gram, x)
-
-    return jax.lax.fori_loop(0, 5, improve, x.astype(dtype)).astype(x.dtype)
-
-
-def direction(optim: Optim, dtype: str = "float32") -> optax.GradientTransformation:
-    """Turns gradients into the direction of the update. Its state is the checkpoints' `optimizer`."""
     adam = optax.scale_by_adam(optim.beta1, optim.beta2, optim.eps)
     if optim.name == "adamw":
         return adam
@@ -84,24 +65,33 @@ def direction(optim: Optim, dtype: str = "float32") -> optax.GradientTransformat
     def last_two_axes(matrices: Any) -> Any:
         return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), matrices)
 
-    def finish(update: jax.Array, _: Any) -> jax.Array:
+    def to_adams_size(update: jax.Array) -> jax.Array:
         # An orthogonal matrix has an RMS of max(shape) ** -0.5. Matching Adam's lets the two share one
         # learning rate (Liu et al. 2025).
-        return _orthogonalise(dtype, update) * optim.muon_rms * max(update.shape[-2:]) ** 0.5
+        return update * optim.muon_rms * max(update.shape[-2:]) ** 0.5
+
+    def finish(updates: Any, _: Any) -> Any:
+        return jax.tree.map(to_adams_size, muon.orthogonalise(updates, dtype, shardings))
 
     momentum = optax.contrib.scale_by_muon(ns_steps=0, beta=optim.momentum, weight_dimension_numbers=last_two_axes)
-    muon = optax.chain(momentum, optax.stateless_with_tree_map(finish))
-    return optax.partition({"muon": muon, "adam": adam}, lambda tree: jax.tree.map_with_path(_group, tree))
+    groups = {"muon": optax.chain(momentum, optax.stateless(finish)), "adam": adam}
+    return optax.partition(groups, lambda tree: jax.tree.map_with_path(_group, tree))
 
 
 def update(
-    optim: Optim, params: Params, state: Any, grads: Params, lr: jax.Array, dtype: str = "float32"
+    optim: Optim,
+    params: Params,
+    state: Any,
+    grads: Params,
+    lr: jax.Array,
+    dtype: str = "float32",
+    shardings: Any = None,
 ) -> tuple[Params, Any, jax.Array]:
     """New parameters and optimizer state, and the gradient's norm before clipping."""
     norm = optax.tree.norm(grads)
     if optim.clip:
         grads = optax.tree.scale(optim.clip / jnp.maximum(norm, optim.clip), grads)
-    directions, state = direction(optim, dtype).update(grads, state, params)
+    directions, state = direction(optim, dtype, shardings).update(grads, state, params)
 
     def move(path: tuple[Any, ...], param: jax.Array, towards: jax.Array) -> jax.Array:
         decays = _names(path)[-1] not in ("bias", "scale")

@@ -1,6 +1,9 @@
 """The one train step, jitted over the mesh."""
 
+import contextlib
 import functools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,12 +11,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import Mesh
 
 from bertgpt import sharding
 from bertgpt.batch import Batch
-from bertgpt.model import adapting
+from bertgpt.model import adapting, partition
 from bertgpt.model.arch import Adapter
+from bertgpt.model.products import matmul_precision
 from bertgpt.model.stack import Params, unstack
 from bertgpt.model.transformer import Transformer
 from bertgpt.settings import Optim
@@ -56,7 +59,7 @@ class Trainer:
     task: Task
     optim: Optim
     accumulate: int
-    mesh: Mesh
+    mesh: Any  # An abstract one can lower the step, and cannot run it.
     adapter: Adapter = Adapter()
 
     @functools.cached_property
@@ -101,29 +104,38 @@ class Trainer:
         inputs = state, sharding.by_rows(self.mesh), whole, whole, whole
         return jax.jit(self.train_step, in_shardings=inputs, out_shardings=(state, whole), donate_argnums=0)
 
-    def compile(self, batch: Batch) -> Any:
+    def trace(self, batch: Batch) -> Any:
         """`step`, for batches of these shapes. It needs no state, and so no real device."""
         scalars = (jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.uint32, jnp.uint32, jnp.float32))
-        return self.step.lower(self.abstract_state, batch, *scalars).compile()
+        return self.step.trace(self.abstract_state, batch, *scalars)
+
+    def compile(self, batch: Batch) -> Any:
+        return self.trace(batch).lower().compile()
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        with sharding.using(self.mesh), matmul_precision(self.model.compute.dtype):
+            yield
 
     @functools.cached_property
     def evaluate(self) -> Any:
         """`(params, batch) -> result`, for the task's validation batches."""
 
         def eval_step(params: Params, batch: Batch) -> Result:
-            with sharding.using(self.mesh):
+            with self.tracing():
                 return Result(self.losses(self.task.for_validation(), params, batch, None), _weights(batch))
 
         return jax.jit(eval_step, out_shardings=sharding.whole(self.mesh))
 
     def train_step(self, state: State, batch: Batch, seed: Array, step: Array, lr: Array) -> tuple[State, Result]:
-        with sharding.using(self.mesh):
+        with self.tracing():
             rows = jnp.arange(len(batch.last.ids))
             keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(_key(seed, 1), step), rows)
             grads, losses = self.gradients(state.params, batch, keys_B, state.frozen)
+            shardings = sharding.of(self.abstract_state.params)
             with jax.named_scope("optimizer"):
                 params, moments, grad_norm = optimizer.update(
-                    self.optim, state.params, state.optimizer, grads, lr, self.model.compute.dtype
+                    self.optim, state.params, state.optimizer, grads, lr, self.model.compute.dtype, shardings
                 )
             return State(params, moments, state.frozen), Result(losses, _weights(batch), grad_norm)
 
@@ -134,22 +146,46 @@ class Trainer:
         totals = {name: jnp.where(weight > 0, weight, 1) for name, weight in _weights(batch).items()}
 
         @functools.partial(jax.grad, has_aux=True)
-        def gradient(params: Params, batch: Batch, keys_B: Array) -> tuple[Array, dict[str, Array]]:
-            losses = self.losses(self.task, adapting.merge(self.adapter, params, frozen or {}), batch, keys_B)
+        def gradient(params: Params, frozen: Params, batch: Batch, keys_B: Array) -> tuple[Array, dict[str, Array]]:
+            losses = self.losses(self.task, adapting.merge(self.adapter, params, frozen), batch, keys_B)
             return sum((loss / totals[name] for name, loss in losses.items()), jnp.zeros(())), losses
 
         if self.accumulate == 1:
-            return gradient(params, batch, keys_B)
+            return gradient(params, frozen or {}, batch, keys_B)
+        return self._accumulated(gradient, params, frozen or {}, (batch, keys_B))
 
-        def add(so_far: Params, micro: tuple[Batch, Array]) -> tuple[Params, dict[str, Array]]:
-            grads, losses = gradient(params, *micro)
-            so_far = jax.tree.map(jnp.add, so_far, grads)
-            return jax.lax.with_sharding_constraint(so_far, sharding.of(self.abstract_state.params)), losses
+    def _accumulated(self, gradient: Any, params: Params, frozen: Params, rows: Any) -> tuple[Params, dict[str, Array]]:
+        """Replicas of the model each add up the gradients of their own rows, and their sums meet once, at the end.
 
-        # A micro-batch takes every n-th row, so no row changes device.
-        micros = jax.tree.map(lambda x: x.reshape(-1, self.accumulate, *x.shape[1:]).swapaxes(0, 1), (batch, keys_B))
-        grads, losses = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, params), micros)
-        return grads, jax.tree.map(jnp.sum, losses)
+        There is a replica for each index along `data`, or with `gather_once` along `data` and `fsdp`.
+        """
+        axes = ["data", "fsdp"] if self.model.compute.gather_once else ["data"]
+        across = tuple(axis for axis in axes if self.mesh.shape[axis] > 1)
+        replicas = math.prod(self.mesh.shape[axis] for axis in across)
+        like = self.abstract_state
+
+        def as_in_a_replica(tree: Params, like: Params) -> Params:
+            specs = jax.tree.map(lambda leaf: sharding.without(across, leaf.sharding.spec), like)
+            return jax.lax.with_sharding_constraint(tree, specs)
+
+        params = as_in_a_replica(params, like.params)
+        frozen = as_in_a_replica(frozen, like.frozen)
+
+        def add(so_far: Params, micro_batch: Any) -> tuple[Params, dict[str, Array]]:
+            grads, losses = gradient(params, frozen, *micro_batch)
+            return as_in_a_replica(jax.tree.map(jnp.add, so_far, grads), like.params), losses
+
+        def one_replica(micro_batches: Any) -> tuple[Params, dict[str, Array]]:
+            with sharding.using(self.mesh, but=across):
+                return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, params), micro_batches)
+
+        def to_micro_batches(x_B: Array) -> Array:
+            """A micro-batch takes every n-th row, so no row changes device."""
+            return x_B.reshape(replicas, -1, self.accumulate, *x_B.shape[1:]).swapaxes(1, 2)
+
+        grads, losses = partition.map_shards(one_replica, across)(jax.tree.map(to_micro_batches, rows))
+        grads = jax.tree.map(lambda each: each.sum(0), grads)
+        return jax.lax.with_sharding_constraint(grads, sharding.of(like.params)), jax.tree.map(jnp.sum, losses)
 
     def losses(self, task: Task, params: Params, batch: Batch, keys_B: Array | None) -> dict[str, Array]:
         model = self.model.bind({"params": unstack(params) if self.model.compute.unroll else params})

@@ -21,7 +21,7 @@ def segments(*lengths, size):
 
 
 def view(queries, keys, causal, bias=None):
-    return View(np.zeros((1, 256 if queries is None else queries.shape[1]), int), queries, keys, causal, bias_HLS=bias)
+    return View(np.zeros((1, 256 if queries is None else queries.shape[1]), int), queries, keys, causal, bias_HR=bias)
 
 
 PACKED = segments(100, 30, 110, size=256)
@@ -33,6 +33,9 @@ CASES = {
     "bidirectional, local": (view(PACKED, PACKED, False), 40),
     # The decoder has padding and the encoder has none, so some queries have no key.
     "cross": (view(segments(40, 50, size=128), segments(200, 56, size=256), False), 0),
+    # Validation chooses such lengths.
+    "causal, uneven": (View(np.zeros((1, 200), int), None, None, True), 0),
+    "cross, uneven": (view(segments(40, 50, size=100), segments(130, 6, size=136), False), 0),
 }
 
 
@@ -53,7 +56,7 @@ def outputs(kernel, view, window):
 
 @pytest.mark.parametrize("case", CASES)
 def test_splash_gives_xlas_values_and_gradients(case):
-    found, expected = (outputs(kernels.KERNELS[name], *CASES[case]) for name in ("splash-interpreted", "xla"))
+    found, expected = (outputs(kernels.named(name), *CASES[case]) for name in ("splash-interpreted", "xla"))
     for a, b in zip(found, expected, strict=True):
         np.testing.assert_allclose(a, b, atol=2e-5)
 
@@ -70,8 +73,8 @@ def test_a_query_without_keys_leaves_splashs_gradients_true():
 @pytest.mark.parametrize("case", ["causal, local", "bidirectional", "cross"])
 def test_long_rows_in_query_blocks_give_the_same(monkeypatch, case):
     plain, window = CASES[case]
-    bias = np.random.default_rng(1).standard_normal((4, plain.positions_BL.shape[1], 256), "float32")
-    run = functools.partial(outputs, kernels.xla, dataclasses.replace(plain, bias_HLS=bias), window)
+    bias = np.random.default_rng(1).standard_normal((4, 201), "float32")
+    run = functools.partial(outputs, kernels.xla, dataclasses.replace(plain, bias_HR=jnp.asarray(bias)), window)
     expected = run()
     monkeypatch.setattr(kernels, "LONG", 100)
     monkeypatch.setattr(kernels, "QUERY_BLOCK", 48)  # It divides neither length.

@@ -8,19 +8,21 @@ import numpy as np
 from helpers import make_job
 
 from bertgpt import sharding
-from bertgpt.training import optimizer, start
+from bertgpt.training import muon, optimizer, start
 
-optimizer.on_cpu = lambda: False
+muon.on_cpu = lambda: False  # A CPU loops over a stack's matrices, and XLA counts a loop's FLOPs once.
 
 
 def flops(part, devices, **overrides):
-    job = make_job("modern_gpt", "unread", model__width=128, unroll=False, **overrides)
+    job = make_job("modern_gpt", "unread", model__width=128, unroll=False, model__decoder_layers=8, **overrides)
     trainer = start.make_trainer(job, jax.devices()[:devices])
     state = trainer.abstract_state
+    shardings = sharding.of(state.params)
 
     def update(state, grads):
         with sharding.using(trainer.mesh):
-            return optimizer.update(trainer.optim, state.params, state.optimizer, grads, np.float32(1))[:2]
+            arguments = grads, np.float32(1), "float32", shardings
+            return optimizer.update(trainer.optim, state.params, state.optimizer, *arguments)[:2]
 
     if part == "update":
         compiled = jax.jit(update, out_shardings=sharding.of(state[:2])).lower(state, state.params).compile()

@@ -1,6 +1,8 @@
 """On 8 simulated devices, which need a process of their own."""
 
+import itertools
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -14,15 +16,18 @@ from helpers import PAIRED, RECIPES, flags, losses
 from bertgpt import UserError, sharding
 from bertgpt.settings import MeshShape
 
-# Data, fsdp, tensor, accumulate.
+KEYS = ("mesh__data", "mesh__fsdp", "mesh__tensor", "mesh__context", "accumulate", "gather_once")
 LAYOUTS = {
-    "bert": [(8, 1, 1, 2)],
-    "modern_gpt": [(1, 8, 1, 1), (1, 2, 4, 4)],
-    "t5": [(2, 2, 2, 1)],
-    "bart": [(2, 4, 1, 2)],
+    "bert": [(4, 1, 1, 2, 2, False)],
+    "modern_gpt": [(1, 8, 1, 1, 1, False), (1, 2, 4, 1, 4, True)],
+    "t5": [(1, 2, 2, 2, 1, False)],
+    "bart": [(2, 4, 1, 1, 2, False)],
 }
 if os.environ.get("BERTGPT_TEST_ALL_MESHES"):
-    EVERY = [(a, b, 8 // a // b, 1 + (a == b)) for a in (1, 2, 4, 8) for b in (1, 2, 4, 8) if a * b <= 8]
+    MESHES = [
+        sizes for sizes in itertools.product((1, 2, 4, 8), (1, 2, 4, 8), (1, 2, 4), (1, 2)) if math.prod(sizes) == 8
+    ]
+    EVERY = [(*sizes, 1 + (sizes[0] == sizes[1]), sizes[2] == 1) for sizes in MESHES if sizes[2:] != (4, 2)]
     LAYOUTS = dict.fromkeys(RECIPES + PAIRED, EVERY)
 
 
@@ -40,14 +45,14 @@ def test_every_layout_gives_the_one_device_losses_and_splits_the_state(cli, text
     cli(*command("one"))
     shutil.copytree(tmp_path / "one", tmp_path / "resumed")
     shutil.rmtree(tmp_path / "resumed/checkpoints/50")
-    keys, layouts = ("mesh__data", "mesh__fsdp", "mesh__tensor", "accumulate"), LAYOUTS[recipe]
+    layouts = LAYOUTS[recipe]
     cases = {str(layout): layout for layout in layouts} | {"resumed": layouts[-1]}
-    commands = [command(name, **dict(zip(keys, layout, strict=True))) for name, layout in cases.items()]
+    commands = [command(name, **dict(zip(KEYS, layout, strict=True))) for name, layout in cases.items()]
     script = [sys.executable, Path(__file__).with_name("on_mesh.py"), json.dumps(commands)]
     done = subprocess.run(script, env={**os.environ, "JAX_NUM_CPU_DEVICES": "8"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
 
-    assert json.loads(done.stdout.splitlines()[-1]) == [[fsdp * tensor] for _, fsdp, tensor, _ in cases.values()]
+    assert json.loads(done.stdout.splitlines()[-1]) == [[math.prod(layout[1:4])] for layout in cases.values()]
     for name in cases:
         np.testing.assert_allclose(losses(tmp_path / name), losses(tmp_path / "one"), atol=1e-4, rtol=0, err_msg=name)
     assert cli.json("embed", tmp_path / "resumed", "The cat")["results"][0]["vector"] == pytest.approx(
@@ -57,7 +62,13 @@ def test_every_layout_gives_the_one_device_losses_and_splits_the_state(cli, text
 
 @pytest.mark.parametrize(
     "asked, expected",
-    [({}, (1, 8, 1)), ({"tensor": 2}, (1, 4, 2)), ({"fsdp": 2}, (4, 2, 1)), ({"data": 2, "tensor": -1}, (2, 1, 4))],
+    [
+        ({}, (1, 8, 1, 1)),
+        ({"tensor": 2}, (1, 4, 2, 1)),
+        ({"fsdp": 2}, (4, 2, 1, 1)),
+        ({"data": 2, "tensor": -1}, (2, 1, 4, 1)),
+        ({"context": 4}, (1, 2, 1, 4)),
+    ],
 )
 def test_one_axis_takes_the_remaining_devices(asked, expected):
     assert tuple(sharding.mesh_sizes(MeshShape(**asked), 8).values()) == expected
@@ -66,7 +77,7 @@ def test_one_axis_takes_the_remaining_devices(asked, expected):
 
 
 def test_only_the_data_axis_crosses_slices():
-    assert sharding.mesh_sizes(MeshShape(tensor=2), 16, slices=2) == {"data": 2, "fsdp": 4, "tensor": 2}
+    assert sharding.mesh_sizes(MeshShape(tensor=2), 16, slices=2) == {"data": 2, "fsdp": 4, "tensor": 2, "context": 1}
     with pytest.raises(UserError, match="multiple of the 2 slices"):
         sharding.mesh_sizes(MeshShape(fsdp=16), 16, slices=2)
 

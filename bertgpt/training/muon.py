@@ -1,0 +1,86 @@
+"""Muon's Newton-Schulz iteration (Jordan et al. 2024), on stacks of matrices of norm 1.
+
+Optax's has no choice of precision, nor of how its products are split over the mesh.
+"""
+
+import collections
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from bertgpt.model import partition
+from bertgpt.model.products import on_cpu, product
+
+STEPS = 5
+Axes = tuple[str, ...]  # The mesh axes that split one dimension.
+
+
+def orthogonalise(updates: Any, dtype: str, shardings: Any = None) -> Any:
+    """For a tree of `[layers, rows, columns]` stacks. `shardings` has the parameters' own, at the same paths."""
+    if shardings is None or not partition.is_split():
+        return jax.tree.map(lambda stack: _newton_schulz(stack.astype(dtype)).astype(stack.dtype), updates)
+
+    # Stacks of one shape and split are joined, so that there are enough matrices to go round the devices.
+    specs = {path: sharding.spec for path, sharding in jax.tree.leaves_with_path(shardings)}
+    groups: dict[Any, dict[Any, Array]] = collections.defaultdict(dict)
+    transposed = set()
+    for path, stack in jax.tree.leaves_with_path(updates):
+        row_axes, column_axes = ((axes,) if isinstance(axes, str) else axes or () for axes in specs[path][1:])
+        if row_axes < column_axes:  # So that a projection and its way back, such as `up` and `down`, are alike.
+            stack, row_axes, column_axes = stack.mT, column_axes, row_axes
+            transposed.add(path)
+        groups[stack.shape[1:], row_axes, column_axes][path] = stack.astype(dtype)
+
+    done = {}
+    for (_, row_axes, column_axes), stacks in groups.items():
+        joined = _across_devices(jnp.concatenate(list(stacks.values())), row_axes, column_axes)
+        for path, stack in stacks.items():
+            own, joined = joined[: len(stack)], joined[len(stack) :]
+            done[path] = own.mT if path in transposed else own
+    return jax.tree.map_with_path(lambda path, stack: done[path].astype(stack.dtype), updates)
+
+
+def _across_devices(x_NRC: Array, row_axes: Axes, column_axes: Axes) -> Array:
+    """Each device trades its part of every matrix for a few whole matrices, iterates alone, and trades back."""
+    mesh = jax.sharding.get_abstract_mesh()
+    devices = math.prod(mesh.shape[axis] for axis in row_axes + column_axes)
+    trades = [(dimension, axes) for dimension, axes in ((1, row_axes), (2, column_axes)) if axes]
+    split = PartitionSpec(None, row_axes or None, column_axes or None)
+
+    @jax.shard_map(in_specs=split, out_specs=split, check_vma=False)
+    def on_one_device(x: Array) -> Array:
+        x = jnp.pad(x, [(0, -len(x) % devices), (0, 0), (0, 0)])
+        for dimension, axes in trades:
+            x = _trade(x, axes, 0, dimension)
+        x = _newton_schulz(x)
+        for dimension, axes in reversed(trades):
+            x = _trade(x, axes, dimension, 0)
+        return x[: len(x_NRC)]
+
+    return on_one_device(x_NRC)
+
+
+def _trade(x: Array, axes: Axes, split: int, joined: int) -> Array:
+    """Without the barrier, XLA for CPUs can give the parts unlike layouts, and then refuses its own program."""
+    return jax.lax.all_to_all(jax.lax.optimization_barrier(x), axes, split, joined, tiled=True)
+
+
+def _newton_schulz(x: Array) -> Array:
+    """Of a matrix or a stack, on one device."""
+    if x.ndim == 3 and on_cpu():  # Which is slower at a stack of products than at each by itself.
+        return jax.lax.map(_newton_schulz, x)
+    if x.shape[-2] > x.shape[-1]:
+        return _newton_schulz(x.mT).mT
+    n = "n" if x.ndim == 3 else ""
+    times = functools.partial(product, f"{n}ij,{n}jk->{n}ik")
+
+    def improve(_: int, x: Array) -> Array:
+        gram = product(f"{n}ik,{n}jk->{n}ij", x, x)
+        return 3.4445 * x + times(2.0315 * times(gram, gram) - 4.775 * gram, x)
+
+    return jax.lax.fori_loop(0, STEPS, improve, x)
