@@ -29,14 +29,16 @@ _FAILURE = "bertgpt/failure"
 _turns = itertools.count()
 
 
-def join(coordinator: str | None = None, processes: int | None = None, process_id: int | None = None) -> None:
-    """With no arguments, it finds the others on Cloud TPU, GKE and Slurm.
+def join(
+    coordinator: str | None = None, processes: int | None = None, process_id: int | None = None, slurm: bool = True
+) -> None:
+    """With no arguments, it finds the others on Cloud TPU and GKE, and with `slurm` among a job step's tasks.
 
     In a job of several processes, it must come before any other use of JAX.
     """
     given = [value is not None for value in (coordinator, processes, process_id)]
     require(all(given) or not any(given), "give --coordinator, --processes and --process-id together")
-    if jax.distributed.is_initialized():
+    if jax.distributed.is_initialized() or (_slurm_tasks() > 1 and not slurm and not coordinator):
         return
     if xla_bridge.backends_are_initialized():  # As in a notebook. It is too late to join, which suits one process.
         count = processes or _expected_processes()

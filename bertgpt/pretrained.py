@@ -14,7 +14,7 @@ from bertgpt.batch import Batch
 from bertgpt.decode import generate
 from bertgpt.errors import UserError, require
 from bertgpt.framing import Framing, Generation
-from bertgpt.inference import likelihood, vectors
+from bertgpt.inference import likelihood, spread, vectors
 from bertgpt.model.arch import Compute, Filled, Head
 from bertgpt.model.stack import Params, for_decoding
 from bertgpt.model.transformer import LayerMix, Transformer, pool
@@ -201,7 +201,7 @@ class Model:
 
     @functools.cached_property
     def _unstacked(self) -> Params:
-        return for_decoding(self.params, self.precision)
+        return spread.gathered(for_decoding(self.params, self.precision))
 
     @property
     def _tokenizer(self) -> Tokenizer:

@@ -93,6 +93,11 @@ def check_workdir(path: Path) -> None:
     require(length <= longest, f"the workdir's path has {length:,} bytes: choose one of at most {longest:,}")
 
 
+def dropout_bits(record: dict[str, Any]) -> Any:
+    """The generator that a run's dropout uses. A record that names none means threefry."""
+    return record.get("compute", {}).get("dropout_bits", "threefry")
+
+
 def saved_steps(checkpoints: Path) -> list[int]:
     """The steps whose save finished, oldest first. On a disk, Orbax names a folder for its step only then."""
     found = sorted(int(name) for name in storage.names(checkpoints) if name.isdecimal())

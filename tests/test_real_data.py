@@ -19,7 +19,7 @@ def test_encoder_decoders_read_their_input(real_data, tmp_path, recipe):
     config = bertgpt.get_config(recipe)
     config.data.train, config.eval.tokens, config.steps = [real_data / "books"], 20_000, 800
     model, job = bertgpt.train(config, tmp_path / "run"), Job(resolve(to_flat(config)))
-    batch = next(batches.validation(job.streams.valid["books"], job.task, job.layout, 10**5, 256)).batch
+    batch = batches.ValidationBatches(job.streams.valid["books"], job.task, job.layout, 10**5, 256).at(0).batch
     target = batch.targets["tokens"]
 
     def loss(encoder):

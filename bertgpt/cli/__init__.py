@@ -35,6 +35,7 @@ COMMANDS: tuple[str, ...] = (
     "sweep",
     "report",
     "scaling",
+    "check",
     "plan",
     "launch",
 )

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from bertgpt import storage
+from bertgpt import console, storage
 from bertgpt.errors import require
 
 if TYPE_CHECKING:
@@ -37,7 +37,11 @@ def add_config(parser: ArgumentParser, required: bool = True) -> None:
 def add_workdir(parser: ArgumentParser, required: bool = True) -> None:
     parser.add_argument("--workdir", required=required, metavar="DIR", help="where the results go")
     add_code_change(parser)
-    others = parser.add_argument_group("several processes", "On Cloud TPU, GKE and Slurm they need none of these.")
+    add_processes(parser)
+
+
+def add_processes(parser: ArgumentParser, found_on: str = "Cloud TPU, GKE and Slurm") -> None:
+    others = parser.add_argument_group("several processes", f"On {found_on} they need none of these.")
     others.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     others.add_argument("--processes", type=int, metavar="N")
     others.add_argument("--process-id", type=int, metavar="I", help="from 0")
@@ -75,6 +79,7 @@ def add_model_and_texts(parser: ArgumentParser) -> None:
 def add_model(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
+    add_processes(parser, found_on="Cloud TPU and GKE")
 
 
 def add_texts(parser: ArgumentParser) -> None:
@@ -119,11 +124,23 @@ def texts(args: Namespace) -> list[str]:
     return found
 
 
-def model_and_texts(args: Namespace) -> tuple["Model", list[str]]:
-    found = texts(args)
+def model(args: Namespace) -> "Model":
+    """The MODEL, over the devices of every process. Slurm's tasks stay apart, since each may have its own work."""
+    from bertgpt import hosts, process
     from bertgpt.pretrained import load
 
-    return load(args.model, precision=args.precision), found
+    process.prepare()
+    hosts.join(args.coordinator, args.processes, args.process_id, slurm=False)
+    models = hosts.gather([args.model, args.precision])
+    require(
+        models.count(models[0]) == len(models), "the hosts were given different models: run the same command on each"
+    )
+    return load(args.model, precision=args.precision)
+
+
+def model_and_texts(args: Namespace) -> tuple["Model", list[str]]:
+    found = texts(args)
+    return model(args), found
 
 
 def read_texts(name: str, field: str | None, encoding: str | None) -> list[str]:
@@ -138,8 +155,13 @@ def read_texts(name: str, field: str | None, encoding: str | None) -> list[str]:
         return [line.removesuffix("\n") for _, line in lines if line.strip()]
 
 
+def as_flags(overrides: dict[str, Any]) -> str:
+    return " ".join(f"--config.{key}={str(value).lower()}" for key, value in overrides.items())
+
+
 def emit(args: Namespace, result: dict[str, Any], lines: Iterable[str]) -> None:
-    """Prints `result` under --json, and `lines` otherwise."""
+    """Prints `result` under --json, and `lines` otherwise. Only process 0 prints."""
     from bertgpt.metrics import to_json
 
-    print(to_json(result) if args.json else "\n".join(lines))
+    if not console.muted:
+        print(to_json(result) if args.json else "\n".join(lines))

@@ -7,7 +7,7 @@ example:
 import io
 from argparse import ArgumentParser, Namespace
 
-from bertgpt import storage
+from bertgpt import console, storage
 from bertgpt.cli import common
 from bertgpt.errors import require
 
@@ -32,7 +32,7 @@ def run(args: Namespace) -> None:
     model, texts = common.model_and_texts(args)
     results = model.embed(texts, args.pool, args.layer)
     lines = (" ".join(f"{value:.6g}" for value in result["vector"]) for result in results)
-    if out:
+    if out and not console.muted:  # Process 0 writes.
         np.save(content := io.BytesIO(), np.array([result["vector"] for result in results], np.float32))
         storage.write_whole(out, content.getvalue())
     common.emit(args, {"results": results}, [f"{args.out}: {len(results)} x {model.arch.width}"] if out else lines)

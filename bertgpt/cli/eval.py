@@ -43,13 +43,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from bertgpt import evaluate
-    from bertgpt.pretrained import load
 
     args.data, args.shots_from = labelled.files(args.data), labelled.files(args.shots_from)
     options = evaluate.Options(
         **{field.name: getattr(args, field.name) for field in dataclasses.fields(evaluate.Options)}
     )
     path = labelled.destination(args, args.data + args.shots_from)
-    scores = evaluate.score(load(args.model, precision=args.precision), options)
+    scores = evaluate.score(common.model(args), options)
     labelled.write(path, scores.predictions)
     labelled.emit(args, scores, {})

@@ -37,12 +37,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    import jax
+
     model, texts = common.model_and_texts(args)
     options = {name: getattr(args, name) for name in (*_SETTINGS, "stop", "seed", "plain")}
     leads = ["" if model.arch.encoder_layers else text for text in texts]
     # Without its sentinels, T5's answer would not show which words fill which gap.
     numbered = model.framing.sentinels and any("[MASK]" in text or "<extra_id_" in text for text in texts)
-    if len(texts) == 1 and sys.stdout.isatty() and not (args.json or numbered):
+    if len(texts) == 1 and sys.stdout.isatty() and not (args.json or numbered or jax.process_count() > 1):
         model.generate(
             texts, stream=lambda new: print(leads.pop() + new if leads else new, end="", flush=True), **options
         )

@@ -51,7 +51,7 @@ def destination(args: Namespace, inputs: Iterable[str]) -> Path | None:
 def write(path: Path | None, rows: Sequence[dict[str, Any]]) -> None:
     from bertgpt.metrics import to_json
 
-    if path:
+    if path and not console.muted:  # Process 0 writes.
         delimiter = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
         lines = (to_json(row).encode() + b"\n" for row in rows)
         storage.write_whole(path, sheets.delimited(rows, delimiter) if delimiter else b"".join(lines))

@@ -40,7 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--service-account", metavar="EMAIL", help="that the hosts act as")
     parser.add_argument("--image", help="for GKE: a container image with bash, gcloud and pip")
     common.add_code_change(parser)
-    parser.add_argument("--no-plan", action="store_true", help="skip the check that it fits, which needs libtpu")
+    parser.add_argument("--no-plan", action="store_true", help="skip the check that it fits")
     parser.add_argument("--dry-run", action="store_true", help="print the commands and files, and contact nothing")
 
 
@@ -104,6 +104,8 @@ def _check(load: "Cargo", place: "Place", args: Namespace) -> None:
         if found := cargo.check(job, place.hardware, args.dry_run, not args.no_plan):
             console.say("\n".join([*[f"{name}:"] * bool(name), *plan.lines(report(found, plan.UTILISATION))]))
             advice = "`bertgpt plan --fit` looks for settings that do"
+            if found.estimated:
+                advice += ". The memory is an estimate, which --no-plan overrules"
             require(found.fits, f"{name or 'it'} does not fit on {place.hardware}: {advice}")
 
 

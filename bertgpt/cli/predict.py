@@ -25,14 +25,13 @@ def run(args: Namespace) -> None:
     from bertgpt import tasks
     from bertgpt.data import tables
     from bertgpt.data.columns import Wanted
-    from bertgpt.pretrained import load
     from bertgpt.tasks.text2text import Text2Text
 
     path = labelled.destination(args, filter(None, [args.input]))
     is_table = args.input and tables.has_columns(args.input)
     require(not (is_table and args.texts), "give TEXT or a table, not both")
     inputs: list[Any] = [] if is_table else common.texts(args)
-    model = load(args.model, precision=args.precision)
+    model = common.model(args)
     if is_table:
         task = Text2Text(model.framing.template) if model.task == "text2text" else tasks.LABELLED[model.task]()
         task = task if args.context is None else tasks.LABELLED["classify"]()  # The table then holds only questions.

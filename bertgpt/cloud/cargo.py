@@ -88,7 +88,7 @@ def check(job: Job, tpu: Tpu, dry_run: bool, compile: bool) -> plan.Plan | None:
     require(
         settings.data.train, "data.train is not set: name your corpus, as in --config.data.train=gs://bucket/corpus"
     )
-    mesh = sharding.mesh_sizes(settings.mesh, tpu.slices * tpu.chips * tpu.chip.devices, tpu.slices)
+    mesh = sharding.mesh_sizes(settings.mesh, tpu.devices, tpu.slices)
     start.check_batch(settings, mesh["data"] * mesh["fsdp"])
     if not dry_run:
         job.check_data()
@@ -98,4 +98,5 @@ def check(job: Job, tpu: Tpu, dry_run: bool, compile: bool) -> plan.Plan | None:
     else:
         job = Job(config.resolve(job.config.flat | {"tokenizer.path": None})).without_bucket()
     _ = job.model  # Making it checks the model against the task.
+    start.check_context(job, mesh)
     return plan.make(job, tpu) if compile else None

@@ -69,6 +69,7 @@ class Place(abc.ABC):
             value = getattr(self, name)
             wrong = f"--{name.replace('_', '-')}={value!r} is not a valid name: it should look like {example}"
             require(value is None or re.fullmatch(form, value, re.ASCII), wrong)
+        require(self.hardware.chip.platform == "tpu", f"launch creates TPUs only, and --on={self.on} is a GPU")
         require(self.max_restarts >= 0, "--max-restarts must be 0 or more")
         require(
             not re.search(r"[*?\[\]#\x00-\x1f]", self.workdir),

@@ -1,4 +1,7 @@
-"""Compiles the step that `train` runs with the TPU's own compiler, for a TPU that is not here."""
+"""The memory and time that the train step would need on accelerators that are not here.
+
+With libtpu, a TPU's memory comes from its own compiler. Everything else is estimated from shapes.
+"""
 
 import dataclasses
 import importlib.util
@@ -12,17 +15,17 @@ from typing import Any
 from unittest import mock
 
 import jax
-import numpy as np
 from jax.experimental import topologies
 
-from bertgpt import config, console, sharding
-from bertgpt.errors import UserError, require
+from bertgpt import config, console, memory, sharding, xla_flags
+from bertgpt.cloud import roofline
+from bertgpt.errors import UserError
+from bertgpt.memory import bytes_per_device
+from bertgpt.model import remat
 from bertgpt.tpus import Tpu
 from bertgpt.training import start
 from bertgpt.training.job import Job
 from bertgpt.training.step import Trainer
-
-_REMAT_COST = {"none": 1.0, "minimal": 1.05, "full": 4 / 3}
 
 
 @dataclass(frozen=True)
@@ -30,57 +33,74 @@ class Plan:
     job: Job
     tpu: Tpu
     trainer: Trainer
-    steps: int
+    roofline: roofline.Roofline
     peak: int | None
     """Bytes per device, like `memory`. None if the compiler gave up without saying."""
     memory: int
+    estimated: bool = True
+    """Whether `peak` is our estimate, rather than the compiler's."""
     compiled: Any = None
     overrides: dict[str, Any] = field(default_factory=dict)
 
     @property
     def fits(self) -> bool:
-        return self.compiled is not None and self.peak is not None and self.peak <= self.memory
+        was_refused = not self.estimated and self.compiled is None
+        return not was_refused and self.peak is not None and self.peak <= self.memory
+
+    @property
+    def steps(self) -> int:
+        settings = self.job.settings
+        if settings.tokens:
+            return math.ceil(settings.tokens / (self.job.specimen().tokens * settings.batch_size)) - self.job.first_step
+        return self.job.steps - self.job.first_step
 
     def hours(self, utilisation: float) -> float:
-        flops = self.steps * self.job.flops_per_token * self.job.settings.batch_size * self.job.settings.seq_len
-        return flops / (utilisation * self.tpu.chip.tflops * 1e12 * self.tpu.chips * self.tpu.slices) / 3600
+        """At that share of the peak FLOP/s, unless the roofline allows less."""
+        flops = self.job.flops_per_token * self.job.settings.batch_size * self.job.settings.seq_len
+        seconds = flops / (utilisation * self.tpu.chip.tflops * 1e12 * self.tpu.chips * self.tpu.slices)
+        return self.steps * max(seconds, self.roofline.step_seconds) / 3600
+
+
+def can_compile(tpu: Tpu) -> bool:
+    return tpu.chip.platform == "tpu" and importlib.util.find_spec("libtpu") is not None
 
 
 def devices(tpu: Tpu) -> list[Any]:
-    """Devices to compile for. They cannot run anything."""
-    require(
-        importlib.util.find_spec("libtpu"),
-        "planning needs the TPU's compiler, which runs on x86-64 Linux: pip install 'bertgpt[tpu]' "
-        "(in a checkout, '.[tpu]'). Elsewhere use a container or Cloud Shell, or launch with --no-plan",
-    )
+    """Devices for libtpu to compile for. They cannot run anything."""
     options: dict[str, Any] = {"num_slices": tpu.slices}
     options |= {"chip_config_name": "megacore"} if tpu.generation == "v4" else {}  # As Cloud TPU sets it up.
     options |= {"chips_per_host_bounds": (1, 1, 1)} if tpu.chips == 1 else {}
     # Loading libtpu, it would look for a metadata server and take the lock that a TPU's one user holds.
     offline = {"TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
     quiet = {"TPU_ACCELERATOR_TYPE": "v5litepod-4", "TPU_WORKER_HOSTNAMES": "localhost", "TPU_LOG_DIR": "disabled"}
-    with mock.patch.dict(os.environ, offline | quiet):
+    flags = {"LIBTPU_INIT_ARGS": xla_flags.for_tpu(tpu.generation)}
+    with mock.patch.dict(os.environ, offline | quiet | flags):
         return list(topologies.get_topology_desc(f"{tpu.generation}:{tpu.shape}", "tpu", **options).devices)
 
 
-def bytes_per_device(tree: Any) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
 def make(job: Job, tpu: Tpu) -> Plan:
-    found, settings = devices(tpu), job.settings
-    trainer, memory = start.make_trainer(job, found), found[0].device_memory_bytes_limit
-    row = job.specimen()
-    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((settings.batch_size, *x.shape[1:]), x.dtype), row.batch)
-    steps = math.ceil(settings.tokens / (row.tokens * settings.batch_size)) if settings.tokens else job.steps
-    steps -= job.first_step
+    estimated = estimate(job, tpu)
+    return _compiled(estimated) if can_compile(tpu) else estimated
+
+
+def estimate(job: Job, tpu: Tpu) -> Plan:
+    trainer = start.trainer_on(job, sharding.abstract_mesh(job.settings.mesh, tpu))
+    settings, target_len = start.with_longest_rows(job)
+    step = memory.Footprint(settings, trainer.model, target_len, trainer.mesh)
+    return Plan(job, tpu, trainer, roofline.estimate(step, job.flops_per_token, tpu), step.peak, tpu.chip.usable_bytes)
+
+
+def _compiled(plan: Plan) -> Plan:
+    found = devices(plan.tpu)
+    trainer = start.make_trainer(plan.job, found)
+    plan = dataclasses.replace(plan, trainer=trainer, memory=found[0].device_memory_bytes_limit, estimated=False)
     try:
-        compiled = trainer.compile(batch)
+        compiled = trainer.compile(plan.job.abstract_batch())
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        return Plan(job, tpu, trainer, steps, _bytes_wanted(str(error)), memory)
-    return Plan(job, tpu, trainer, steps, compiled.memory_analysis().peak_memory_in_bytes, memory, compiled)
+        return dataclasses.replace(plan, peak=_bytes_wanted(str(error)))
+    return dataclasses.replace(plan, peak=compiled.memory_analysis().peak_memory_in_bytes, compiled=compiled)
 
 
 def _bytes_wanted(message: str) -> int | None:
@@ -91,57 +111,57 @@ def _bytes_wanted(message: str) -> int | None:
 
 
 def fit(job: Job, tpu: Tpu, fixed: Collection[str] = ()) -> Plan:
-    """The cheapest mesh, remat and accumulation that fit, or else the last that was tried. `fixed` keys stay."""
-    found, tried = devices(tpu), None
-    least: dict[tuple[str, int], float] = {}  # Activations at accumulate=1, going by the failures so far.
-    for overrides in _candidates(job, len(found), tpu.slices, fixed):
-        variant = start.make_job(config.resolve(config.override(job.config.flat, overrides)))
-        try:
-            trainer = start.make_trainer(variant, found)
-        except UserError:  # This mesh does not divide the batch or the devices.
-            continue
-        kind = trainer.model.compute.remat, trainer.mesh.shape["tensor"]
-        state = bytes_per_device(trainer.abstract_state) + bytes_per_device(trainer.abstract_state.params)
-        activations = max(_kept(variant, trainer), least.get(kind, 0)) / trainer.accumulate
-        if state + activations > found[0].device_memory_bytes_limit:
-            continue
-        console.say(f"Compiling {' '.join(f'{key}={value}' for key, value in overrides.items())}")
-        tried = dataclasses.replace(make(variant, tpu), overrides=overrides)
-        if tried.fits:
-            break
-        least[kind] = ((tried.peak or 0) - state) * trainer.accumulate
-    return tried or make(job, tpu)
+    """The fastest mesh, remat and accumulation that fit, or else those that need least memory. `fixed` keys stay."""
+    plans = sorted(_variants(job, tpu, fixed), key=_rank)
+    if not plans:
+        return make(job, tpu)
+    smallest = min(plans, key=lambda plan: plan.peak or 0)
+    if not can_compile(tpu):
+        return next((plan for plan in plans if (plan.peak or 0) * memory.MARGIN <= plan.memory), smallest)
+
+    too_large = smallest.memory * memory.MARGIN  # An estimate from here on is not worth compiling.
+    for plan in plans:
+        if plan is smallest or (plan.peak or 0) < too_large:
+            console.say(f"Compiling {' '.join(f'{key}={value}' for key, value in plan.overrides.items())}")
+            tried = _compiled(plan)
+            if tried.fits or plan is smallest:
+                break
+            too_large = plan.peak or 0
+    return tried
 
 
-def _kept(job: Job, trainer: Trainer) -> float:
-    """A lower bound on the bytes that the backward pass keeps on a device, without accumulation."""
-    arch, compute = trainer.model.arch, trainer.model.compute
-    width = arch.width if compute.remat == "full" else arch.width + 2 * arch.heads * arch.head_size + arch.mlp_width
-    tokens = job.settings.seq_len * arch.encoder_layers + job.target_len * arch.decoder_layers
-    return job.settings.batch_size * tokens * width * np.dtype(compute.dtype).itemsize / trainer.mesh.size
+def _rank(plan: Plan) -> tuple[float, ...]:
+    """Exchanges never hide behind computation as fully as a roofline supposes, so half of their time is added."""
+    seconds = plan.roofline.seconds
+    exposed = (seconds["interconnect"] + seconds["network"]) / 2
+    policy = remat.POLICIES.index(plan.trainer.model.compute.remat)
+    return plan.roofline.step_seconds + exposed, plan.trainer.accumulate, policy
 
 
-def _candidates(job: Job, count: int, slices: int, fixed: Collection[str]) -> Iterator[dict[str, Any]]:
-    """Cheapest first, by a rule of thumb: the compiler gives no step time."""
-    arch, rows = job.model.arch, job.settings.batch_size
+def _variants(job: Job, tpu: Tpu, fixed: Collection[str]) -> Iterator[Plan]:
+    rows = job.settings.batch_size
     choices: dict[str, list[Any]] = {
-        "remat": list(_REMAT_COST),
-        "accumulate": [n for n in range(1, rows + 1) if rows % n == 0],
-        "mesh.tensor": [n for n in (1, 2, 4, 8, 16) if arch.kv_heads % n == 0 and count // slices % n == 0],
+        "remat": list(remat.POLICIES),
+        "accumulate": [count for count in range(1, rows + 1) if rows % count == 0],
     }
-    meshed = any(key.startswith("mesh.") for key in fixed)
-    choices = {key: values for key, values in choices.items() if key not in fixed and not (meshed and "mesh" in key)}
+    choices = {key: values for key, values in choices.items() if key not in fixed}
+    meshes = [{}] if any(key.startswith("mesh.") for key in fixed) else _meshes(job, tpu)
+    for mesh, values in itertools.product(meshes, itertools.product(*choices.values())):
+        overrides = dict(zip(choices, values, strict=True)) | mesh
+        variant = job.having(config.resolve(config.override(job.config.flat, overrides)))
+        try:
+            yield dataclasses.replace(estimate(variant, tpu), overrides=overrides)
+        except UserError:  # This mesh does not divide the batch, the rows or the heads.
+            continue
 
-    def cost(choice: dict[str, Any]) -> float:
-        # Each micro-batch gathers the parameters again, and a split layer exchanges its activations.
-        exchanges = (1 + 0.04 * (choice.get("accumulate", 1) - 1)) * (1 + 0.1 * math.log2(choice.get("mesh.tensor", 1)))
-        return _REMAT_COST[choice.get("remat", "none")] * exchanges
 
-    for choice in sorted(
-        (dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())), key=cost
-    ):
-        mesh = {} if meshed else {"mesh.data": slices, "mesh.fsdp": count // slices // choice["mesh.tensor"]}
-        yield choice | mesh
+def _meshes(job: Job, tpu: Tpu) -> Iterator[dict[str, int]]:
+    in_slice = tpu.devices // tpu.slices
+    for tensor, context in itertools.product((1, 2, 4, 8, 16), repeat=2):
+        if job.model.arch.kv_heads % tensor == 0 and in_slice % (tensor * context) == 0:
+            fsdp = in_slice // (tensor * context)
+            mesh = {"mesh.tensor": tensor, "mesh.data": tpu.slices, "mesh.fsdp": fsdp}
+            yield mesh | {"mesh.context": context} if context > 1 else mesh
 
 
 def report(plan: Plan, utilisation: float, price: float | None = None) -> dict[str, Any]:
@@ -153,6 +173,7 @@ def report(plan: Plan, utilisation: float, price: float | None = None) -> dict[s
     return {
         "tpu": str(plan.tpu),
         "fits": plan.fits,
+        "estimated": plan.estimated,
         "peak_bytes": plan.peak,
         "memory_bytes": plan.memory,
         "parameter_bytes": parameters,
@@ -163,10 +184,14 @@ def report(plan: Plan, utilisation: float, price: float | None = None) -> dict[s
         "precision": compute.dtype,
         "remat": compute.remat,
         "accumulate": trainer.accumulate,
+        "gather_once": compute.gather_once,
         "attention_kernel": compute.kernel,
         "cross_attention_kernel": compute.cross_kernel if len(trainer.model.arch.stacks) == 2 else None,
         "vocab_size": trainer.model.arch.vocab_size,
         "overrides": plan.overrides,
+        "exchange_bytes": plan.roofline.exchange_bytes,
+        "step_seconds": plan.roofline.step_seconds,
+        "limited_by": plan.roofline.limited_by,
         "steps": plan.steps,
         "utilisation": utilisation,
         "hours": hours,

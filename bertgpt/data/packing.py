@@ -53,11 +53,12 @@ def pack_rows(rows: Sequence[Sequence[Sequence[int]]]) -> Tokens:
     return pack(padded.ids, starts > 0, padded.segments > 0, 0, isolate=True)
 
 
-def in_batches(lengths: Sequence[int], tokens: int = 8192, rows: int = 64) -> Iterator[list[int]]:
-    """Indices of texts of like length, a power of two at a time. The last batch is filled out with repeats."""
+def in_batches(lengths: Sequence[int], tokens: int = 8192, rows: int = 64, shards: int = 1) -> Iterator[list[int]]:
+    """Indices of texts of like length, a power of two for each of the `shards`. Repeats fill out the last batch."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     while order:
         fitting = 1 << max(0, (tokens // bucket(lengths[order[0]])).bit_length() - 1)
-        size = min(rows, fitting, 1 << (len(order) - 1).bit_length())
+        left = -(-len(order) // shards)
+        size = shards * min(rows, fitting, 1 << (left - 1).bit_length())
         yield (order[:size] + order[-1:] * size)[:size]
         order = order[size:]

@@ -1,5 +1,6 @@
 """Reads the windows of tokens that a task turns into rows."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -51,15 +52,11 @@ class Reader:
     streams: Sequence[Stream]
     end: int  # The id that closes a document.
     spans: Sequence[int] = ()
-    """For a large corpus, the tokens in each source's blocks. A block is read whole, and kept while it is in use."""
+    """For a large corpus, the tokens in each source's blocks. A block is read whole, and kept as long as the reader."""
 
     def __post_init__(self) -> None:
         self._blocks: dict[tuple[int, int], np.ndarray] = {}
-        self._earlier = self._blocks
-
-    def next_batch(self) -> None:
-        """Forgets the blocks that the last batch did not use."""
-        self._earlier, self._blocks = self._blocks, {}
+        self._fetching = threading.Lock()  # Threads that build successive batches want the same blocks.
 
     def read(
         self,
@@ -89,7 +86,7 @@ class Reader:
         if any(start % span + size > span for start in starts):  # A task of the user's asks for more than a block.
             return self._with_previous(source, starts, size)
         keys = [(source, start // span) for start in starts]
-        self._blocks |= {key: self._earlier[key] for key in keys if key in self._earlier}
-        new = [key for key in dict.fromkeys(keys) if key not in self._blocks]
-        self._blocks |= zip(new, self._with_previous(source, [block * span for _, block in new], span), strict=True)
+        with self._fetching:
+            new = [key for key in dict.fromkeys(keys) if key not in self._blocks]
+            self._blocks |= zip(new, self._with_previous(source, [block * span for _, block in new], span), strict=True)
         return [self._blocks[key][start % span :][: size + 1] for key, start in zip(keys, starts, strict=True)]

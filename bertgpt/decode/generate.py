@@ -9,16 +9,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
-from bertgpt import console
+from bertgpt import console, sharding
 from bertgpt.batch import Batch, Tokens
-from bertgpt.data.packing import bucket, in_batches, pad_rows
+from bertgpt.data.packing import bucket, pad_rows
 from bertgpt.decode import loop
 from bertgpt.decode.sampling import Sampling
 from bertgpt.errors import nearest, require
 from bertgpt.framing import Framing, Generation
+from bertgpt.inference import spread
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
 from bertgpt.tokenizers import Tokenizer
@@ -72,7 +72,7 @@ class Generator:
         seeds, results = _seeds(prompts, seed), [{"text": "", "ids": []}] * len(prompts)
         lengths = [(len(prompt) + limit) * self.settings.beams for prompt, limit in zip(prompts, limits, strict=True)]
         cut = set()
-        for indices in in_batches(lengths) if wanted else ():
+        for indices in spread.in_batches(self.params, lengths) if wanted else ():
             group = [prompts[index] for index in indices]
             for index, prompt, ids in zip(
                 indices, group, self._run(group, limits[indices], seeds[indices], stream), strict=True
@@ -98,7 +98,7 @@ class Generator:
         sampling = Sampling(
             max(1e-6, float(settings.temperature)), min(settings.top_k or 2**30, 2**30), float(settings.top_p)
         )
-        request: Any = jax.device_put(loop.Request(batch, limits, seeds, sampling if settings.temperature else None))
+        request = loop.Request(batch, limits, seeds, sampling if settings.temperature else None)
         # What the request carries is left out of the plan, so that new values compile nothing.
         rules = dataclasses.replace(settings, max_new_tokens=0, temperature=0, top_k=0, top_p=1)
         plan = loop.Plan(self.model, rules, self.tokenizer.vocab_size, self.framing.ends, bucket(limits.max()))
@@ -107,9 +107,10 @@ class Generator:
         stride = plan.slots if settings.beams > 1 or not (stream or self.stop) else 1 if stream else 4
         state, shown = loop.begin(plan, self.params, request), ""
         while True:
-            new = [ids[ids >= 0].tolist() for ids in np.array(state.found_BT)[:, batch.last.ids.shape[1] :]]
+            found_BT, done_B, length = sharding.to_host((state.found_BT, state.done_B, state.length))
+            new = [ids[ids >= 0].tolist() for ids in found_BT[:, batch.last.ids.shape[1] :]]
             stopped = [bool(self.stop) and self._stops(self._text(*pair)) for pair in zip(prompts, new, strict=True)]
-            finished = (np.array(state.done_B) | stopped).all() if settings.beams == 1 else bool(state.done_B.all())
+            finished = (done_B | stopped).all() if settings.beams == 1 else done_B.all()
             if stream and (finished or settings.beams == 1):
                 text = self._result(prompts[0], new[0])["text"]
                 text = text if finished else self._settled(text)
@@ -118,7 +119,7 @@ class Generator:
                     shown = text
             if finished:
                 return new
-            state = loop.proceed(plan, self.params, request, state, int(state.length) + stride)
+            state = loop.proceed(plan, self.params, request, state, int(length) + stride)
 
     def _text(self, prompt: list[int], ids: list[int]) -> str:
         """Some tokenizers drop a text's first space, so a continuation is decoded after the end of its prompt."""

@@ -14,7 +14,8 @@ from bertgpt.batch import Batch, Tokens
 from bertgpt.decode import beams, rules
 from bertgpt.decode.sampling import Sampling, sample
 from bertgpt.framing import Generation
-from bertgpt.model.layers import fold_in
+from bertgpt.inference import spread
+from bertgpt.model.dropout import fold_in
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
 from bertgpt.model.view import Memory
@@ -74,7 +75,7 @@ def _choose(plan: Plan, request: Request, state: State, logits_RV: Array) -> Sta
         found, parents, tokens, done_B = beams.step(state.beams, scores, history, *arguments)
         history, cache = jax.tree.map(lambda x_R: x_R[parents], (history, variables["cache"]))
         return State(state.length + 1, history.at[:, end].set(tokens), done_B, {**variables, "cache": cache}, found)
-    keys_B = fold_in(jax.vmap(jax.random.wrap_key_data)(request.seeds_B), state.length)
+    keys_B: Any = fold_in(jax.vmap(jax.random.wrap_key_data)(request.seeds_B), state.length)
     tokens = sample(scores, keys_B, request.sampling) if request.sampling else scores.argmax(-1)
     history = history.at[:, end].set(jnp.where(state.done_B, -1, tokens))
     return State(
@@ -82,11 +83,12 @@ def _choose(plan: Plan, request: Request, state: State, logits_RV: Array) -> Sta
     )
 
 
+@spread.over_mesh
 @functools.partial(jax.jit, static_argnums=0)
 def begin(plan: Plan, params: Params, request: Request) -> State:
     """Reads the prompts and chooses the first token. `params` are unstacked."""
     source, prompts = request.batch.encoder, request.batch.last
-    memory = source and Memory(plan.model.bind({"params": params}).run("encoder", source), source.segments)
+    memory = source and plan.model.bind({"params": params}).encode(source)
     logits_BV, variables = _next_logits(
         plan, params, {}, prompts._replace(segments=_segments(plan, request)), memory, 0
     )
@@ -96,6 +98,7 @@ def begin(plan: Plan, params: Params, request: Request) -> State:
     return _choose(plan, request, State(jnp.int32(0), history_RT, request.limits_B <= 0, variables, search), logits_RV)
 
 
+@spread.over_mesh
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
 def proceed(plan: Plan, params: Params, request: Request, state: State, until: int) -> State:
     """Goes on until every prompt is done, or there are `until` new tokens."""

@@ -4,17 +4,17 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-import jax
 import numpy as np
 
+from bertgpt import sharding
 from bertgpt.data.corpus import Stream
 from bertgpt.data.sources import Source
 from bertgpt.errors import require
 from bertgpt.evaluate.options import Options
-from bertgpt.inference import likelihood
+from bertgpt.inference import likelihood, spread
 from bertgpt.pretrained import Model
 from bertgpt.scores import Scores
-from bertgpt.supply.text import validation
+from bertgpt.supply.text import ValidationBatches
 from bertgpt.tasks import Layout
 from bertgpt.tasks.masked import Masked
 
@@ -102,8 +102,9 @@ def _masked(model: Model, encoded: Sequence[list[int]], window: int) -> Scores:
     tokenizer, stats = model.subject.form.tokenizer, []
     require(window >= 8, "--window must be at least 8")
     stream = _InMemory(encoded, tokenizer.special.end)
-    for rows in validation(stream, Masked(), Layout(tokenizer, window, window), stream.tokens, max(1, 2048 // window)):
-        losses, right = jax.device_get(likelihood.surprisals(model.module, model.params, rows.batch))
+    batch_size = max(1, 2048 // window) * spread.row_shards(model.params)
+    for rows in ValidationBatches(stream, Masked(), Layout(tokenizer, window, window), stream.tokens, batch_size):
+        losses, right = sharding.to_host(likelihood.surprisals(model.module, model.params, rows.batch))
         stats.append(np.stack([(x * rows.batch.targets["tokens"].weights).sum(1) for x in (losses, right, 1.0)], 1))
     found = np.concatenate(stats).astype(float)
     found = found[found[:, 2] > 0]

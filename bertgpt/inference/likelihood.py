@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from bertgpt import sharding
 from bertgpt.batch import Batch, Target
-from bertgpt.data.packing import bucket, in_batches, pad_rows
+from bertgpt.data.packing import bucket, pad_rows
 from bertgpt.framing import Framing
+from bertgpt.inference import spread
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
 from bertgpt.tokenizers import Tokenizer
@@ -34,6 +36,7 @@ class Verdict(NamedTuple):
     likeliest: np.ndarray
 
 
+@spread.over_mesh
 @functools.partial(jax.jit, static_argnums=0)
 def surprisals(model: Transformer, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
     bound = model.bind({"params": params})
@@ -47,7 +50,7 @@ def judge(model: Transformer, params: Params, cases: Sequence[Case]) -> list[Ver
         if len(case.at):
             shared[tuple(map(tuple, case.rows))].append(index)
     inputs, found = list(shared), [Verdict(np.zeros(0), np.zeros(0, bool))] * len(cases)
-    for group in in_batches([max(map(len, rows)) for rows in inputs]):
+    for group in spread.in_batches(params, [max(map(len, rows)) for rows in inputs]):
         members = [shared[inputs[index]] for index in group]
         stacks = {name: pad_rows([inputs[index][n] for index in group], 0) for n, name in enumerate(model.arch.stacks)}
         at = pad_rows([[place for n in own for place in cases[n].at] for own in members], 0)
@@ -55,7 +58,7 @@ def judge(model: Transformer, params: Params, cases: Sequence[Case]) -> list[Ver
         width = 2 if at.segments.sum(1).max() <= 2 else None
         target = Target(at.ids[:, :width], labels.ids[:, :width], None)
         batch = Batch(stacks.get("encoder"), stacks.get("decoder"), {"tokens": target})
-        for own, losses, right in zip(members, *jax.device_get(surprisals(model, params, batch)), strict=True):
+        for own, losses, right in zip(members, *sharding.to_host(surprisals(model, params, batch)), strict=True):
             start = 0
             for index in own:
                 part = slice(start, start := start + len(cases[index].at))
@@ -73,6 +76,7 @@ def each_masked(ids: Sequence[int], places: Iterable[int], mask: int) -> list[Ca
     return [Case(([*ids[:place], mask, *ids[place + 1 :]],), [place], [ids[place]]) for place in places]
 
 
+@spread.over_mesh
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _likeliest(model: Transformer, pieces: int, top: int, params: Params, batch: Batch, at_BP: Any) -> Any:
     bound = model.bind({"params": params})
@@ -100,13 +104,13 @@ class Judge:
         tokenizer, start = self.tokenizer, self.framing.decoder_start
         masks = [np.flatnonzero(np.array(row) == tokenizer.special.mask) for row in rows]
         found: list[Any] = [None] * len(rows)
-        for indices in in_batches([len(row) for row in rows]):
+        for indices in spread.in_batches(self.params, [len(row) for row in rows]):
             # A decoder is given the text up to each mask, as if it had copied it.
             decoder = None if start is None else pad_rows([[start, *rows[index][:-1]] for index in indices], 0)
             batch = Batch(pad_rows([rows[index] for index in indices], 0), decoder)
             most = max(len(masks[index]) for index in indices)
             at = np.stack([np.resize(masks[index], 2 if most <= 2 else bucket(most)) for index in indices])
-            shares, ids = jax.device_get(_likeliest(self.model, tokenizer.vocab_size, top, self.params, batch, at))
+            shares, ids = sharding.to_host(_likeliest(self.model, tokenizer.vocab_size, top, self.params, batch, at))
             for row, index in enumerate(indices):
                 found[index] = [
                     [

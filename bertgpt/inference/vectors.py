@@ -6,14 +6,17 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from bertgpt import sharding
 from bertgpt.batch import Tokens
-from bertgpt.data.packing import in_batches, pack_rows, share_rows
+from bertgpt.data.packing import pack_rows, share_rows
+from bertgpt.inference import spread
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer, pool_parts
 
 _SHARING = 16  # The most texts in one row.
 
 
+@spread.over_mesh
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _pooled(model: Transformer, how: str, until: int | None, params: Params, tokens: Tokens) -> jax.Array:
     x_BLD = model.bind({"params": params}).run(model.arch.stacks[0], tokens, until=until)
@@ -25,9 +28,9 @@ def embed(model: Transformer, params: Params, rows: Sequence[list[int]], how: st
     numbers = {text: number for number, text in enumerate(dict.fromkeys(map(tuple, rows)))}  # So that copies tie.
     texts, vectors = list(numbers), np.zeros((len(numbers), model.arch.width), np.float32)
     shared = share_rows(list(map(len, texts)), _SHARING)
-    for group in in_batches([sum(len(texts[n]) for n in own) for own in shared], tokens=4096):
+    for group in spread.in_batches(params, [sum(len(texts[n]) for n in own) for own in shared], tokens=4096):
         tokens = pack_rows([[texts[n] for n in shared[index]] for index in group])
-        found = np.asarray(_pooled(model, how, until, params, tokens), np.float32)
+        found = sharding.to_host(_pooled(model, how, until, params, tokens))
         for index, row in zip(group, found, strict=True):
             vectors[shared[index]] = row[: len(shared[index])]
     return vectors[[numbers[tuple(row)] for row in rows]]

@@ -184,9 +184,9 @@ def run(step: Step, name: str, model: Any, trial: Any) -> Mapping[str, Any]:
         weights = {f"layer_weight_{layer}": weight for layer, weight in enumerate(facts.get("layer_weights", ()))}
         return scores.metrics() | weights
     loaded: Model = model()
-    loaded = dataclasses.replace(loaded, params=sharding.local(loaded.params))
     if isinstance(step, Evaluate):
         return evaluate.score(loaded, _options(step, trial.seed)).metrics()
+    loaded = dataclasses.replace(loaded, params=sharding.local(loaded.params))  # A probe need not know of hosts.
     return {
         key: value if isinstance(value, str) else float(value) for key, value in step.function(loaded, trial).items()
     }

@@ -10,10 +10,12 @@ import jax
 import numpy as np
 from jax import Array
 
+from bertgpt import sharding
 from bertgpt.batch import Batch, Target, Tokens
 from bertgpt.data.columns import Wanted
-from bertgpt.data.packing import in_batches, pad_rows
+from bertgpt.data.packing import pad_rows
 from bertgpt.framing import Framing, Generation
+from bertgpt.inference import spread
 from bertgpt.model.arch import Filled, Head
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
@@ -108,15 +110,15 @@ class Labelled(Task):
     def run(self, subject: Subject, rows: Sequence[Row]) -> list[np.ndarray]:
         """`outputs` for each row."""
         found: list[Any] = [None] * len(rows)
-        for indices in in_batches([len(row.ids) for row in rows]):
+        for indices in spread.in_batches(subject.params, [len(row.ids) for row in rows]):
             batch = self.inputs([rows[index] for index in indices], subject.form)
-            for index, output in zip(
-                indices, np.array(_outputs(self, subject.module, subject.params, batch)), strict=True
-            ):
+            outputs = sharding.to_host(_outputs(self, subject.module, subject.params, batch))
+            for index, output in zip(indices, outputs, strict=True):
                 found[index] = output.astype(float)
         return found
 
 
+@spread.over_mesh
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _outputs(task: Labelled, model: Transformer, params: Params, batch: Batch) -> Array:
     bound = model.bind({"params": params})

@@ -13,7 +13,7 @@ from bertgpt.data.columns import Columns, Wanted
 from bertgpt.decode.generate import Generator
 from bertgpt.errors import require
 from bertgpt.framing import Framing, Generation
-from bertgpt.inference import likelihood
+from bertgpt.inference import likelihood, spread
 from bertgpt.model.arch import Filled
 from bertgpt.model.stack import for_decoding
 from bertgpt.tasks.form import Example, Form, Row
@@ -124,7 +124,8 @@ def _others(found: Columns, but: Sequence[str]) -> list[str]:
 
 
 def writer(subject: Subject, stop: Sequence[str]) -> Generator:
-    form, params = subject.form, for_decoding(subject.params, subject.module.compute.dtype)
+    form = subject.form
+    params = spread.gathered(for_decoding(subject.params, subject.module.compute.dtype))
     return Generator(subject.module, params, form.tokenizer, form.framing, subject.generation, stop)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from bertgpt import config, evaluate, formats, runs, schema, sharding
+from bertgpt import config, evaluate, formats, runs, schema
 from bertgpt.data.sources import held_out_text
 from bertgpt.evaluate import corpus
 from bertgpt.model import cost
@@ -64,7 +64,7 @@ def finetune(
 
     resolved = config.resolve(config.override(filled.values, {"init": model, **overrides}))
     best = loop.run_job(resolved, run, filled, allow_code_change, read_test)
-    best, job = dataclasses.replace(best, params=sharding.local(best.params)), seen["job"]
+    job = seen["job"]
     facts = {
         "train_examples": len(job.train)
         if isinstance(job, Tuning)

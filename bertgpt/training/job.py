@@ -1,5 +1,6 @@
 """Works out what a config means: its tokenizer, data, model and length. Nothing here compiles or writes to a run."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -7,7 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from bertgpt import console, formats, runs, schema, storage, tokenizers
+from bertgpt.batch import Batch
 from bertgpt.config import Resolved, resolve
 from bertgpt.data.order import Origin
 from bertgpt.data.prepare import Streams, Text
@@ -184,6 +188,18 @@ class Job:
         return specimen(
             self.task, Layout(tokenizers.plain_bytes(), settings.seq_len, self.target_len, settings.data.isolate)
         )
+
+    def abstract_batch(self) -> Batch:
+        """The shapes of the largest batch."""
+        rows = self.settings.batch_size
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), self.specimen().batch)
+
+    def having(self, config: Resolved) -> "Job":
+        """The same job under a config that differs only in `FREE_KEYS`. What is worked out already is shared."""
+        other = copy.copy(self)
+        other.config = config
+        other.settings = config.settings
+        return other
 
     @property
     def flat(self) -> schema.Flat:

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import functools
 import math
 import os
 import time
@@ -21,7 +22,7 @@ from bertgpt.training import profile, record, resume, start, validation
 from bertgpt.training.job import Job
 from bertgpt.training.meter import Meter
 from bertgpt.training.optimizer import learning_rate
-from bertgpt.training.prefetch import Feed
+from bertgpt.training.prefetch import Feed, default_workers
 from bertgpt.training.step import State, Trainer
 
 
@@ -89,7 +90,8 @@ def _loop(job: Job, trainer: Trainer, run: runs.Run, first: int, state: State, p
         best = hosts.announce(max(runs.merits(run.checkpoints).values(), default=-math.inf))
         saved_at, compiled, valid = time.monotonic(), {}, ""
 
-        batches = feed(job.batches.at(n, feed.rows) for n in range(first, steps))
+        workers = settings.data.workers or default_workers(trainer.mesh)
+        batches = feed(functools.partial(job.batches.at, rows=feed.rows), range(first, steps), workers)
         if settings.log.profile:
             batches = profile.tracing(batches, steps - first, run.path / "profile", meter)
         for step, rows in enumerate(batches, first + 1):

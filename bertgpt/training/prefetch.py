@@ -1,15 +1,22 @@
 """Gets this host's rows of each batch onto its devices, ahead of their use."""
 
 import collections
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from bertgpt import hosts, sharding
+from bertgpt.batch import Batch
 from bertgpt.supply.text import Rows
+
+
+def default_workers(mesh: Mesh) -> int:
+    """A CPU's cores are better spent on the step."""
+    return 1 if sharding.device(mesh).platform == "cpu" else min(8, 2 * len(mesh.local_devices))
 
 
 class Feed:
@@ -17,21 +24,29 @@ class Feed:
         self._sharding, self._batch_size = sharding.by_rows(mesh), batch_size
         self.rows = sharding.own_rows(mesh, batch_size)
 
-    def __call__(self, source: Iterator[Rows], depth: int = 3) -> Iterator[Rows]:
-        """`source` builds only `rows` of each batch. It runs on another thread."""
+    def __call__(self, build: Callable[[Any], Rows], items: Iterable[Any], workers: int = 1) -> Iterator[Rows]:
+        """`build(item)` for each item, in order. It makes only `rows` of a batch, and runs on `workers` threads."""
 
-        def place(own: np.ndarray) -> jax.Array:
-            return jax.make_array_from_process_local_data(self._sharding, own, (self._batch_size, *own.shape[1:]))
+        def fetch(item: Any) -> Rows:
+            rows = build(item)
+            return rows._replace(batch=self.place(rows.batch))
 
-        def fetch() -> Rows | None:
-            rows = next(source, None)
-            return rows and rows._replace(batch=jax.tree.map(place, rows.batch))
+        with ThreadPoolExecutor(workers, "prefetch") as pool:
+            ahead = collections.deque[Future[Rows]]()
+            for item in items:
+                ahead.append(pool.submit(fetch, item))
+                if len(ahead) > workers + 2:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
 
-        with ThreadPoolExecutor(1, "prefetch") as worker:
-            ahead = collections.deque(worker.submit(fetch) for _ in range(depth))
-            while rows := ahead.popleft().result():
-                ahead.append(worker.submit(fetch))
-                yield rows
+    def place(self, own: Batch) -> Batch:
+        """The whole batch on the devices, from this host's rows of it."""
+
+        def place(x: np.ndarray) -> jax.Array:
+            return jax.make_array_from_process_local_data(self._sharding, x, (self._batch_size, *x.shape[1:]))
+
+        return jax.tree.map(place, own)
 
     def total(self, count: float) -> float:
         """From a count over this host's rows to the count over all, in which no row counts twice."""

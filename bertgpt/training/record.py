@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import bertgpt
-from bertgpt import config, formats, runs, schema, storage, tasks, tokenizers, usercode
+from bertgpt import config, formats, hardware, runs, schema, storage, tasks, tokenizers, usercode
 from bertgpt.training.job import Job
 from bertgpt.training.step import Trainer
 
@@ -50,7 +50,7 @@ def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe 
             "python": platform.python_version(),
             **{name: importlib.metadata.version(name) for name in _LIBRARIES},
         },
-        "devices": {"kind": trainer.mesh.devices.flat[0].device_kind, "count": trainer.mesh.size},
+        "devices": hardware.describe(trainer.mesh),
         "mesh": dict(trainer.mesh.shape),
         "compute": dataclasses.asdict(trainer.model.compute),
         "code": job.record.get("code", {}) | {role: storage.digest(path) for role, path in files.items()},

@@ -21,6 +21,7 @@ _JUDGED_BY_EFFECT = (
     "data.label",
     *config.LENGTH_KEYS,
     "precision",
+    "dropout_bits",
 )
 
 
@@ -57,6 +58,8 @@ def check_keys(job: Job) -> None:
         raise _refusal(job, _changes(job))
     if job.settings.precision not in ("auto", job.record["precision"]):
         raise _refusal(job, ["precision"], f"; it was trained in {job.record['precision']}")
+    if job.settings.dropout_bits not in ("auto", bits := runs.dropout_bits(job.record)):
+        raise _refusal(job, ["dropout_bits"], f"; it was trained with {bits}")
 
 
 def check_resume(job: Job, files: dict[str, Path], allow_code_change: bool, read: bool = True) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,17 +34,46 @@ def check_batch(settings: Settings, row_shards: int) -> None:
     )
 
 
-def make_trainer(job: Job, devices: Sequence[Any] | None = None) -> Trainer:
+def check_context(job: Job, sizes: Mapping[str, int]) -> None:
+    context = sizes["context"]
+    if context == 1:
+        return
+    for key, length in {"seq_len": job.settings.seq_len, "target_len": job.target_len}.items():
+        require(length % context == 0, f"mesh.context={context} must divide {key}={length}")
+    heads = job.model.arch.heads
+    require(
+        heads % (sizes["tensor"] * context) == 0,
+        f"mesh.context={context} x mesh.tensor={sizes['tensor']} must divide model.heads={heads}, "
+        "since inside attention each device takes whole heads",
+    )
+
+
+def with_longest_rows(job: Job) -> tuple[Settings, int]:
+    """The settings and the `target_len` to size the step by.
+
+    Labelled examples are seldom as long as `seq_len`, and most are too short for a fused kernel.
+    """
     settings = job.settings
-    mesh = sharding.make_mesh(settings.mesh, devices)
+    if not isinstance(job, Tuning):
+        return settings, job.target_len
+    longest = max(leaf.shape[1] for leaf in jax.tree.leaves(job.specimen().batch))
+    kernel: Any = "xla" if settings.attention_kernel == "auto" else settings.attention_kernel
+    return dataclasses.replace(settings, seq_len=longest, attention_kernel=kernel), longest
+
+
+def make_trainer(job: Job, devices: Sequence[Any] | None = None) -> Trainer:
+    return trainer_on(job, sharding.make_mesh(job.settings.mesh, devices))
+
+
+def trainer_on(job: Job, mesh: sharding.AnyMesh) -> Trainer:
+    settings, target_len = with_longest_rows(job)
     check_batch(settings, sharding.row_shards(mesh))
-    if job.record:  # `auto` may mean something else on this machine.
+    check_context(job, mesh.shape)
+    # `auto` may mean something else on this machine than it did for the run that goes on here.
+    if job.record:
         settings = dataclasses.replace(settings, precision=job.record["precision"])
-    target_len = job.target_len
-    if isinstance(job, Tuning):  # Its rows are seldom as long as `seq_len`, and most are too short for a fused kernel.
-        target_len = max(leaf.shape[1] for leaf in jax.tree.leaves(job.specimen().batch))
-        kernel = "xla" if settings.attention_kernel == "auto" else settings.attention_kernel
-        settings = dataclasses.replace(settings, seq_len=target_len, attention_kernel=kernel)  # type: ignore[arg-type]
+    if settings.dropout_bits == "auto" and (earlier := job.record or (job.trunk and job.trunk.record())):
+        settings = dataclasses.replace(settings, dropout_bits=runs.dropout_bits(earlier))
     model = job.model.clone(compute=hardware.choose(settings, job.model, target_len, mesh))
     return _shared(Trainer(model, job.task, settings.optim, settings.accumulate, mesh, settings.adapter))
 
@@ -63,13 +92,10 @@ def describe(job: Job, trainer: Trainer) -> None:
     )
     require(best in (None, *job.metrics), f"eval.best must be one of {', '.join(job.metrics)}, not {best!r}")
     data = job.describe_data()  # First, since it may refuse the data.
-    layout, total = (
-        " x ".join(f"{name} {size}" for name, size in mesh.shape.items()),
-        sum(cost.parameters(job.model).values()),
-    )
+    total = sum(cost.parameters(job.model).values())
     console.say(
-        f"{total:,} parameters on {mesh.size} {mesh.devices.flat[0].device_kind}"
-        f" ({layout}); {compute.dtype}, remat {compute.remat}, {compute.kernel} attention."
+        f"{total:,} parameters on {mesh.size} {sharding.device(mesh).device_kind}"
+        f" ({sharding.describe(mesh.shape)}); {compute.dtype}, remat {compute.remat}, {compute.kernel} attention."
     )
     if trainer.adapter.freezes:
         console.say(
@@ -81,6 +107,16 @@ def describe(job: Job, trainer: Trainer) -> None:
         console.say(line)
 
 
+def _warn_of_other_cores(job: Job, trainer: Trainer) -> None:
+    before = job.record.get("devices", {}).get("cores")
+    now = hardware.describe(trainer.mesh).get("cores")
+    if before and now and before != now:
+        console.warn(
+            f"this run was on {before} CPU core(s) and is now on {now}, so sums will round differently: "
+            "it will not match an unbroken run bit for bit"
+        )
+
+
 def first_state(job: Job, trainer: Trainer, run: runs.Run) -> tuple[int, State, dict[str, Any]]:
     """The step, state and progress to start from: the run's own, a parent's, or new ones."""
     like, frozen = trainer.abstract_state.saved, trainer.abstract_state.frozen
@@ -89,6 +125,8 @@ def first_state(job: Job, trainer: Trainer, run: runs.Run) -> tuple[int, State, 
         console.say(f"Resuming from step {step:,}." if step < job.steps else f"Already finished, at step {step:,}.")
         if step == job.steps and (lost := metrics.lost_end(run.path, step)):
             console.warn(lost)
+        if step < job.steps:
+            _warn_of_other_cores(job, trainer)
         frozen = frozen and checkpoint.restore(run.base, {"params": frozen}).trees["params"]
         return step, State(**trees, frozen=frozen), progress
     if metrics.read(run.path):

@@ -1,17 +1,18 @@
 """The `valid/` metrics of a run."""
 
+import functools
 import math
 
 import jax
 import numpy as np
 
-from bertgpt import console, metrics, sharding
+from bertgpt import console, metrics
 from bertgpt.data.keyed import mix
 from bertgpt.model import adapting
 from bertgpt.model.arch import Compute
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
-from bertgpt.supply.text import validation
+from bertgpt.supply.text import ValidationBatches
 from bertgpt.tasks.labelled import Subject
 from bertgpt.training.job import Job
 from bertgpt.training.meter import Sums
@@ -35,7 +36,7 @@ def _on_examples(job: Tuning, trainer: Trainer, params: Params) -> metrics.Line:
             f"While training, eval.tokens allows {len(chosen):,} of {len(job.valid):,} validation examples."
         )
     module = Transformer(job.model.arch, job.model.heads, Compute(trainer.model.compute.dtype))
-    scores = job.task.score(Subject(job.form, module, sharding.local(params), job.generation), chosen)
+    scores = job.task.score(Subject(job.form, module, params, job.generation), chosen)
     return {f"valid/{name}": value for name, value in scores.metrics().items()}
 
 
@@ -47,7 +48,8 @@ def _on_text(job: Job, trainer: Trainer, params: Params) -> metrics.Line:
     feed = Feed(trainer.mesh, batch_size)
     for name, stream in streams.items():
         results = []
-        for rows in feed(validation(stream, job.task, job.layout, share * stream.tokens, batch_size, feed.rows)):
+        batches = ValidationBatches(stream, job.task, job.layout, share * stream.tokens, batch_size)
+        for rows in feed(functools.partial(batches.at, rows=feed.rows), range(len(batches))):
             results.append(trainer.evaluate(params, rows.batch))
             size += rows.bytes
         results = jax.device_get(results)

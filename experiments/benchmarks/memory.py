@@ -1,4 +1,4 @@
-"""Peak memory per chip from the TPU's compiler, beside MaxText's. It needs the `tpu` extra, and no TPU.
+"""Peak memory per chip: our estimate, the TPU compiler's figure if the `tpu` extra is installed, and MaxText's.
 
     python experiments/benchmarks/memory.py
 
@@ -17,16 +17,17 @@ CASES = [
     (f"gpt:small batch_size=128 {FULL}", "v5e-8", 3_992_717_312),
     (f"gpt:gpt3-125m batch_size=128 {WIDE}", "v6e-32", 7_411_168_064),
     (f"gpt:gpt3-175b batch_size=2048 mesh.tensor=8 {FULL}", "v5p-1024", 32_160_473_504),
-    ("gpt:gpt3-175b", "v5p-1024", None),
-    ("t5:11b", "v6e-256", None),
+    ("gpt:gpt3-175b remat=full", "v5p-1024", None),
+    ("t5:11b remat=full", "v6e-256", None),
 ]
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    print("| Config | TPU | Fits | Peak bytes | Of MaxText's |\n|---|---|---|---|---|")
+    print("| Config | TPU | Estimated, GB | Compiled, GB | MaxText, GB |\n|---|---|---|---|---|")
     for case, on, theirs in CASES:
         name, *pairs = case.split()
         values = config.override(config.to_flat(config.get_config(name)), dict(pair.split("=") for pair in pairs))
-        found = plan.make(Job(config.resolve(values)), tpus.find(on))
-        share = f"{found.peak / theirs:.1%}" if found.peak and theirs else ""
-        print(f"| `{case}` | {on} | {found.fits} | {found.peak or 0:,} | {share} |", flush=True)
+        job, tpu = Job(config.resolve(values)), tpus.find(on)
+        compiled = plan.make(job, tpu).peak if plan.can_compile(tpu) else None
+        sizes = (f"{size / 1e9:.2f}" if size else "" for size in (plan.estimate(job, tpu).peak, compiled, theirs))
+        print(f"| `{case}` | {on} | {' | '.join(sizes)} |", flush=True)

@@ -124,7 +124,7 @@ def peak(dtype: str) -> float:
 
 def learn(job: Any, recipe: str, dtype: str, compiled: bool, lr: float, seconds: float) -> tuple[float, int]:
     """The validation loss and the steps after training on `job`'s batches for so long, compilation left out."""
-    from bertgpt.supply.text import validation
+    from bertgpt.supply.text import ValidationBatches
 
     def inputs(batch: Any) -> dict[str, Any]:
         ids, target = torch.tensor(batch.last.ids).long(), batch.targets["tokens"]
@@ -146,7 +146,7 @@ def learn(job: Any, recipe: str, dtype: str, compiled: bool, lr: float, seconds:
     total, count, settings = 0.0, 0, job.settings
     share = settings.eval.tokens / sum(stream.tokens for stream in job.streams.valid.values())
     for stream in job.streams.valid.values():
-        for rows in validation(stream, job.task, job.layout, share * stream.tokens, settings.batch_size, None):
+        for rows in ValidationBatches(stream, job.task, job.layout, share * stream.tokens, settings.batch_size):
             given = inputs(rows.batch)
             mask = torch.tensor(rows.batch.last.segments > 0) if recipe == "bert" else None
             with torch.no_grad():

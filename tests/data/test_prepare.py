@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow.parquet
@@ -12,7 +13,7 @@ import zstandard
 from helpers import KINDS, flags, make_job, results, snapshot, stories, write_stories
 
 from bertgpt import UserError, storage, tokenizers
-from bertgpt.data import corpus, order, writing
+from bertgpt.data import corpus, order, windows, writing
 from bertgpt.settings import TokenizerSettings
 
 DOCUMENTS = [f"{story}\nCafé." for story in stories(60)]
@@ -262,11 +263,12 @@ def test_a_large_corpus_in_a_bucket_costs_a_request_for_32_rows(
     prepare(bucket, write_stories(tmp_path / "a.txt", 3000))
     batches, first = make_job(recipe, bucket).batches, 64 * 10**4  # Many epochs in.
     before = len(emulator.read_text().splitlines())
-    found = [batches.at(step).batch for step in range(first, first + 192)]
+    with ThreadPoolExecutor(4) as workers:
+        found = [rows.batch for rows in workers.map(batches.at, range(first, first + 192))]
     assert 0 < len(emulator.read_text().splitlines()) - before <= 192 * 8 / 32
 
     direct = make_job(recipe, bucket).batches
-    direct.reader._from_blocks = direct.reader._with_previous
+    monkeypatch.setattr(windows.Reader, "_from_blocks", windows.Reader._with_previous)
     for step in (0, 63, 100):
         np.testing.assert_equal(direct.at(first + step).batch, found[step])
 

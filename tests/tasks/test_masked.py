@@ -94,7 +94,7 @@ def test_next_sentence_labels_tell_the_truth(book):
 def test_validation_is_the_same_whatever_the_training_settings(text):
     def rows(size, **overrides):
         job = make_job("bert", text, **overrides)
-        found = batches.validation(job.streams.valid["stories.txt"], job.task, job.layout, 200, size)
+        found = batches.ValidationBatches(job.streams.valid["stories.txt"], job.task, job.layout, 200, size)
         table = np.concatenate([np.concatenate(jax.tree.leaves(rows.batch), axis=1) for rows in found])
         return table[table[:, 0] != job.tokenizer.special.pad].tolist()
 

@@ -1,6 +1,7 @@
 """Stopping, damaging and resuming runs."""
 
 import json
+import os
 import random
 import shutil
 import signal
@@ -211,3 +212,26 @@ def test_an_evaluation_due_at_the_step_of_a_crash_is_not_lost(cli, command, fini
         cli(*arguments)
     cli(*arguments)
     assert results(tmp_path / "run") == results(finished)
+
+
+def interrupted(cli, text, run, **overrides):
+    """Trains, and removes the last checkpoint."""
+    cli("train", *flags("gpt", text, model__dropout=0.1, **overrides), "--workdir", run)
+    whole = results(run)
+    shutil.rmtree(run / "checkpoints/12")
+    return whole
+
+
+def test_a_resume_keeps_the_runs_dropout_bits_with_any_number_of_workers(cli, text, tmp_path):
+    whole = interrupted(cli, text, tmp_path, dropout_bits="hash")
+    command = "train", *flags("gpt", text, model__dropout=0.1), "--workdir", tmp_path
+    assert "trained with hash" in cli.refusal(*command, "--config.dropout_bits=threefry")
+    assert "CPU core" not in cli(*command, "--config.data.workers=4").err
+    assert results(tmp_path) == whole
+
+
+def test_a_resume_on_another_number_of_cores_says_that_it_will_round_differently(cli, text, tmp_path, monkeypatch):
+    interrupted(cli, text, tmp_path, dropout_bits="hash")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(1000), raising=False)
+    said = cli("train", *flags("gpt", text, model__dropout=0.1), "--workdir", tmp_path).err
+    assert "is now on 1000" in said and "bit for bit" in said

@@ -1,0 +1,1 @@
+"""A self-test of the attached devices: right answers first, then speed."""

@@ -1,0 +1,128 @@
+"""A small model of the config's family, trained on all the devices against one, then saved and restored."""
+
+import contextlib
+import functools
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from bertgpt import checkpoint, config, console, hardware, hosts, sharding, storage
+from bertgpt.check import speed
+from bertgpt.check.outcome import TOLERANCES, Outcome, attempt, on_host, relative_error
+from bertgpt.settings import Checkpointing
+from bertgpt.training import start
+from bertgpt.training.job import Job
+from bertgpt.training.step import State, Trainer
+
+STEPS = 2
+RATE = 1e-4
+
+
+class Trained(NamedTuple):
+    trainer: Trainer
+    state: State
+    losses: list[Any]
+
+
+def run(job: Job, workdir: Path | None) -> Iterator[Outcome]:
+    """The reference is the plainest path: one device, float32, XLA's attention and no remat."""
+    plain = {"precision": "float32", "attention_kernel": "xla", "remat": "none"}
+    reference = functools.cache(lambda: train(job, plain, jax.local_devices()[:1]))
+    latest: list[Trained] = []
+
+    def error(overrides: dict[str, Any]) -> float:
+        found, expected = train(job, overrides, jax.devices()), reference()
+        latest[:] = [found]
+        losses = relative_error(found.losses, expected.losses)
+        return max(losses, relative_error(_moments(found.state), _moments(expected.state)))
+
+    for name, overrides in _layouts().items():
+        dtype = overrides["precision"]
+        title = f"{name} in {dtype}, against one device in float32"
+        yield attempt(title, TOLERANCES[dtype], functools.partial(error, overrides))
+    if workdir is None and jax.process_count() > 1:
+        console.warn("saving is not checked: on several hosts it needs a --workdir that all of them see")
+        return
+    yield attempt("save and restore", 0.0, lambda: _saving_error(latest[0] if latest else reference(), workdir))
+
+
+def _layouts() -> dict[str, dict[str, Any]]:
+    """The first is what a run would choose here."""
+    devices = jax.devices()
+    in_slice = len(devices) // sharding.slices(devices)
+    dtype = "bfloat16" if hardware.has_fast_bfloat16(devices[0]) else "float32"
+    everywhere = f"{len(devices)} devices" if len(devices) > 1 else "1 device"
+    layouts: dict[str, dict[str, Any]] = {f"{everywhere} with accumulate=2": {"precision": dtype, "accumulate": 2}}
+    if in_slice % 2 == 0:
+        layouts[f"{everywhere} with mesh.tensor=2"] = {"precision": "float32", "mesh.tensor": 2}
+        layouts[f"{everywhere} with mesh.context=2"] = {"precision": "float32", "mesh.context": 2}
+    return layouts
+
+
+def _small(job: Job, overrides: dict[str, Any]) -> Job:
+    """The config's block, task and optimizer, at a size that compiles in seconds."""
+    arch = job.model.arch
+    small: dict[str, Any] = {
+        **{f"model.{stack}_layers": 2 for stack in arch.stacks},
+        "model.width": 256,
+        "model.heads": 4,
+        "model.kv_heads": 4 if arch.kv_heads == arch.heads else 2,
+        "model.head_size": 64,
+        "model.mlp_width": 512,
+        "model.vocab_size": None,
+        "model.context": None,
+        "model.residual_init": "scaled",  # Zeros would hide attention from the first gradients.
+        "data.train": [],
+        "data.valid": [],
+        "data.weights": [],
+        "tokenizer.path": None,
+        "tokenizer.vocab_size": 512,
+        "seq_len": 128,
+        "target_len": 128 if len(arch.stacks) == 2 else None,
+        "batch_size": 2 * jax.device_count(),
+        "accumulate": 1,
+        "remat": "full",
+        "attention_kernel": "auto",
+        "unroll": False,
+        "loss_chunk": 64,
+        "mesh.data": None,
+        "mesh.fsdp": None,
+        "mesh.tensor": 1,
+        "mesh.context": 1,
+    }
+    return Job(config.resolve(job.config.flat | small | overrides))
+
+
+def train(job: Job, overrides: dict[str, Any], devices: Sequence[Any]) -> Trained:
+    job = _small(job, overrides)
+    trainer = start.make_trainer(job, devices)
+    batch = speed.on_devices(job, trainer).batch
+    state = trainer.new_state(np.uint32(0))
+    losses = []
+    for step in range(STEPS):
+        state, result = trainer.step(state, batch, np.uint32(0), np.uint32(step), np.float32(RATE))
+        losses.append(result.losses)
+    return Trained(trainer, state, losses)
+
+
+def _moments(state: State) -> list[Any]:
+    """The optimizer's matrices hold the gradients. The parameters would hide errors, since they have hardly moved."""
+    return [leaf for leaf in jax.tree.leaves(state.optimizer) if leaf.ndim >= 2]
+
+
+def _saving_error(trained: Trained, workdir: Path | None) -> float:
+    folder = (workdir or Path(tempfile.gettempdir())) / hosts.announce(f"bertgpt-check-{uuid.uuid4().hex[:8]}")
+    try:
+        with contextlib.closing(checkpoint.Saver(folder, Checkpointing(), 0)) as saver:
+            saver.save(STEPS, trained.state.saved, {})
+        hosts.gather()
+        restored = on_host(checkpoint.restore(folder, trained.trainer.abstract_state.saved).trees)
+    finally:
+        if hosts.is_first() and storage.exists(folder):
+            storage.remove_tree(folder)
+    return relative_error(restored, trained.state.saved)
