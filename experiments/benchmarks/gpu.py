@@ -1,71 +1,35 @@
-"""On an NVIDIA GPU: checks bfloat16 and cuDNN attention against the CPU, then times us and `transformers`.
+"""On one NVIDIA GPU: checks and tunes each family, times it through the real `train` loop, then times `transformers`.
 
-    python experiments/benchmarks/gpu.py [check] [ours] [peer]
+    python experiments/benchmarks/gpu.py [ours] [peer]
 
-`peer` needs torch and transformers. Each part runs in a process of its own, which has the whole GPU.
+`peer` needs torch and transformers. Each measurement runs in a process of its own, which has the whole GPU.
 """
 
+import json
 import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
-CASES = ["gpt:small batch_size=64 data.isolate=false", "gpt:small batch_size=64", "bert:base batch_size=128"]
-CHECKED = [
-    "gpt data.isolate=false",
-    "gpt",
-    "gpt model.windows=0,16 data.isolate=false unroll=false",
-    "modern_gpt model.kv_heads=2",
-    "bert model.dropout=0.1",
-    "modern_bert model.windows=0,16",
-    "bart",
+CASES = [
+    "gpt:small batch_size=64 data.isolate=false",
+    "gpt:small batch_size=64",
+    "bert:base batch_size=128 data.isolate=false",
+    "t5:base batch_size=64 data.isolate=false optim.name=adamw",
 ]
-PATHS = [("float32", "xla", 1e-3), ("bfloat16", "xla", 0.05), ("bfloat16", "cudnn", 0.05)]  # With tolerances.
-
-
-def check() -> None:
-    """The first gradient and 30 steps' losses on each GPU path, against float32 on the CPU."""
-    import jax
-    import numpy as np
-    from jax.flatten_util import ravel_pytree
-
-    from bertgpt import config, hardware, sharding
-    from bertgpt.training.job import Job
-    from bertgpt.training.step import Trainer
-
-    def run(case: str, platform: str, precision: str, kernel: str) -> tuple[np.ndarray, np.ndarray]:
-        name, *pairs = case.split()
-        # Zero-initialised projections would hide attention from the first gradient.
-        overrides = {"precision": precision, "attention_kernel": kernel, "model.residual_init": "same"}
-        overrides |= {"seq_len": "128", "batch_size": "8", **dict(pair.split("=") for pair in pairs)}
-        job = Job(config.resolve(config.override(config.to_flat(config.get_config(name)), overrides)))
-        mesh = sharding.make_mesh(job.settings.mesh, jax.devices(platform)[:1])
-        model = job.model.clone(compute=hardware.choose(job.settings, job.model, job.target_len, mesh))
-        trainer = Trainer(model, job.task, job.settings.optim, 1, mesh)
-        state, losses = trainer.new_state(np.uint32(0)), []
-        gradient = ravel_pytree(jax.jit(trainer.gradients)(state.params, job.batches.at(0).batch, None)[0])[0]
-        for step in range(30):
-            state, result = trainer.step(state, job.batches.at(step).batch, 0, step, 1e-3)
-            losses.append(result.losses["tokens"] / result.weights["tokens"])
-        return np.asarray(gradient), np.array(losses)
-
-    print("| Config | Path | Gradient, relative error | Loss, largest difference |\n|---|---|---|---|")
-    failed = False
-    for case in CHECKED:
-        gradient, losses = run(case, "cpu", "float32", "xla")
-        for precision, kernel, tolerance in PATHS:
-            got, got_losses = run(case, "gpu", precision, kernel)
-            errors = (np.linalg.norm(got - gradient) / np.linalg.norm(gradient), np.abs(got_losses - losses).max())
-            failed |= not all(error < tolerance for error in errors)
-            print(f"| `{case}` | {precision}, {kernel} | {errors[0]:.1e} | {errors[1]:.1e} |", flush=True)
-    sys.exit("a GPU path is out of tolerance" if failed else 0)
 
 
 def ours() -> None:
-    import throughput
-
-    throughput.main(CASES)
+    for case in CASES:
+        name, *pairs = case.split()
+        flags = [f"--config={name}", *(f"--config.{pair}" for pair in pairs)]
+        check = [sys.executable, "-m", "bertgpt", "check", *flags, "--tune", "--json"]
+        report = json.loads(subprocess.run(check, stdout=subprocess.PIPE, check=True).stdout)
+        tuned = [f"{key}={str(value).lower()}" for key, value in report["overrides"].items()]
+        throughput = Path(__file__).with_name("throughput.py")
+        subprocess.run([sys.executable, throughput, " ".join([case, *tuned])], check=True)
 
 
 def peer() -> None:
@@ -75,13 +39,22 @@ def peer() -> None:
 
     gpt = hf.GPT2Config(vocab_size=50_304, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
     bert = hf.BertConfig(vocab_size=30_528, attention_probs_dropout_prob=0)  # Padded sizes are faster.
+    t5 = hf.T5Config(d_model=768, d_ff=3072, num_layers=12, num_heads=12, decoder_start_token_id=0, use_cache=False)
     print(f"| transformers {hf.__version__}, torch {torch.__version__} | Tokens/s: median (range) |\n|---|---|")
-    cases: list[Any] = [(hf.GPT2LMHeadModel, gpt, (64, 1024)), (hf.BertForMaskedLM, bert, (128, 512))]
+    cases: list[Any] = [
+        (hf.GPT2LMHeadModel, gpt, (64, 1024)),
+        (hf.BertForMaskedLM, bert, (128, 512)),
+        (hf.T5ForConditionalGeneration, t5, (64, 512)),
+    ]
     for build, settings, shape in cases:
         model: Any = torch.compile(build(settings).cuda().train())
         optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
         ids = torch.randint(2048, shape, device="cuda")
-        labels = ids if settings is gpt else torch.where(torch.rand(shape, device="cuda") < 0.15, ids, -100)
+        labels = ids
+        if settings is bert:
+            labels = torch.where(torch.rand(shape, device="cuda") < 0.15, ids, -100)
+        if settings is t5:
+            labels = ids[:, :128].contiguous()  # As long as our targets.
         speeds = []
         for _ in range(6):
             start = time.perf_counter()
@@ -99,7 +72,7 @@ def peer() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"check": check, "ours": ours, "peer": peer}
+    parts = {"ours": ours, "peer": peer}
     if len(sys.argv) == 2:
         parts[sys.argv[1]]()
     else:
