@@ -68,7 +68,10 @@ def choose(settings: Settings, model: Transformer, target_len: int, mesh: shardi
         return footprint(dataclasses.replace(compute, remat=policy)).peak * memory.MARGIN <= usable_bytes(device)
 
     gather_once = settings.gather_once
-    if gather_once is None:  # It takes three whole copies: the parameters, their gradients and the sum of those.
+    if kernel == "cudnn":
+        require(not gather_once, "gather_once=true cannot be used with cuDNN: unset it, or set attention_kernel=xla")
+        gather_once = False
+    elif gather_once is None:  # It takes three whole copies: the parameters, their gradients and the sum of those.
         gather_once = 3 * footprint(compute).parameters * mesh.shape["fsdp"] < usable_bytes(device) / 8
     is_gathered_again = settings.accumulate > 1 and mesh.shape["fsdp"] > 1
     compute = dataclasses.replace(compute, gather_once=gather_once and is_gathered_again)

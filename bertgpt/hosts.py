@@ -36,8 +36,7 @@ def join(
 
     In a job of several processes, it must come before any other use of JAX.
     """
-    given = [value is not None for value in (coordinator, processes, process_id)]
-    require(all(given) or not any(given), "give --coordinator, --processes and --process-id together")
+    _check_flags(coordinator, processes, process_id)
     if jax.distributed.is_initialized() or (_slurm_tasks() > 1 and not slurm and not coordinator):
         return
     if xla_bridge.backends_are_initialized():  # As in a notebook. It is too late to join, which suits one process.
@@ -53,10 +52,11 @@ def join(
         "initialization_timeout": 900,  # Hosts finish installing at different times.
     }
     if coordinator is not None and processes is not None and process_id is not None:
-        host, _, port = coordinator.rpartition(":")
-        require(host and port.isdecimal() and 0 < int(port) < 2**16, f"--coordinator is HOST:PORT, not {coordinator}")
-        require(0 <= process_id < processes, f"--process-id must be at least 0 and below --processes={processes}")
-        if host in ("localhost", "127.0.0.1", "[::1]"):  # By default it would listen on every interface.
+        if coordinator.rpartition(":")[0] in (
+            "localhost",
+            "127.0.0.1",
+            "[::1]",
+        ):  # By default it would listen on every interface.
             options["coordinator_bind_address"] = coordinator
         jax.distributed.initialize(coordinator, processes, process_id, None, "deactivate", **options)
     elif _slurm_tasks() > 1:
@@ -66,6 +66,16 @@ def join(
     if _is_shared():
         console.muted = not is_first()
         multihost_utils.sync_global_devices("join")  # On CPUs, the first collective must start within 30 s everywhere.
+
+
+def _check_flags(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    given = [value is not None for value in (coordinator, processes, process_id)]
+    require(all(given) or not any(given), "give --coordinator, --processes and --process-id together")
+    if coordinator is None or processes is None or process_id is None:
+        return
+    host, _, port = coordinator.rpartition(":")
+    require(host and port.isdecimal() and 0 < int(port) < 2**16, f"--coordinator is HOST:PORT, not {coordinator}")
+    require(0 <= process_id < processes, f"--process-id must be at least 0 and below --processes={processes}")
 
 
 def _join_cluster(**options: Any) -> None:

@@ -25,7 +25,7 @@ def test_every_check_passes_on_four_devices_and_leaves_nothing_behind(tmp_path):
     assert process.returncode == 0, said
     report = json.loads(printed)
     assert report["ok"] and report["devices"] == 4 and len(report["results"]) == len(attention.CASES) + 4
-    assert all(result["ok"] and result["error"] < 1e-4 or "bfloat16" in result["name"] for result in report["results"])
+    assert all(result["error"] < 1e-4 for result in report["results"] if "bfloat16" not in result["name"])
     assert report["tokens_per_second"] > 0 and 0 < report["mfu"] < 1
     assert "overrides" not in report and not list(tmp_path.iterdir())
 

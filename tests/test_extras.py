@@ -15,6 +15,6 @@ def test_each_missing_extra_says_what_to_install(cli, text, tmp_path, tokenizer)
     prepare = "prepare", "--tokenizer", tmp_path / "tokenizer", "--out", tmp_path / "out"
     assert "pip install 'bertgpt[tfds]'" in cli.refusal(*prepare, "tfds:c4")
     assert "pip install 'bertgpt[beam]'" in cli.refusal(*prepare, text, "--apache-beam=--runner=DirectRunner")
-    assert "pip install 'bertgpt[tpu]'" in cli.refusal("plan", "--config=gpt:small", "--on=v5e-8")
+    assert cli.json("plan", "--config=gpt:small", "--on=v5e-8")["estimated"]
     with pytest.raises(SystemExit, match=r"pip install 'bertgpt\[harness\]'"):
         runpy.run_path(importlib.util.find_spec("bertgpt.harness").origin, run_name="__main__")

@@ -37,7 +37,8 @@ for recipe, run in runs.items():
     ids = np.ones((64, 32), np.int32)
     batch = Batch(decoder=Tokens(ids, ids, ids), targets={"tokens": Target(None, ids, None)})
     with sharding.using(mesh):
-        found["flops"] = likelihood.surprisals.__wrapped__.lower(model.module, model.params, batch).compile().cost_analysis()["flops"]
+        lowered = likelihood.surprisals.__wrapped__.lower(model.module, model.params, batch)
+        found["flops"] = lowered.compile().cost_analysis()["flops"]
 print(json.dumps(found))
 """
 

@@ -57,7 +57,7 @@ def adds_nothing():
     return dict(os.environ) == before
 
 
-@pytest.mark.parametrize("generation", tpus.CHIPS)
+@pytest.mark.parametrize("generation", [name for name, chip in tpus.CHIPS.items() if chip.platform == "tpu"])
 def test_preparing_a_process_gives_each_tpu_its_flags_once(machine, generation):
     machine.attach_tpu(generation)
     process.prepare.__wrapped__()

@@ -97,7 +97,7 @@ def _chosen(trainer: Trainer) -> dict[str, Any]:
         chosen |= {f"splash.{name}": value for name, value in vars(compute.splash).items()}
     if compute.cross_kernel != "xla":
         chosen["attention_kernel"] = compute.cross_kernel.removesuffix("-interpreted")
-    if trainer.accumulate > 1 and trainer.mesh.shape["fsdp"] > 1:
+    if trainer.accumulate > 1 and trainer.mesh.shape["fsdp"] > 1 and compute.kernel != "cudnn":
         chosen["gather_once"] = compute.gather_once
     return chosen
 

@@ -44,8 +44,9 @@ def estimate(step: Footprint, flops_per_token: float, tpu: Tpu) -> Roofline:
 
 
 def exchanges(step: Footprint) -> dict[str, float]:
+    sums = 1 if "data" in step.model.compute.replica_axes else step.settings.accumulate
     return {
-        "data": _all_reduce(step.parameters, step.mesh.shape["data"]) if _has_gradients(step) else 0,
+        "data": sums * _all_reduce(step.parameters, step.mesh.shape["data"]) if _has_gradients(step) else 0,
         "fsdp": _parameter_exchanges(step),
         "tensor": _stream_exchanges(step),
         "context": _head_exchanges(step),

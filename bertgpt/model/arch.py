@@ -198,3 +198,10 @@ class Compute:
     splash: Splash = Splash()
     dropout_bits: str = "threefry"
     gather_once: bool = False  # Whether each device holds all the parameters and gradients while it accumulates.
+
+    @property
+    def replica_axes(self) -> tuple[str, ...]:
+        """The mesh axes along which devices accumulate gradients by themselves, and add them once a step."""
+        if self.kernel == "cudnn":  # JAX cannot map that kernel over replicas if it has a mask or a bias.
+            return ()
+        return ("data", "fsdp") if self.gather_once else ("data",)

@@ -155,12 +155,8 @@ class Trainer:
         return self._accumulated(gradient, params, frozen or {}, (batch, keys_B))
 
     def _accumulated(self, gradient: Any, params: Params, frozen: Params, rows: Any) -> tuple[Params, dict[str, Array]]:
-        """Replicas of the model each add up the gradients of their own rows, and their sums meet once, at the end.
-
-        There is a replica for each index along `data`, or with `gather_once` along `data` and `fsdp`.
-        """
-        axes = ["data", "fsdp"] if self.model.compute.gather_once else ["data"]
-        across = tuple(axis for axis in axes if self.mesh.shape[axis] > 1)
+        """Replicas of the model each add up the gradients of their own rows, and their sums meet once, at the end."""
+        across = tuple(axis for axis in self.model.compute.replica_axes if self.mesh.shape[axis] > 1)
         replicas = math.prod(self.mesh.shape[axis] for axis in across)
         like = self.abstract_state
 

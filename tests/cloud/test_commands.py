@@ -138,7 +138,7 @@ def test_the_real_gcloud_accepts_every_command(dry, tmp_path):
         commands += [command for command in found["commands"] if command not in commands]
     script = found["files"]["host.sh"]
     (tmp_path / "host.sh").write_text(script)
-    for copy in re.findall(r"gcloud storage cp [^;&]*", script):
+    for copy in re.findall(r"gcloud storage cp [^;&\n]*", script):
         commands.append(
             shlex.split(copy.replace("$state", "gs://bucket/state").replace("$1", "host.sh").replace("$2", "x"))
         )

@@ -8,7 +8,7 @@ from helpers import RECIPES, logits, random_model, rows
 
 from bertgpt.batch import Target
 from bertgpt.model.arch import Compute
-from bertgpt.model.layers import dropout
+from bertgpt.model.dropout import dropout
 from bertgpt.model.stack import unstack
 
 IDS = np.arange(3, 15)

@@ -10,6 +10,7 @@ from jax._src import dispatch
 from jax._src.cudnn import fused_attention_stablehlo
 
 from bertgpt import config, sharding, tpus
+from bertgpt.errors import UserError
 from bertgpt.model.arch import Compute
 from bertgpt.supply.text import ValidationBatches
 from bertgpt.tasks import labelled as labelled_tasks
@@ -41,6 +42,8 @@ def equations(jaxpr, name):
     for equation in jaxpr.eqns:
         if equation.primitive.name.startswith(name):
             yield equation
+        if equation.primitive.name == "jit" and not equation.outvars:  # Dead code, which XLA drops.
+            continue
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
             yield from equations(inner, name)
 
@@ -69,7 +72,7 @@ def validation_step(job, trainer):
         ("bert", {"mesh__tensor": 2}, 1),
         ("modern_bert", {"model__windows": "0,64"}, 2),
         ("bart", {"mesh__data": 2, "accumulate": 2}, 3),
-        ("t5", {"seq_len": 1024, "target_len": 256}, 3),  # Its validation rows are 216 long.
+        ("t5", {"seq_len": 1024, "target_len": 256, "accumulate": 2}, 3),  # Its validation rows are 216 long.
     ],
 )
 def test_each_family_trains_and_validates_with_the_fused_kernel(text, platform, recipe, overrides, attentions):
@@ -106,6 +109,11 @@ def test_fine_tuning_and_its_validation_are_split_over_the_mesh(trained, tmp_pat
 def test_a_policy_that_keeps_attention_does_not_run_its_kernel_again(text, platform, remat, forward_passes):
     job = make_job("gpt", text, **SHAPES, remat=remat)
     assert kernel_calls(trainer_for(job, platform).trace(job.abstract_batch()), platform) == (forward_passes, 1)
+
+
+def test_gather_once_is_refused_under_cudnn(text):
+    with pytest.raises(UserError, match="gather_once=true cannot be used with cuDNN"):
+        trainer_for(make_job("gpt", text, **SHAPES, accumulate=2, gather_once=True), "cuda")
 
 
 def test_float32_is_not_rounded_inside_splash(text):

@@ -12,7 +12,8 @@ def test_accumulation_with_unequal_targets_gives_the_whole_gradient(text):
     batch.targets["tokens"].weights[::4] = 0  # All of the first micro-batch.
     batch.targets["tokens"].weights[1, 1:] = 0
     params = make_trainer(jobs[0]).new_state(0).params
-    whole, split = (jax.jit(make_trainer(job).gradients)(params, batch, keys) for job in jobs)
+    with make_trainer(jobs[0]).tracing():
+        whole, split = (jax.jit(make_trainer(job).gradients)(params, batch, keys) for job in jobs)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6), whole, split)
 
 
