@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+from bertgpt import aliases
+
 __version__ = "0.1.0"
 
 # Resolved on first use, so that `import bertgpt` and `bertgpt --help` do not wait for JAX.
@@ -17,13 +19,15 @@ _HOMES = {
     "Target": "batch",
     "Task": "tasks.task",
     "Tokens": "batch",
-    "UserError": "errors",
+    "UserError": "utils.errors",
     "Variant": "study.experiment",
     "get_config": "config",
     "load": "pretrained",
     "train": "training.loop",
 }
 __all__ = list(_HOMES)
+
+aliases.install()
 
 
 def __getattr__(name: str) -> Any:

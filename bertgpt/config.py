@@ -9,10 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from ml_collections import ConfigDict
 
-from bertgpt import runs, schema, storage, tasks, usercode
-from bertgpt.errors import UserError, nearest, require
-from bertgpt.schema import Flat
+from bertgpt import tasks
+from bertgpt.checkpoints import runs
 from bertgpt.settings import Settings
+from bertgpt.utils import schema, storage, usercode
+from bertgpt.utils.errors import UserError, nearest, require
+from bertgpt.utils.schema import Flat
 
 T = TypeVar("T")
 LENGTH_KEYS = ("steps", "tokens", "epochs")

@@ -7,12 +7,12 @@ import collections
 import importlib.util
 from typing import Any
 
-from bertgpt.decode.generate import settle
-from bertgpt.errors import require
 from bertgpt.evaluate import corpus, prompting
-from bertgpt.framing import Generation
+from bertgpt.inference.decoding.generate import settle
+from bertgpt.inference.decoding.options import Generation
 from bertgpt.pretrained import Model, load
-from bertgpt.tasks.text2text import writer
+from bertgpt.tasks.finetuning.text2text import writer
+from bertgpt.utils.errors import require
 
 if not importlib.util.find_spec("lm_eval"):
     raise (SystemExit if __name__ == "__main__" else ImportError)(

@@ -9,19 +9,23 @@ from typing import Any
 
 import jax
 
-from bertgpt import console, formats, process, sharding, tasks
+from bertgpt import tasks
 from bertgpt.batch import Batch
-from bertgpt.decode import generate
-from bertgpt.errors import UserError, require
-from bertgpt.framing import Framing, Generation
-from bertgpt.inference import likelihood, spread, vectors
+from bertgpt.checkpoints import formats
+from bertgpt.data.tokenizers import Tokenizer
+from bertgpt.data.tokenizers.template import TokenTemplate
+from bertgpt.devices import process, sharding
+from bertgpt.inference import data_parallel, scoring, vectors
+from bertgpt.inference.decoding import generate
+from bertgpt.inference.decoding.options import Generation
 from bertgpt.model.arch import Compute, Filled, Head
 from bertgpt.model.stack import Params, for_decoding
 from bertgpt.model.transformer import LayerMix, Transformer, pool
 from bertgpt.settings import MeshShape
-from bertgpt.tasks.form import Example, Form
-from bertgpt.tasks.labelled import Subject
-from bertgpt.tokenizers import Tokenizer
+from bertgpt.tasks.finetuning.labelled import EvaluatedModel
+from bertgpt.tasks.finetuning.spec import Example, TaskSpec
+from bertgpt.utils import console
+from bertgpt.utils.errors import UserError, require
 
 MASK = "[MASK]"
 Texts = str | Sequence[str]
@@ -37,7 +41,7 @@ class Model:
     tokenizer: Tokenizer | None = field(repr=False)
     """None for a checkpoint that came without one. Then only `apply` works."""
     heads: tuple[Head, ...] = ()
-    framing: Framing = Framing()
+    framing: TokenTemplate = TokenTemplate()
     generation: Generation = Generation()
     step: int | None = None
     precision: str = "float32"
@@ -123,11 +127,11 @@ class Model:
         encoded = self._encode(texts)
         if self.arch.decoder_layers:
             start = self._tokenizer.special.start
-            cases = [[likelihood.continuation([start, *ids], 1)] for ids in self._fitting(encoded)]
+            cases = [[scoring.continuation([start, *ids], 1)] for ids in self._fitting(encoded)]
         else:
             first, mask = len(self.framing.prefix), self._tokenizer.special.mask
             rows = zip(self._fitting([self._frame(ids) for ids in encoded]), encoded, strict=True)
-            cases = [likelihood.each_masked(row, range(first, first + len(ids)), mask) for row, ids in rows]
+            cases = [scoring.each_masked(row, range(first, first + len(ids)), mask) for row, ids in rows]
         scores, _ = self.judge.totals(cases)
         return [
             {"log_probability": float(score), "tokens": len(ids)} for score, ids in zip(scores, encoded, strict=True)
@@ -182,10 +186,10 @@ class Model:
         return LayerMix.shares(self.params["layer_mix"]["bias"]).tolist() if self.arch.mix_layers else None
 
     @property
-    def subject(self) -> Subject:
+    def subject(self) -> EvaluatedModel:
         """The model as a task sees it."""
-        form = Form(self._tokenizer, self.framing, self.arch, self.heads)
-        return Subject(form, self.module, self.params, self.generation)
+        form = TaskSpec(self._tokenizer, self.framing, self.arch, self.heads)
+        return EvaluatedModel(form, self.module, self.params, self.generation)
 
     def _vectors(self, texts: Texts, pool: str | None, layer: int) -> Any:
         depth = self.arch.encoder_layers or self.arch.decoder_layers
@@ -201,7 +205,7 @@ class Model:
 
     @functools.cached_property
     def _unstacked(self) -> Params:
-        return spread.gathered(for_decoding(self.params, self.precision))
+        return data_parallel.gathered(for_decoding(self.params, self.precision))
 
     @property
     def _tokenizer(self) -> Tokenizer:
@@ -210,8 +214,8 @@ class Model:
         return self.tokenizer
 
     @property
-    def judge(self) -> likelihood.Judge:
-        return likelihood.Judge(self.module, self.params, self._tokenizer, self.framing)
+    def judge(self) -> scoring.Scorer:
+        return scoring.Scorer(self.module, self.params, self._tokenizer, self.framing)
 
     def require_language_model(self, action: str) -> None:
         require(self.arch.token_head, f"this checkpoint has no language-model head, so it cannot {action}")

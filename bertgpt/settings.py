@@ -6,8 +6,8 @@ A stored run that lacks a key gets the default here, so a new key's default must
 from dataclasses import dataclass, field
 from typing import Literal
 
-from bertgpt.errors import require
 from bertgpt.model.arch import Adapter, Arch, Splash
+from bertgpt.utils.errors import require
 
 
 def at_least(least: float, section: object, prefix: str, names: str) -> None:
@@ -167,6 +167,9 @@ class Settings:
     def data_seed(self) -> int:
         return self.seed if self.data.seed is None else self.data.seed
 
+
+# Keys that hold for one command alone. A run records their defaults, so that `--config RUN` does not repeat them.
+UNRECORDED_KEYS = ("log.profile",)
 
 # Keys that change how a run is carried out or watched, and none of its results. They may differ on a resume.
 FREE_KEYS = (

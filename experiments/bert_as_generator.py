@@ -11,7 +11,7 @@ import numpy as np
 
 from bertgpt import Batch, Experiment, Model, Probe, Variant
 from bertgpt.data.packing import pad_rows
-from bertgpt.inference.likelihood import Case
+from bertgpt.inference.scoring import Case
 from bertgpt.study.scales import scale
 
 PASSAGES, LENGTH, PROMPT = 64, 32, "The city is"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bertgpt import Experiment, Model, Probe, Variant
-from bertgpt.inference.likelihood import continuation, judge
+from bertgpt.inference.scoring import continuation, score_cases
 from bertgpt.study.scales import scale
 
 # Each rung's width, layers and heads; the model that the fit is to predict; the rungs' longest run, in steps.
@@ -30,7 +30,7 @@ def copying(model: Model, trial: Any) -> dict[str, float]:
     rows = [
         [*model.framing.prefix, *ids, *ids] for ids in np.random.default_rng(0).choice(ordinary, (64, length)).tolist()
     ]
-    found = judge(model.module, model.params, [continuation(row, 1) for row in rows])
+    found = score_cases(model.module, model.params, [continuation(row, 1) for row in rows])
     losses = -np.array([verdict.log_p[-2 * length :] for verdict in found])
     first, again = losses[:, 1:length].mean(), losses[:, length + 1 :].mean()
     return {"first_loss": first, "repeated_loss": again, "gain": first - again}

@@ -4,8 +4,8 @@ bertgpt sweep tokenizer_choice --workdir runs/tokenizer_choice
 """
 
 from bertgpt import Experiment
+from bertgpt.data.tokenizers.tokenizer import SPECIALS
 from bertgpt.study.scales import scale
-from bertgpt.tokenizers.tokenizer import SPECIALS
 
 
 def get_experiment(size: str = "tiny") -> Experiment:

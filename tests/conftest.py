@@ -33,8 +33,9 @@ import filelock
 import helpers
 import jax
 
-from bertgpt import process, storage
 from bertgpt.cli import main
+from bertgpt.devices import process
+from bertgpt.utils import storage
 
 gc.set_threshold(50_000, 20, 100)  # With JAX and torch loaded, each full collection walks millions of objects.
 
@@ -50,9 +51,10 @@ def shared(tmp_path_factory):
 def cache(shared, tmp_path_factory):
     """Tests share tokenizers, corpora and compiled code with each other, and none with the user."""
     os.environ["BERTGPT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(shared / "xla")
+    compiled = os.environ.get("BERTGPT_TEST_XLA_CACHE") or str(shared / "xla")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.02"
-    jax.config.update("jax_compilation_cache_dir", str(shared / "xla"))
+    jax.config.update("jax_compilation_cache_dir", compiled)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
     process.prepare()
 
@@ -64,7 +66,7 @@ def text(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tokenizer(text):
-    return helpers.make_job("gpt", text).tokenizer
+    return helpers.make_job("gpt", text).data.tokenizer
 
 
 @pytest.fixture(scope="session")

@@ -15,10 +15,12 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from bertgpt import config, metrics, storage
+from bertgpt import config
 from bertgpt.batch import Batch, Tokens
 from bertgpt.model.transformer import Transformer
+from bertgpt.training import metrics
 from bertgpt.training.job import Job
+from bertgpt.utils import storage
 
 RECIPES = ["gpt", "modern_gpt", "bert", "roberta", "modern_bert"]
 KINDS = ["unigram", "sp-bpe", "bpe", "byte-bpe", "wordpiece"]
@@ -81,9 +83,9 @@ def random_model(recipe, **fields):
     draw = np.random.default_rng(0)
     params = jax.tree.map_with_path(
         lambda path, leaf: (0.2 * draw.standard_normal(leaf.shape) + (path[-1].key == "scale")).astype("float32"),
-        nn.unbox(job.model.abstract_params()),
+        nn.unbox(job.model.module.abstract_params()),
     )
-    return job.model, jax.device_put(params)
+    return job.model.module, jax.device_put(params)
 
 
 def rows(model, ids, positions=None, segments=None):

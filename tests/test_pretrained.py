@@ -7,7 +7,7 @@ from helpers import logits, make_job, random_model, rows
 
 import bertgpt
 from bertgpt.data.packing import pad_rows
-from bertgpt.decode.sampling import Sampling, sample
+from bertgpt.inference.decoding.sampling import Sampling, sample
 
 PROMPTS = ["The", "", "The owl hoots at bokane. The dog barks at zu", "The frog"]
 
@@ -148,7 +148,8 @@ def test_streaming_never_splits_a_character_or_loses_a_space(tokenizer, monkeypa
     model, text, pieces = untrained("gpt", tokenizer), " The 東京 é🙂 cat", []
     script = np.array([*tokenizer.encode(text), tokenizer.special.end])
     monkeypatch.setattr(
-        "bertgpt.decode.rules.apply", lambda scores, _, __, count, *___: jax.nn.one_hot(script, 440)[count, None]
+        "bertgpt.inference.decoding.rules.apply",
+        lambda scores, _, __, count, *___: jax.nn.one_hot(script, 440)[count, None],
     )
     result = model.generate("a", 30, stream=pieces.append, min_new_tokens=7)  # A setting that no other test compiles.
     assert result[0]["text"] == "".join(pieces) == text and {"東", "京", "🙂"} <= set(pieces)

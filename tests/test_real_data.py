@@ -7,8 +7,8 @@ from helpers import PAIRED, RECIPES
 
 import bertgpt
 from bertgpt.config import resolve, to_flat
-from bertgpt.supply import text as batches
-from bertgpt.tokenizers.huggingface import HuggingFace
+from bertgpt.data.tokenizers.huggingface import HuggingFace
+from bertgpt.loaders import text as batches
 from bertgpt.training.job import Job
 
 pytestmark = pytest.mark.real_data
@@ -19,7 +19,7 @@ def test_encoder_decoders_read_their_input(real_data, tmp_path, recipe):
     config = bertgpt.get_config(recipe)
     config.data.train, config.eval.tokens, config.steps = [real_data / "books"], 20_000, 800
     model, job = bertgpt.train(config, tmp_path / "run"), Job(resolve(to_flat(config)))
-    batch = batches.ValidationBatches(job.streams.valid["books"], job.task, job.layout, 10**5, 256).at(0).batch
+    batch = batches.ValidationLoader(job.data.streams.valid["books"], job.task, job.data.layout, 10**5, 256).at(0).batch
     target = batch.targets["tokens"]
 
     def loss(encoder):
@@ -50,7 +50,7 @@ def test_every_recipe_trains_on_books_and_wikipedia(cli, real_data, tmp_path, re
 def test_the_exported_tokenizer_gives_the_same_ids_on_real_text(real_data):
     config = bertgpt.get_config("gpt")
     config.data.train = [real_data / "books", real_data / "wikipedia"]
-    ours = Job(resolve(to_flat(config))).tokenizer
+    ours = Job(resolve(to_flat(config))).data.tokenizer
     texts = next((real_data / "wikipedia").iterdir()).read_text().splitlines()[:3000]
     texts += [(real_data / "books/Jekyll.txt").read_text()]
     for mine, theirs in zip(ours.encode_all(texts), HuggingFace(ours.as_json(), {}).encode_all(texts), strict=True):

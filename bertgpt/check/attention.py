@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bertgpt import hardware
 from bertgpt.check.outcome import TOLERANCES, Outcome, attempt, relative_error
+from bertgpt.devices import hardware
 from bertgpt.model import kernels
 from bertgpt.model.arch import Splash
-from bertgpt.model.products import matmul_precision
-from bertgpt.model.view import View
+from bertgpt.model.context import AttentionContext
+from bertgpt.model.matmul import matmul_precision
 
 ROWS, HEADS, KV_HEADS, HEAD_SIZE = 2, 4, 2, 64
 SCALE = HEAD_SIZE**-0.5
@@ -62,8 +62,8 @@ def run(blocks: Splash) -> Iterator[Outcome]:
 
 def error(kernel: kernels.Kernel, dtype: str, case: Case, length: int) -> float:
     """The worst of the output's and each gradient's."""
-    view = _view(case, length)
-    L = view.positions_BL.shape[1]
+    context = _view(case, length)
+    L = context.positions_BL.shape[1]
     draw = np.random.default_rng(0)
 
     def random(*shape: int) -> Array:
@@ -76,11 +76,11 @@ def error(kernel: kernels.Kernel, dtype: str, case: Case, length: int) -> float:
     }
     if case.bias:
         inputs["bias"] = random(HEADS, 2 * FARTHEST + 1).astype(jnp.float32)
-    has_keys = view.visible(case.window, L, length).any(2)[:, None, :, None]
+    has_keys = context.visible(case.window, L, length).any(2)[:, None, :, None]
     d_out = random(ROWS, HEADS, L, HEAD_SIZE) * has_keys
 
     def with_kernel(inputs: dict[str, Array]) -> Array:
-        own = dataclasses.replace(view, bias_HR=inputs.get("bias"))
+        own = dataclasses.replace(context, bias_HR=inputs.get("bias"))
         return kernel(inputs["q"], inputs["k"], inputs["v"], own, case.window, SCALE, 0.0)
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -91,27 +91,27 @@ def error(kernel: kernels.Kernel, dtype: str, case: Case, length: int) -> float:
 
     found = differentiate(with_kernel, dtype, inputs)
     widened = {name: x.astype(jnp.float32) for name, x in inputs.items()}
-    expected = differentiate(functools.partial(_plain, view, case.window), "float32", widened)
+    expected = differentiate(functools.partial(_plain, context, case.window), "float32", widened)
     return max(relative_error(found[name], expected[name]) for name in expected)
 
 
-def _plain(view: View, window: int, inputs: dict[str, Array]) -> Array:
+def _plain(context: AttentionContext, window: int, inputs: dict[str, Array]) -> Array:
     k, v = (inputs[name].repeat(HEADS // KV_HEADS, axis=1) for name in "kv")
     scores = SCALE * inputs["q"] @ k.mT
     L, S = scores.shape[2:]
     if "bias" in inputs:
-        scores += inputs["bias"][:, FARTHEST + view.distances(L, S).clip(-FARTHEST, FARTHEST)]
-    return jax.nn.softmax(jnp.where(view.visible(window, L, S)[:, None], scores, -1e30)) @ v
+        scores += inputs["bias"][:, FARTHEST + context.distances(L, S).clip(-FARTHEST, FARTHEST)]
+    return jax.nn.softmax(jnp.where(context.visible(window, L, S)[:, None], scores, -1e30)) @ v
 
 
-def _view(case: Case, length: int) -> View:
+def _view(case: Case, length: int) -> AttentionContext:
     queries = length // 2 if case.cross else length
     positions_BL = jnp.zeros((ROWS, queries), jnp.int32)
     if not case.packed:
-        return View(positions_BL, None, None, case.causal)
+        return AttentionContext(positions_BL, None, None, case.causal)
     # In cross-attention only the queries have padding, so some of them have no key.
     keys_BS = _segments(length, padding=0 if case.cross else 19)
-    return View(positions_BL, _segments(queries, padding=19), keys_BS, case.causal)
+    return AttentionContext(positions_BL, _segments(queries, padding=19), keys_BS, case.causal)
 
 
 def _segments(length: int, padding: int) -> Array:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bertgpt import console, hosts, sharding
-from bertgpt.errors import as_text
+from bertgpt.devices import hosts, sharding
+from bertgpt.utils import console
+from bertgpt.utils.errors import as_text
 
 # Of a relative error. Rounding to bfloat16 anywhere in a float32 path would exceed the first.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}

@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bertgpt import config, console, hardware, hosts, memory, sharding, tokenizers
-from bertgpt.errors import UserError
+from bertgpt import config
+from bertgpt.data import tokenizers
+from bertgpt.devices import hardware, hosts, memory, sharding
+from bertgpt.loaders.prefetch import Prefetcher
+from bertgpt.loaders.text import LoadedBatch, synthetic
 from bertgpt.model import remat
-from bertgpt.supply.text import Rows, synthetic
 from bertgpt.tasks import Layout
-from bertgpt.training import start
+from bertgpt.training import setup
 from bertgpt.training.job import Job
-from bertgpt.training.prefetch import Feed
 from bertgpt.training.step import Trainer
+from bertgpt.utils import console
+from bertgpt.utils.errors import UserError
 
 ROUNDS = 3
 ROUND_SECONDS = 1.0
@@ -31,18 +34,18 @@ class Speed(NamedTuple):
         return f"{self.tokens_per_second:,.0f} tokens/s, MFU {self.mfu:.1%}"
 
 
-def on_devices(job: Job, trainer: Trainer) -> Rows:
+def on_devices(job: Job, trainer: Trainer) -> LoadedBatch:
     """One batch of made-up text."""
     settings = job.settings
-    layout = Layout(tokenizers.plain_bytes(), settings.seq_len, job.target_len, settings.data.isolate)
+    layout = Layout(tokenizers.plain_bytes(), settings.seq_len, job.data.target_len, settings.data.isolate)
     rows = synthetic(job.task, layout, settings.batch_size)
-    feed = Feed(trainer.mesh, settings.batch_size)
-    return rows._replace(batch=feed.place(jax.tree.map(lambda x_B: x_B[feed.rows], rows.batch)))
+    prefetcher = Prefetcher(trainer.mesh, settings.batch_size)
+    return rows._replace(batch=prefetcher.place(jax.tree.map(lambda x_B: x_B[prefetcher.rows], rows.batch)))
 
 
 def measure(job: Job) -> Speed | None:
     """The bare step, at the median of a few rounds. None if it does not fit in memory."""
-    trainer = start.make_trainer(job)
+    trainer = setup.make_trainer(job)
     rows = on_devices(job, trainer)
     try:
         seconds = _seconds_per_step(trainer, rows)
@@ -50,12 +53,12 @@ def measure(job: Job) -> Speed | None:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return None
-    flops = job.flops_per_token * job.settings.batch_size * job.settings.seq_len
+    flops = job.model.flops_per_token * job.settings.batch_size * job.settings.seq_len
     peak = hardware.peak_flops(trainer.mesh, trainer.model.compute.dtype)
     return Speed(rows.tokens / seconds, flops / seconds / peak)
 
 
-def _seconds_per_step(trainer: Trainer, rows: Rows) -> float:
+def _seconds_per_step(trainer: Trainer, rows: LoadedBatch) -> float:
     step = trainer.compile(rows.batch)
     state = trainer.new_state(np.uint32(0))
 
@@ -74,7 +77,7 @@ def _seconds_per_step(trainer: Trainer, rows: Rows) -> float:
 
 def tune(job: Job, speed: Speed | None) -> tuple[dict[str, Any], Speed | None]:
     """The best value of each setting in turn, with the others at their best so far. `speed` is the job's own."""
-    best = _chosen(start.make_trainer(job))
+    best = _chosen(setup.make_trainer(job))
     for change in _changes(job, best):
         if best | change == best:
             continue
@@ -110,7 +113,7 @@ def _changes(job: Job, chosen: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield {"gather_once": not chosen["gather_once"]}
     if "splash.block_q" in chosen:
         for size in (256, 512, 1024, 2048):
-            if size <= max(job.settings.seq_len, job.target_len):
+            if size <= max(job.settings.seq_len, job.data.target_len):
                 yield {"splash.block_q": size, "splash.block_kv": size}
         yield {"splash.fused_backward": not chosen["splash.fused_backward"]}
     if "attention_kernel" in chosen:
@@ -121,6 +124,6 @@ def _changes(job: Job, chosen: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def _may_fit(job: Job) -> bool:
     """What is far too large is not tried. On a CPU it would swap rather than fail."""
-    trainer = start.make_trainer(job)
-    estimate = memory.Footprint(job.settings, trainer.model, job.target_len, trainer.mesh).peak
+    trainer = setup.make_trainer(job)
+    estimate = memory.Footprint(job.settings, trainer.model, job.data.target_len, trainer.mesh).peak
     return estimate <= memory.MARGIN * hardware.usable_bytes(sharding.device(trainer.mesh))

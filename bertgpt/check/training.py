@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bertgpt import checkpoint, config, console, hardware, hosts, sharding, storage
+from bertgpt import config
 from bertgpt.check import speed
 from bertgpt.check.outcome import TOLERANCES, Outcome, attempt, on_host, relative_error
+from bertgpt.checkpoints import checkpoint
+from bertgpt.devices import hardware, hosts, sharding
 from bertgpt.settings import Checkpointing
-from bertgpt.training import start
+from bertgpt.training import setup
 from bertgpt.training.job import Job
 from bertgpt.training.step import State, Trainer
+from bertgpt.utils import console, storage
 
 STEPS = 2
 RATE = 1e-4
@@ -100,7 +103,7 @@ def _small(job: Job, overrides: dict[str, Any]) -> Job:
 
 def train(job: Job, overrides: dict[str, Any], devices: Sequence[Any]) -> Trained:
     job = _small(job, overrides)
-    trainer = start.make_trainer(job, devices)
+    trainer = setup.make_trainer(job, devices)
     batch = speed.on_devices(job, trainer).batch
     state = trainer.new_state(np.uint32(0))
     losses = []

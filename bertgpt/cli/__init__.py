@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import bertgpt
-from bertgpt import console, signals
-from bertgpt.errors import Failed, Stopped, UserError, nearest, require, writing
+from bertgpt.utils import console, signals
+from bertgpt.utils.errors import Failed, Stopped, UserError, nearest, require, writing
 
 COMMANDS: tuple[str, ...] = (
     "demo",

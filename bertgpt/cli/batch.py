@@ -11,13 +11,13 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from bertgpt import console
 from bertgpt.cli import common
-from bertgpt.errors import require
+from bertgpt.utils import console
+from bertgpt.utils.errors import require
 
 if TYPE_CHECKING:
     from bertgpt.batch import Batch
-    from bertgpt.tokenizers import Tokenizer
+    from bertgpt.data.tokenizers import Tokenizer
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,8 +28,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     require(0 <= args.step < 2**32, f"--step must be from 0 to {2**32 - 1}, not {args.step}")
     job = common.job(args)
-    batch = job.batches.at(args.step).batch
-    rows = [_describe(batch, row, job.tokenizer) for row in range(len(batch.last.ids))]
+    batch = job.data.loader.at(args.step).batch
+    rows = [_describe(batch, row, job.data.tokenizer) for row in range(len(batch.last.ids))]
     common.emit(args, {"results": rows}, _lines(rows))
 
 

@@ -10,9 +10,9 @@ examples:
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
-from bertgpt import console, storage
 from bertgpt.cli import common
-from bertgpt.errors import Failed, require
+from bertgpt.utils import console, storage
+from bertgpt.utils.errors import Failed, require
 
 if TYPE_CHECKING:
     from bertgpt.training.job import Job
@@ -30,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from bertgpt import hosts, process
+    from bertgpt.devices import hosts, process
 
     process.prepare()
     hosts.join(args.coordinator, args.processes, args.process_id)
@@ -60,10 +60,10 @@ def _check(args: Namespace) -> tuple[dict[str, Any], list[str]]:
 
     from bertgpt.check import attention, speed, training
     from bertgpt.check.outcome import Outcome
-    from bertgpt.training import start
+    from bertgpt.training import setup
 
     job = _job(args)
-    start.make_trainer(job)  # It refuses a config that cannot run here, before minutes are spent.
+    setup.make_trainer(job)  # It refuses a config that cannot run here, before minutes are spent.
     if workdir := args.workdir and storage.to_path(args.workdir):
         storage.make_directory(workdir, "choose another --workdir")
     devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"

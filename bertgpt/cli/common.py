@@ -6,13 +6,13 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from bertgpt import console, storage
-from bertgpt.errors import require
+from bertgpt.utils import console, storage
+from bertgpt.utils.errors import require
 
 if TYPE_CHECKING:
     from bertgpt.data.sources import Source
+    from bertgpt.data.tokenizers import Tokenizer
     from bertgpt.pretrained import Model
-    from bertgpt.tokenizers import Tokenizer
     from bertgpt.training.job import Job
 
 MODEL_HELP = "a run directory (RUN@8000 chooses a checkpoint), an export, a Hugging Face folder, or hf:NAME"
@@ -92,12 +92,13 @@ def add_texts(parser: ArgumentParser) -> None:
 
 def job(args: Namespace) -> "Job":
     """The job that `--config` describes. A run directory, left as it is, stands for that very run."""
-    from bertgpt import config, runs
-    from bertgpt.training.start import make_job
+    from bertgpt import config
+    from bertgpt.checkpoints import runs
+    from bertgpt.training.job import Job
 
     resolved = config.resolve(config.override(config.to_flat(config.get_config(args.config)), args.overrides))
     path, _ = config.locate(args.config)
-    return make_job(resolved, runs.Run(path) if path.is_dir() and not args.overrides else None)
+    return Job(resolved, runs.Run(path) if path.is_dir() and not args.overrides else None)
 
 
 def sources(args: Namespace) -> list["Source"]:
@@ -109,11 +110,11 @@ def sources(args: Namespace) -> list["Source"]:
 
 def tokenizer(name: str) -> "Tokenizer":
     """Any TOKENIZER. Only a model's needs JAX, which is slow to import."""
-    from bertgpt import tokenizers
+    from bertgpt.data import tokenizers
 
     if found := tokenizers.find(name):
         return found
-    from bertgpt import formats
+    from bertgpt.checkpoints import formats
 
     return formats.find_tokenizer(name)
 
@@ -126,7 +127,7 @@ def texts(args: Namespace) -> list[str]:
 
 def model(args: Namespace) -> "Model":
     """The MODEL, over the devices of every process. Slurm's tasks stay apart, since each may have its own work."""
-    from bertgpt import hosts, process
+    from bertgpt.devices import hosts, process
     from bertgpt.pretrained import load
 
     process.prepare()
@@ -161,7 +162,7 @@ def as_flags(overrides: dict[str, Any]) -> str:
 
 def emit(args: Namespace, result: dict[str, Any], lines: Iterable[str]) -> None:
     """Prints `result` under --json, and `lines` otherwise. Only process 0 prints."""
-    from bertgpt.metrics import to_json
+    from bertgpt.training.metrics import to_json
 
     if not console.muted:
         print(to_json(result) if args.json else "\n".join(lines))

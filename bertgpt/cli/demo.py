@@ -11,9 +11,9 @@ import textwrap
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from bertgpt import console, storage
 from bertgpt.cli import fill
-from bertgpt.errors import require
+from bertgpt.utils import console, storage
+from bertgpt.utils.errors import require
 
 STEPS = {"modern_bert": 1000, "modern_gpt": 400}
 GAPS = [
@@ -31,8 +31,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from bertgpt import config, metrics, runs
-    from bertgpt.training import loop, record
+    from bertgpt import config
+    from bertgpt.checkpoints import runs
+    from bertgpt.training import loop, metrics, record
 
     root, models = storage.to_path(args.workdir), {}
     there = {name for name in storage.names(root) if not name.startswith(".")} if root.is_dir() else set()

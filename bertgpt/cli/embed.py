@@ -7,9 +7,9 @@ example:
 import io
 from argparse import ArgumentParser, Namespace
 
-from bertgpt import console, storage
 from bertgpt.cli import common
-from bertgpt.errors import require
+from bertgpt.utils import console, storage
+from bertgpt.utils.errors import require
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from bertgpt import exports
+    from bertgpt.checkpoints import exports
 
     exports.export(args.model, args.out, args.format)
     common.emit(args, {"out": args.out, "format": args.format}, [f"Wrote {args.out}"])

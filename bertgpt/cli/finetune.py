@@ -9,9 +9,9 @@ examples:
 
 from argparse import ArgumentParser, Namespace
 
-from bertgpt import storage
 from bertgpt.cli import common, labelled
-from bertgpt.errors import require
+from bertgpt.utils import storage
+from bertgpt.utils.errors import require
 
 TASKS = ("classify", "regress", "tag", "qa", "text2text", "contrastive", "causal", "masked")
 
@@ -43,7 +43,8 @@ def run(args: Namespace) -> None:
     flags |= dict.fromkeys(("adapter.frozen", "model.mix_layers"), args.frozen or None)
     overrides = {key: value for key, value in flags.items() if value is not None} | args.overrides
 
-    from bertgpt import hosts, process, runs
+    from bertgpt.checkpoints import runs
+    from bertgpt.devices import hosts, process
     from bertgpt.training.finetune import finetune
 
     process.prepare()

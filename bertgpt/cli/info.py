@@ -9,7 +9,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from bertgpt.cli import common
-from bertgpt.errors import require
+from bertgpt.utils.errors import require
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,14 +20,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     require(bool(args.model) != bool(args.config), "give either MODEL or --config CONFIG")
     require(args.config or not args.overrides, "--config.KEY=VALUE needs --config")
-    from bertgpt import checkpoint, formats, runs
+    from bertgpt.checkpoints import checkpoint, formats, runs
     from bertgpt.model import cost
     from bertgpt.model.transformer import Transformer
 
     extra = {}
     if args.config:
         job = common.job(args)
-        model, flops = job.model, job.flops_per_token
+        model, flops = job.model.module, job.model.flops_per_token
     elif not formats.is_run(args.model):
         stored = formats.find_model(args.model)
         model = Transformer(stored.arch, stored.heads)

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bertgpt import console, schema, sheets, storage
 from bertgpt.cli import common
-from bertgpt.errors import require
+from bertgpt.utils import console, schema, sheets, storage
+from bertgpt.utils.errors import require
 
 if TYPE_CHECKING:
-    from bertgpt.scores import Scores
+    from bertgpt.utils.scores import Scores
 
 FILE_HELP = "CSV, TSV, JSONL, Parquet, CoNLL, SQuAD JSON or tfds:NAME:SPLIT; A,B for parallel files"
 
@@ -49,7 +49,7 @@ def destination(args: Namespace, inputs: Iterable[str]) -> Path | None:
 
 
 def write(path: Path | None, rows: Sequence[dict[str, Any]]) -> None:
-    from bertgpt.metrics import to_json
+    from bertgpt.training.metrics import to_json
 
     if path and not console.muted:  # Process 0 writes.
         delimiter = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())

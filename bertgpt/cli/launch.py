@@ -14,13 +14,13 @@ import uuid
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from bertgpt import console, storage
 from bertgpt.cli import common, plan, sweep
-from bertgpt.errors import require
+from bertgpt.utils import console, storage
+from bertgpt.utils.errors import require
 
 if TYPE_CHECKING:
-    from bertgpt.cloud.cargo import Cargo
-    from bertgpt.cloud.places import Place
+    from bertgpt.cloud.backends import Backend
+    from bertgpt.cloud.workload import Workload
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -58,55 +58,55 @@ def run(args: Namespace) -> None:
     )
     require(not (args.tpu and args.via == "gke"), "--tpu names a TPU VM, so it cannot go with --via gke")
     plan.leave_tpus_alone()
-    from bertgpt.cloud import cargo, launch, places
+    from bertgpt.cloud import backends, launch, workload
 
     workdir, shard = storage.to_path(args.workdir), sweep.shard(args)
     given = ("on", "zone", "project", "slices", "spot", "max_restarts", "service_account", "tpu", "image")
     options = {name: getattr(args, name) for name in given if getattr(args, name) is not None}
     stamp = time.strftime("%Y%m%d-%H%M%S-", time.gmtime()) + uuid.uuid4().hex[:8]
-    place = places.PLACES["existing" if args.tpu else args.via](str(launch.home(workdir, shard)), stamp, **options)
-    commands = [place.start(), place.describe(), *filter(None, [place.remove()])]
-    request = cargo.Request(
+    backend = backends.PLACES["existing" if args.tpu else args.via](str(launch.home(workdir, shard)), stamp, **options)
+    commands = [backend.start(), backend.describe(), *filter(None, [backend.remove()])]
+    request = workload.Request(
         args.config or args.experiment, args.overrides, workdir, args.allow_code_change, args.dry_run
     )
-    load = cargo.of_sweep(request, args.seeds, shard) if args.experiment else cargo.of_run(request)
+    load = workload.of_sweep(request, args.seeds, shard) if args.experiment else workload.of_run(request)
 
     if args.dry_run:
-        _check(load, place, args)
+        _check(load, backend, args)
         shown = {name: text.decode(errors="replace") for name, text in load.files.items() if _is_shown(name)}
-        shown = place.files() | shown
-        lines = [f"# Uploads the files below, with bertgpt's source, to {place.state}/"]
+        shown = backend.files() | shown
+        lines = [f"# Uploads the files below, with bertgpt's source, to {backend.state}/"]
         lines += [line for name, text in shown.items() for line in (f"\n# {name}", text.rstrip())]
         lines += ["\n# Starts it, looks at it, and removes it with:", *map(shlex.join, commands)]
         return common.emit(args, {"commands": commands, "files": shown}, lines)
-    if earlier := launch.under_way(place, load.files):
-        place = earlier
+    if earlier := launch.under_way(backend, load.files):
+        backend = earlier
     elif load.is_finished():
         return common.emit(args, {"job": "finished"}, [f"{workdir}: already finished"])
     else:
-        _check(load, place, args)
-        place = launch.start(place, load.files)
-    if isinstance(place, places.Queued):
+        _check(load, backend, args)
+        backend = launch.start(backend, load.files)
+    if isinstance(backend, backends.Queued):
         console.say("Watching, to replace the TPU if it is preempted. Ctrl-C leaves the job running.")
-        launch.watch(place)
-    _show_status(args, place)
+        launch.watch(backend)
+    _show_status(args, backend)
 
 
 def _is_shown(name: str) -> bool:
     return not name.startswith("bertgpt/") and name != "commit"
 
 
-def _check(load: "Cargo", place: "Place", args: Namespace) -> None:
-    from bertgpt.cloud import cargo
+def _check(load: "Workload", backend: "Backend", args: Namespace) -> None:
+    from bertgpt.cloud import workload
     from bertgpt.cloud.plan import report
 
     for name, job in load.jobs.items():
-        if found := cargo.check(job, place.hardware, args.dry_run, not args.no_plan):
+        if found := workload.check(job, backend.hardware, args.dry_run, not args.no_plan):
             console.say("\n".join([*[f"{name}:"] * bool(name), *plan.lines(report(found, plan.UTILISATION))]))
             advice = "`bertgpt plan --fit` looks for settings that do"
             if found.estimated:
                 advice += ". The memory is an estimate, which --no-plan overrules"
-            require(found.fits, f"{name or 'it'} does not fit on {place.hardware}: {advice}")
+            require(found.fits, f"{name or 'it'} does not fit on {backend.hardware}: {advice}")
 
 
 def _manage(args: Namespace) -> None:
@@ -114,21 +114,21 @@ def _manage(args: Namespace) -> None:
     require(name and storage.is_remote(name), f"name the launch's workdir: bertgpt launch {args.action} gs://...")
     from bertgpt.cloud import launch
 
-    place = launch.find(launch.home(storage.to_path(name), sweep.shard(args)))
+    backend = launch.find(launch.home(storage.to_path(name), sweep.shard(args)))
     if args.action == "logs":
-        found = [{"host": host, "text": text} for host, text in launch.logs(place)]
+        found = [{"host": host, "text": text} for host, text in launch.logs(backend)]
         lines = [f"==> {log['host']}\n{log['text']}" for log in found]
         return common.emit(args, {"results": found}, lines or ["No host has written a log yet."])
     if args.action == "stop":
-        launch.stop(place)
-    _show_status(args, place)
+        launch.stop(backend)
+    _show_status(args, backend)
 
 
-def _show_status(args: Namespace, place: "Place") -> None:
+def _show_status(args: Namespace, backend: "Backend") -> None:
     from bertgpt.cloud import launch
 
-    status = launch.status(place)
-    lines = [f"{place.workdir}: {status['job']}", f"  {status['name']}: {status['state'] or 'released'}"]
+    status = launch.status(backend)
+    lines = [f"{backend.workdir}: {status['job']}", f"  {status['name']}: {status['state'] or 'released'}"]
     lines += (
         [f"  step {status['metrics']['step']:,}, newest checkpoint {status['checkpoint']}"] if status["metrics"] else []
     )

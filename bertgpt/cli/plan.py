@@ -11,9 +11,9 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from bertgpt import tpus
 from bertgpt.cli import common
-from bertgpt.errors import require
+from bertgpt.devices import tpus
+from bertgpt.utils.errors import require
 
 UTILISATION = 0.4
 
@@ -58,7 +58,7 @@ def run(args: Namespace) -> None:
 
 
 def lines(report: dict[str, Any]) -> Iterator[str]:
-    from bertgpt import memory, sharding
+    from bertgpt.devices import memory, sharding
 
     def size(name: str) -> str:
         return "unknown" if report[f"{name}_bytes"] is None else f"{report[f'{name}_bytes'] / 1e9:,.2f} GB"

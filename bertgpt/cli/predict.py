@@ -10,9 +10,9 @@ examples:
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from bertgpt import console
 from bertgpt.cli import common, labelled
-from bertgpt.errors import require
+from bertgpt.utils import console
+from bertgpt.utils.errors import require
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,12 +23,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from bertgpt import tasks
-    from bertgpt.data import tables
-    from bertgpt.data.columns import Wanted
-    from bertgpt.tasks.text2text import Text2Text
+    from bertgpt.data.tables import reading
+    from bertgpt.data.tables.columns import Wanted
+    from bertgpt.tasks.finetuning.text2text import Text2Text
 
     path = labelled.destination(args, filter(None, [args.input]))
-    is_table = args.input and tables.has_columns(args.input)
+    is_table = args.input and reading.has_columns(args.input)
     require(not (is_table and args.texts), "give TEXT or a table, not both")
     inputs: list[Any] = [] if is_table else common.texts(args)
     model = common.model(args)

@@ -7,8 +7,8 @@ example:
 import contextlib
 from argparse import ArgumentParser, Namespace
 
-from bertgpt import allocator, guards, storage
 from bertgpt.cli import common
+from bertgpt.utils import allocator, locks, storage
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def run(args: Namespace) -> None:
     sources, tokenizer, out = common.sources(args), common.tokenizer(args.tokenizer), storage.to_path(args.out)
     with contextlib.ExitStack() as stack:
         if not storage.is_remote(out):  # With the folder to itself, it can sweep up after a kill.
-            stack.enter_context(guards.lock(out, f"another process is preparing {args.out}: wait for it, or stop it"))
+            stack.enter_context(locks.lock(out, f"another process is preparing {args.out}: wait for it, or stop it"))
         manifest = writing.write(out, sources, tokenizer, args.apache_beam, args.verify).manifest
         for draft in [] if storage.is_remote(out) else out.rglob(f".*{storage.PARTIAL}"):
             draft.unlink()

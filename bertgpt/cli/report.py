@@ -8,9 +8,9 @@ examples:
 
 from argparse import ArgumentParser, Namespace
 
-from bertgpt import console, figures, storage
 from bertgpt.cli import common
-from bertgpt.errors import require
+from bertgpt.utils import console, figures, storage
+from bertgpt.utils.errors import require
 
 _TABLES = {".csv": "csv", ".md": "markdown", ".tex": "latex"}
 

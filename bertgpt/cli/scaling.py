@@ -10,9 +10,9 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from bertgpt import figures, storage
 from bertgpt.cli import common
-from bertgpt.errors import require
+from bertgpt.utils import figures, storage
+from bertgpt.utils.errors import require
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -13,9 +13,9 @@ import re
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from bertgpt import console, storage
 from bertgpt.cli import common
-from bertgpt.errors import Failed, UserError, require
+from bertgpt.utils import console, storage
+from bertgpt.utils.errors import Failed, UserError, require
 
 if TYPE_CHECKING:
     from bertgpt.study.trials import Trial
@@ -62,8 +62,8 @@ def run(args: Namespace) -> None:
         return common.emit(args, {"results": listed}, [f"{row['experiment']:19}{row['question']}" for row in listed])
     require(args.experiment, "name an experiment: `bertgpt sweep --list` shows the built-in ones")
     require(args.workdir or args.dry_run, "sweep needs --workdir DIR")
-    from bertgpt import hosts, process
-    from bertgpt.study import ledger, results, sweep, trials
+    from bertgpt.devices import hosts, process
+    from bertgpt.study import manifest, results, sweep, trials
 
     process.prepare()
     part, root = shard(args), storage.to_path(args.workdir or ".")
@@ -78,7 +78,7 @@ def run(args: Namespace) -> None:
             if hosts.is_first():
                 sweep.check_resume(source, arms, root, args.allow_code_change)
                 sweep.check_data(
-                    [arm for arm in arms if any(t.arm is arm and not ledger.result(t.path) for t in chosen)]
+                    [arm for arm in arms if any(t.arm is arm and not manifest.result(t.path) for t in chosen)]
                 )
                 sweep.write(source, arms, seeds, root)
         failures = sweep.run(chosen, args.allow_code_change)
@@ -97,7 +97,7 @@ def run(args: Namespace) -> None:
 
 
 def _show_plan(args: Namespace, chosen: list["Trial"]) -> None:
-    from bertgpt.study import grids, ledger, steps
+    from bertgpt.study import grids, manifest, steps
 
     rows = [
         {
@@ -106,7 +106,7 @@ def _show_plan(args: Namespace, chosen: list["Trial"]) -> None:
             "steps": trial.arm.steps - trial.arm.first_step,
             "flops": trial.arm.flops,
             "then": ", ".join(map(steps.name_of, trial.arm.then)) or None,
-            "state": "finished" if args.workdir and ledger.result(trial.path) else None,
+            "state": "finished" if args.workdir and manifest.result(trial.path) else None,
         }
         for trial in chosen
     ]

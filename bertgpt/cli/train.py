@@ -6,8 +6,8 @@ example:
 
 from argparse import ArgumentParser, Namespace
 
-from bertgpt import storage
 from bertgpt.cli import common
+from bertgpt.utils import storage
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,8 +17,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from bertgpt import config, hosts, metrics, process, runs
-    from bertgpt.training import loop, record
+    from bertgpt import config
+    from bertgpt.checkpoints import runs
+    from bertgpt.devices import hosts, process
+    from bertgpt.training import loop, metrics, record
 
     process.prepare()
     hosts.join(args.coordinator, args.processes, args.process_id)

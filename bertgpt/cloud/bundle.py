@@ -13,9 +13,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import bertgpt
-from bertgpt import config, storage, tasks, usercode
-from bertgpt.errors import require
-from bertgpt.schema import Flat
+from bertgpt import config, tasks
+from bertgpt.utils import storage, usercode
+from bertgpt.utils.errors import require
+from bertgpt.utils.schema import Flat
 
 _LARGE = 10**7  # Bytes. A larger file is data, and belongs in the bucket.
 WORK = "work"  # Holds the user's files, laid out as they are here.

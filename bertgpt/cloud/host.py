@@ -11,7 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bertgpt import console, runs, signals, storage
+from bertgpt.checkpoints import runs
+from bertgpt.utils import console, signals, storage
 
 PAUSE_SECONDS = 20  # Between looks at the bucket, and before a second try.
 UV = "uv==0.13.15"  # Brings a Python, since a TPU's image may have too old a one.

@@ -17,15 +17,17 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
-from bertgpt import config, console, memory, sharding, xla_flags
+from bertgpt import config
 from bertgpt.cloud import roofline
-from bertgpt.errors import UserError
-from bertgpt.memory import bytes_per_device
+from bertgpt.devices import memory, sharding, xla_flags
+from bertgpt.devices.memory import bytes_per_device
+from bertgpt.devices.tpus import Tpu
 from bertgpt.model import remat
-from bertgpt.tpus import Tpu
-from bertgpt.training import start
+from bertgpt.training import setup
 from bertgpt.training.job import Job
 from bertgpt.training.step import Trainer
+from bertgpt.utils import console
+from bertgpt.utils.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,15 @@ class Plan:
     def steps(self) -> int:
         settings = self.job.settings
         if settings.tokens:
-            return math.ceil(settings.tokens / (self.job.specimen().tokens * settings.batch_size)) - self.job.first_step
-        return self.job.steps - self.job.first_step
+            return (
+                math.ceil(settings.tokens / (self.job.data.dummy_batch().tokens * settings.batch_size))
+                - self.job.start.first_step
+            )
+        return self.job.steps - self.job.start.first_step
 
     def hours(self, utilisation: float) -> float:
         """At that share of the peak FLOP/s, unless the roofline allows less."""
-        flops = self.job.flops_per_token * self.job.settings.batch_size * self.job.settings.seq_len
+        flops = self.job.model.flops_per_token * self.job.settings.batch_size * self.job.settings.seq_len
         seconds = flops / (utilisation * self.tpu.chip.tflops * 1e12 * self.tpu.chips * self.tpu.slices)
         return self.steps * max(seconds, self.roofline.step_seconds) / 3600
 
@@ -84,18 +89,20 @@ def make(job: Job, tpu: Tpu) -> Plan:
 
 
 def estimate(job: Job, tpu: Tpu) -> Plan:
-    trainer = start.trainer_on(job, sharding.abstract_mesh(job.settings.mesh, tpu))
-    settings, target_len = start.with_longest_rows(job)
+    trainer = setup.trainer_on(job, sharding.abstract_mesh(job.settings.mesh, tpu))
+    settings, target_len = job.data.step_shapes(job.settings)
     step = memory.Footprint(settings, trainer.model, target_len, trainer.mesh)
-    return Plan(job, tpu, trainer, roofline.estimate(step, job.flops_per_token, tpu), step.peak, tpu.chip.usable_bytes)
+    return Plan(
+        job, tpu, trainer, roofline.estimate(step, job.model.flops_per_token, tpu), step.peak, tpu.chip.usable_bytes
+    )
 
 
 def _compiled(plan: Plan) -> Plan:
     found = devices(plan.tpu)
-    trainer = start.make_trainer(plan.job, found)
+    trainer = setup.make_trainer(plan.job, found)
     plan = dataclasses.replace(plan, trainer=trainer, memory=found[0].device_memory_bytes_limit, estimated=False)
     try:
-        compiled = trainer.compile(plan.job.abstract_batch())
+        compiled = trainer.compile(plan.job.data.abstract_batch())
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

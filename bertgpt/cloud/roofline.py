@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from bertgpt.memory import FLOAT32, Footprint
+from bertgpt.devices.memory import FLOAT32, Footprint
+from bertgpt.devices.tpus import Tpu
 from bertgpt.model import remat
-from bertgpt.tpus import Tpu
 from bertgpt.training import muon
 
 

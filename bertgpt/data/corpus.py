@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from bertgpt import console, records, storage, tokenizers
-from bertgpt.errors import Failed, require
+from bertgpt.data import tokenizers
+from bertgpt.utils import console, records, storage
+from bertgpt.utils.errors import Failed, require
 
 FORMAT = 1
 BEGUN, MANIFEST = "bertgpt-corpus.json", "corpus.json"  # Written first and last.

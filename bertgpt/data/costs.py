@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from bertgpt import figures
 from bertgpt.data import writing
 from bertgpt.data.sources import Source
-from bertgpt.tokenizers import Tokenizer
+from bertgpt.data.tokenizers import Tokenizer
+from bertgpt.utils import figures
 
 
 class Cost(NamedTuple):

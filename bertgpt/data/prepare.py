@@ -5,12 +5,12 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
-from bertgpt import console, storage, tokenizers
-from bertgpt.data import corpus, writing
+from bertgpt.data import corpus, tokenizers, writing
 from bertgpt.data.sources import Source, training_text
-from bertgpt.errors import require
+from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.settings import Data, TokenizerSettings
-from bertgpt.tokenizers import Tokenizer
+from bertgpt.utils import console, storage
+from bertgpt.utils.errors import require
 
 
 class Streams(NamedTuple):

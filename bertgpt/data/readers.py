@@ -15,8 +15,8 @@ from typing import IO, Any
 
 import zstandard
 
-from bertgpt import console
-from bertgpt.errors import UserError, require
+from bertgpt.utils import console
+from bertgpt.utils.errors import UserError, require
 
 TEXT_FIELDS = ("text", "content", "body", "document", "article", "sentence")
 SEPARATOR = "<|endoftext|>"

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from bertgpt import console, storage
-from bertgpt.data import builtin, corpus, holding, readers, tfds
-from bertgpt.errors import UserError, require
+from bertgpt.data import builtin, corpus, readers, tfds, validation_split
 from bertgpt.settings import Data
-from bertgpt.storage import File
+from bertgpt.utils import console, storage
+from bertgpt.utils.errors import UserError, require
+from bertgpt.utils.storage import File
 
 BUILTIN = "builtin"
 _READING = 1  # Part of every cache key. Raise it when the same files would give other documents.
@@ -83,8 +83,8 @@ class Source:
         return storage.fingerprint([_READING, content, split, self.field, self.encoding, self.held_out])
 
     @functools.cached_property
-    def hold_out(self) -> holding.HoldOut:
-        return holding.choose(self.documents(), self.held_out)
+    def hold_out(self) -> validation_split.HoldOut:
+        return validation_split.choose(self.documents(), self.held_out)
 
     def checked(self) -> "Source":
         """Refuses one that is missing or empty now, before any work."""

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertgpt import storage
 from bertgpt.data import readers
-from bertgpt.errors import UserError, require
+from bertgpt.utils import storage
+from bertgpt.utils.errors import UserError, require
 
 PREFIX = "tfds:"
 _NAME = re.compile(r"tfds:(\w+)(?:/([\w.-]+))?(?::(\d+\.\d+\.\d+))?(?::([A-Za-z].*))?")

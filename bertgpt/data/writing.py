@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertgpt import console, records, storage, tokenizers
-from bertgpt.data import corpus
+from bertgpt.data import corpus, tokenizers
 from bertgpt.data.corpus import FORMAT, SIDES
-from bertgpt.data.holding import HoldOut
 from bertgpt.data.sources import Source, Unit
-from bertgpt.errors import UserError, require
-from bertgpt.tokenizers import Tokenizer
+from bertgpt.data.tokenizers import Tokenizer
+from bertgpt.data.validation_split import HoldOut
+from bertgpt.utils import console, records, storage
+from bertgpt.utils.errors import UserError, require
 
 PART_BYTES = 2**26  # Small files are grouped into parts of about this size.
 SHARD_CHARACTERS = 2**24

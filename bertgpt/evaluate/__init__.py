@@ -3,15 +3,15 @@
 import dataclasses
 
 from bertgpt import tasks
-from bertgpt.decode.generate import settle
-from bertgpt.errors import require
 from bertgpt.evaluate import corpus, prompting
 from bertgpt.evaluate.options import Options
-from bertgpt.framing import Generation
+from bertgpt.inference.decoding.generate import settle
+from bertgpt.inference.decoding.options import Generation
 from bertgpt.pretrained import Model
-from bertgpt.scores import Scores
-from bertgpt.tasks.contrastive import Contrastive
-from bertgpt.tasks.text2text import Text2Text
+from bertgpt.tasks.finetuning.contrastive import Contrastive
+from bertgpt.tasks.finetuning.text2text import Text2Text
+from bertgpt.utils.errors import require
+from bertgpt.utils.scores import Scores
 
 __all__ = ["Options", "score"]
 

@@ -6,17 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from bertgpt import sharding
 from bertgpt.data.corpus import Stream
 from bertgpt.data.sources import Source
-from bertgpt.errors import require
+from bertgpt.devices import sharding
 from bertgpt.evaluate.options import Options
-from bertgpt.inference import likelihood, spread
+from bertgpt.inference import data_parallel, scoring
+from bertgpt.loaders.text import ValidationLoader
 from bertgpt.pretrained import Model
-from bertgpt.scores import Scores
-from bertgpt.supply.text import ValidationBatches
 from bertgpt.tasks import Layout
-from bertgpt.tasks.masked import Masked
+from bertgpt.tasks.pretraining.masked import Masked
+from bertgpt.utils.errors import require
+from bertgpt.utils.scores import Scores
 
 LONGEST = 2048  # The default window, for a model whose context is longer.
 
@@ -60,12 +60,12 @@ def score(model: Model, texts: Iterable[str], options: Options) -> Scores:
     return _causal(model, encoded, window, stride)
 
 
-def strided(ids: Sequence[int], first: int, window: int, stride: int) -> Iterator[tuple[likelihood.Case, slice]]:
+def strided(ids: Sequence[int], first: int, window: int, stride: int) -> Iterator[tuple[scoring.Case, slice]]:
     """Windows that score each token from `first` on exactly once, and which tokens those are."""
     for start in range(0, len(ids), stride):
         end, begin = min(len(ids), start + window), min(start, first - 1)
         if end > first:
-            yield likelihood.continuation(ids[begin:end], first - begin), slice(first, end)
+            yield scoring.continuation(ids[begin:end], first - begin), slice(first, end)
             first = end
 
 
@@ -78,7 +78,7 @@ def _causal(model: Model, encoded: Sequence[tuple[list[int], np.ndarray]], windo
             size = float(sizes[part.start - lead : part.stop - lead].sum())
             rows.append({"document": number, "first_token": part.start - lead, "tokens": len(case.at), "bytes": size})
     require(cases, "the text is too short to score")
-    for row, verdict in zip(rows, likelihood.judge(model.module, model.params, cases), strict=True):
+    for row, verdict in zip(rows, scoring.score_cases(model.module, model.params, cases), strict=True):
         row["log_probability"] = verdict.log_p.sum()
 
     def summarise(stats: np.ndarray) -> dict[str, float]:
@@ -102,9 +102,9 @@ def _masked(model: Model, encoded: Sequence[list[int]], window: int) -> Scores:
     tokenizer, stats = model.subject.form.tokenizer, []
     require(window >= 8, "--window must be at least 8")
     stream = _InMemory(encoded, tokenizer.special.end)
-    batch_size = max(1, 2048 // window) * spread.row_shards(model.params)
-    for rows in ValidationBatches(stream, Masked(), Layout(tokenizer, window, window), stream.tokens, batch_size):
-        losses, right = sharding.to_host(likelihood.surprisals(model.module, model.params, rows.batch))
+    batch_size = max(1, 2048 // window) * data_parallel.row_shards(model.params)
+    for rows in ValidationLoader(stream, Masked(), Layout(tokenizer, window, window), stream.tokens, batch_size):
+        losses, right = sharding.to_host(scoring.token_losses(model.module, model.params, rows.batch))
         stats.append(np.stack([(x * rows.batch.targets["tokens"].weights).sum(1) for x in (losses, right, 1.0)], 1))
     found = np.concatenate(stats).astype(float)
     found = found[found[:, 2] > 0]

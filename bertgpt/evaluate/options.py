@@ -3,9 +3,9 @@
 import dataclasses
 from dataclasses import dataclass
 
-from bertgpt.data.columns import Wanted
-from bertgpt.errors import nearest, require
+from bertgpt.data.tables.columns import Wanted
 from bertgpt.settings import at_least
+from bertgpt.utils.errors import nearest, require
 
 _PROMPTS, _WINDOWS = "template shots shots_from", "window stride max_tokens"
 # Each task, and the options that it has a use for, beside those that all have.

@@ -7,18 +7,18 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 from scipy.special import log_softmax
 
-from bertgpt import console, scores
-from bertgpt.data import columns, templates
 from bertgpt.data.keyed import mix
-from bertgpt.errors import require
+from bertgpt.data.tables import columns, templates
 from bertgpt.evaluate import questions
 from bertgpt.evaluate.options import Options
-from bertgpt.inference import likelihood
-from bertgpt.inference.likelihood import Case
+from bertgpt.inference import scoring
+from bertgpt.inference.scoring import Case
 from bertgpt.pretrained import Model
-from bertgpt.tasks.form import Example, Form
-from bertgpt.tasks.labelled import Subject
-from bertgpt.tasks.text2text import Text2Text, overlap_scores, write
+from bertgpt.tasks.finetuning.labelled import EvaluatedModel
+from bertgpt.tasks.finetuning.spec import Example, TaskSpec
+from bertgpt.tasks.finetuning.text2text import Text2Text, overlap_scores, write
+from bertgpt.utils import console, scores
+from bertgpt.utils.errors import require
 
 BETWEEN_SHOTS = "\n\n"
 _PAIRS = [
@@ -98,7 +98,7 @@ def draw_shots(own: Sequence[Hashable], pool: Sequence[tuple[Hashable, str]], op
 
 
 def cases(
-    form: Form, prompt: str, choice: str, window: int, after: str = "", gap: bool = False
+    form: TaskSpec, prompt: str, choice: str, window: int, after: str = "", gap: bool = False
 ) -> tuple[list[Case], bool]:
     """What scores a choice after a prompt, and whether the start of the prompt had to go."""
     special, prefix, suffix = form.tokenizer.special, form.framing.prefix, form.framing.suffix
@@ -109,7 +109,7 @@ def cases(
         ids, room = [*source, *marks, *ending], window - len(prefix + suffix)
         # T5 answers a gap after its sentinel, and BART writes the whole text out again.
         lead = [*prefix, *(marks if form.framing.sentinels else source[-room // 2 :] * gap)]
-        case = likelihood.continuation([form.framing.decoder_start or 0, *lead, *answer[: room // 2]], 1 + len(lead))
+        case = scoring.continuation([form.framing.decoder_start or 0, *lead, *answer[: room // 2]], 1 + len(lead))
         return [case._replace(rows=([*prefix, *ids[-room:], *suffix], *case.rows))], len(ids) > room
 
     if form.arch.encoder_layers and not gap and choice[-1:].isalnum():
@@ -122,9 +122,9 @@ def cases(
     require(lost < max(1, first), f"the choice {choice[:30]!r} does not fit the model's context of {window} tokens")
     if form.arch.decoder_layers:
         lead = list(prefix) or [special.start] * (first == 0)
-        return [likelihood.continuation(lead + whole[lost:], len(lead) + first - lost)], lost > 0
+        return [scoring.continuation(lead + whole[lost:], len(lead) + first - lost)], lost > 0
     places = range(len(prefix) + first - lost, len(prefix) + len(through) - lost)
-    return likelihood.each_masked([*prefix, *whole[lost:], *suffix], places, special.mask), lost > 0
+    return scoring.each_masked([*prefix, *whole[lost:], *suffix], places, special.mask), lost > 0
 
 
 def _report_cuts(cut: int, total: int, window: int) -> None:
@@ -133,7 +133,7 @@ def _report_cuts(cut: int, total: int, window: int) -> None:
 
 
 def write_after_shots(
-    subject: Subject, task: Text2Text, examples: Sequence[Example], options: Options
+    subject: EvaluatedModel, task: Text2Text, examples: Sequence[Example], options: Options
 ) -> scores.Scores:
     form, each = subject.form, examples[: options.limit]
     pool = task.read(dataclasses.replace(options.wanted, files=options.shots_from)) if options.shots_from else examples
@@ -148,7 +148,7 @@ def write_after_shots(
     return overlap_scores(each, [{"text": text} for text in write(subject, prompts)])
 
 
-def fitted(subject: Subject, texts: Sequence[str]) -> tuple[list[list[int]], int]:
+def fitted(subject: EvaluatedModel, texts: Sequence[str]) -> tuple[list[list[int]], int]:
     """Framed prompts that leave room to write, and how many lost their start for it."""
     form, encoded = subject.form, subject.form.encode(texts)
     room = form.room() - (0 if form.arch.encoder_layers else min(subject.generation.max_new_tokens, form.room() // 2))

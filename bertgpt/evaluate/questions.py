@@ -5,12 +5,12 @@ import string
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bertgpt import console
-from bertgpt.data import columns, templates
-from bertgpt.data.columns import Columns, Wanted
-from bertgpt.errors import UserError, require
+from bertgpt.data.tables import columns, templates
+from bertgpt.data.tables.columns import Columns, Wanted
 from bertgpt.evaluate.options import Options
-from bertgpt.tasks.classify import in_order
+from bertgpt.tasks.finetuning.classify import in_order
+from bertgpt.utils import console
+from bertgpt.utils.errors import UserError, require
 
 _ANSWERS = ("label", "answer", "answerKey", "answer_idx", "gold", "correct", "target")
 _LISTS = ("choices", "choices.text", "endings", "options")

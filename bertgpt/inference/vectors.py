@@ -6,17 +6,17 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from bertgpt import sharding
 from bertgpt.batch import Tokens
 from bertgpt.data.packing import pack_rows, share_rows
-from bertgpt.inference import spread
+from bertgpt.devices import sharding
+from bertgpt.inference import data_parallel
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer, pool_parts
 
 _SHARING = 16  # The most texts in one row.
 
 
-@spread.over_mesh
+@data_parallel.over_mesh
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _pooled(model: Transformer, how: str, until: int | None, params: Params, tokens: Tokens) -> jax.Array:
     x_BLD = model.bind({"params": params}).run(model.arch.stacks[0], tokens, until=until)
@@ -28,7 +28,7 @@ def embed(model: Transformer, params: Params, rows: Sequence[list[int]], how: st
     numbers = {text: number for number, text in enumerate(dict.fromkeys(map(tuple, rows)))}  # So that copies tie.
     texts, vectors = list(numbers), np.zeros((len(numbers), model.arch.width), np.float32)
     shared = share_rows(list(map(len, texts)), _SHARING)
-    for group in spread.in_batches(params, [sum(len(texts[n]) for n in own) for own in shared], tokens=4096):
+    for group in data_parallel.in_batches(params, [sum(len(texts[n]) for n in own) for own in shared], tokens=4096):
         tokens = pack_rows([[texts[n] for n in shared[index]] for index in group])
         found = sharding.to_host(_pooled(model, how, until, params, tokens))
         for index, row in zip(group, found, strict=True):

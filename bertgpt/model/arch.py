@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from bertgpt.errors import require
+from bertgpt.utils.errors import require
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,16 @@ from jax import Array
 from bertgpt.model import partition
 from bertgpt.model.arch import Compute, Filled
 from bertgpt.model.attention import Attention
+from bertgpt.model.context import AttentionContext
 from bertgpt.model.layers import ACTIVATIONS, Dense, Norm
-from bertgpt.model.products import as_rows
-from bertgpt.model.view import View
+from bertgpt.model.matmul import as_rows
 
 
 class Mlp(nn.Module):
     arch: Filled
 
     @nn.compact
-    def __call__(self, x_BLD: Array, view: View) -> Array:
+    def __call__(self, x_BLD: Array, context: AttentionContext) -> Array:
         arch = self.arch
         x = partition.gather(as_rows(x_BLD))
         hidden = Dense(arch, arch.mlp_width, ("embed", "mlp"), name="up")(x)
@@ -35,19 +35,19 @@ class Block(nn.Module):
     compute: Compute
 
     @nn.compact
-    def __call__(self, x_BLD: Array, view: View) -> Array:
-        x_BLD = self.residual(Attention(self.arch, self.compute, name="self"), x_BLD, view, site=1)
-        if view.memory:
-            x_BLD = self.residual(Attention(self.arch, self.compute, cross=True, name="cross"), x_BLD, view, site=3)
-        return self.residual(Mlp(self.arch, name="mlp"), x_BLD, view, site=2)
+    def __call__(self, x_BLD: Array, context: AttentionContext) -> Array:
+        x_BLD = self.residual(Attention(self.arch, self.compute, name="self"), x_BLD, context, site=1)
+        if context.memory:
+            x_BLD = self.residual(Attention(self.arch, self.compute, cross=True, name="cross"), x_BLD, context, site=3)
+        return self.residual(Mlp(self.arch, name="mlp"), x_BLD, context, site=2)
 
-    def residual(self, sublayer: nn.Module, x_BLD: Array, view: View, site: int) -> Array:
+    def residual(self, sublayer: nn.Module, x_BLD: Array, context: AttentionContext, site: int) -> Array:
         """Adds a sublayer's output to the stream, with a norm before the sublayer or after the sum."""
         arch, norm = self.arch, Norm(self.arch, name=f"{sublayer.name}_norm")
         y_BLD = norm(x_BLD) if arch.norm_position == "pre" else x_BLD
         if arch.norm_position == "pre" and arch.embedding_norm and sublayer.name == "self":
-            y_BLD = jnp.where(view.layer == 0, x_BLD, y_BLD)
+            y_BLD = jnp.where(context.layer == 0, x_BLD, y_BLD)
         y_BLD = partition.constrain(y_BLD, "batch", "length", "stream")
-        x_BLD += view.dropout(sublayer(y_BLD, view), arch.dropout, site)
+        x_BLD += context.dropout(sublayer(y_BLD, context), arch.dropout, site)
         x_BLD = norm(x_BLD) if arch.norm_position == "post" else x_BLD
         return partition.constrain(x_BLD, "batch", "length", "stream")

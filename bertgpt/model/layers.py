@@ -11,8 +11,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from bertgpt.model import partition
 from bertgpt.model.arch import Filled
+from bertgpt.model.matmul import as_rows, matmul, project
 from bertgpt.model.partition import Gathered
-from bertgpt.model.products import as_rows, product, project
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     # Written with erf, which is cheaper than the erfc that jax.nn.gelu uses.
@@ -75,7 +75,7 @@ def _by_shards(x_TBLD: Array, kernel_DN: Array) -> Array:
     T, B, L, D = x_TBLD.shape
     if kernel_DN.shape[1] % T:
         return project(x_TBLD[0], kernel_DN)
-    y_BLTN = product("tbld,dtn->bltn", x_TBLD, kernel_DN.reshape(D, T, -1))
+    y_BLTN = matmul("tbld,dtn->bltn", x_TBLD, kernel_DN.reshape(D, T, -1))
     return partition.constrain(y_BLTN, "batch", "length", "stream").reshape(B, L, -1)
 
 

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from bertgpt.model import partition
-from bertgpt.model.products import product, project
+from bertgpt.model.matmul import matmul, project
 
 
-class Readout(NamedTuple):
+class LMHead(NamedTuple):
     """The output matrix, in float32."""
 
     table_VD: Array
@@ -26,7 +26,7 @@ class Readout(NamedTuple):
         return logits if self.bias_V is None else logits + self.bias_V
 
 
-def surprisal(logits: Array, labels: Array) -> Array:
+def cross_entropy(logits: Array, labels: Array) -> Array:
     """-log p(label), in nats. A comparison, unlike a gather, needs no exchange over a split vocabulary."""
     is_label = labels[..., None] == jnp.arange(logits.shape[-1])
     return jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_label, logits, 0).sum(-1)
@@ -66,21 +66,21 @@ def _pad(x: Array, size: int) -> Array:
     return jnp.pad(x, [(0, 0), (0, size - x.shape[1])] + [(0, 0)] * (x.ndim - 2))
 
 
-def _gathered(readout: Readout, dtype: jnp.dtype) -> Readout:
+def _gathered(lm_head: LMHead, dtype: jnp.dtype) -> LMHead:
     """The matrix is rounded first, so that half as many bytes travel."""
-    table_VD = partition.constrain(readout.table_VD.astype(dtype), "vocab", "embed")
-    return readout._replace(table_VD=partition.constrain(table_VD, "vocab", None))
+    table_VD = partition.constrain(lm_head.table_VD.astype(dtype), "vocab", "embed")
+    return lm_head._replace(table_VD=partition.constrain(table_VD, "vocab", None))
 
 
-def surprisals(chunk: int, readout: Readout, x_BPD: Array, labels_BP: Array) -> tuple[Array, Array]:
+def token_losses(chunk: int, lm_head: LMHead, x_BPD: Array, labels_BP: Array) -> tuple[Array, Array]:
     """The loss of each prediction, `[B, P]`, and whether its label was the likeliest."""
     chunks = _Chunks(labels_BP.shape, chunk)
-    readout = _gathered(readout, x_BPD.dtype)
+    lm_head = _gathered(lm_head, x_BPD.dtype)
 
     def one_chunk(piece: tuple[Array, Array]) -> tuple[Array, Array]:
         x_CD, labels_C = piece
-        logits_CV = partition.constrain(readout(x_CD), None, "vocab")
-        return surprisal(logits_CV, labels_C), logits_CV.argmax(-1) == labels_C
+        logits_CV = partition.constrain(lm_head(x_CD), None, "vocab")
+        return cross_entropy(logits_CV, labels_C), logits_CV.argmax(-1) == labels_C
 
     one_shard = functools.partial(jax.lax.map, one_chunk)
     losses, right = partition.map_shards(one_shard, chunks.mesh_axes)((chunks.split(x_BPD), chunks.split(labels_BP)))
@@ -88,21 +88,21 @@ def surprisals(chunk: int, readout: Readout, x_BPD: Array, labels_BP: Array) -> 
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def summed_surprisal(chunk: int, readout: Readout, x_BPD: Array, labels_BP: Array, weights_BP: Array) -> Array:
-    """The weighted sum of `surprisals`.
+def summed_cross_entropy(chunk: int, lm_head: LMHead, x_BPD: Array, labels_BP: Array, weights_BP: Array) -> Array:
+    """The weighted sum of `token_losses`.
 
     The result is a scalar, so its gradient is known up to a factor while each chunk's logits still exist.
     Taking it then costs no more products than an unchunked loss, where rematerialising would cost a third more.
     """
-    return (surprisals(chunk, readout, x_BPD, labels_BP)[0] * weights_BP).sum()
+    return (token_losses(chunk, lm_head, x_BPD, labels_BP)[0] * weights_BP).sum()
 
 
-def _chunk_gradients(readout: Readout, x_CD: Array, labels_C: Array, weights_C: Array) -> tuple[Array, Readout, Array]:
+def _chunk_gradients(lm_head: LMHead, x_CD: Array, labels_C: Array, weights_C: Array) -> tuple[Array, LMHead, Array]:
     """The loss, and its gradients for the output matrix and for the vectors.
 
     They are written out because JAX's own would multiply float32 operands, at half of a GPU's speed or less.
     """
-    logits_CV = partition.constrain(readout(x_CD), None, "vocab")
+    logits_CV = partition.constrain(lm_head(x_CD), None, "vocab")
     is_label_CV = labels_C[:, None] == jnp.arange(logits_CV.shape[1])
     largest_C = logits_CV.max(1)
     odds_CV = jnp.exp(logits_CV - largest_C[:, None])
@@ -110,37 +110,37 @@ def _chunk_gradients(readout: Readout, x_CD: Array, labels_C: Array, weights_C: 
     losses_C = jnp.log(total_C) + largest_C - jnp.where(is_label_CV, logits_CV, 0).sum(1)
 
     d_logits_CV = odds_CV * (weights_C / total_C)[:, None] - jnp.where(is_label_CV, weights_C[:, None], 0)
-    d_bias_V = None if readout.bias_V is None else d_logits_CV.sum(0)
+    d_bias_V = None if lm_head.bias_V is None else d_logits_CV.sum(0)
     d_logits_CV = d_logits_CV.astype(x_CD.dtype)
-    d_table_VD = product("cv,cd->vd", d_logits_CV, x_CD, jnp.float32)
-    d_x_CD = product("cv,vd->cd", d_logits_CV, readout.table_VD)
-    return (losses_C * weights_C).sum(), Readout(d_table_VD, d_bias_V), d_x_CD
+    d_table_VD = matmul("cv,cd->vd", d_logits_CV, x_CD, jnp.float32)
+    d_x_CD = matmul("cv,vd->cd", d_logits_CV, lm_head.table_VD)
+    return (losses_C * weights_C).sum(), LMHead(d_table_VD, d_bias_V), d_x_CD
 
 
 def _forward(
-    chunk: int, readout: Readout, x_BPD: Array, labels_BP: Array, weights_BP: Array
-) -> tuple[Array, tuple[Readout, Array]]:
+    chunk: int, lm_head: LMHead, x_BPD: Array, labels_BP: Array, weights_BP: Array
+) -> tuple[Array, tuple[LMHead, Array]]:
     chunks = _Chunks(labels_BP.shape, chunk)
-    whole = _gathered(readout, x_BPD.dtype)
+    whole = _gathered(lm_head, x_BPD.dtype)
 
-    def add(sums: tuple[Array, Readout], piece: tuple[Array, ...]) -> tuple[tuple[Array, Readout], Array]:
-        loss, d_readout, d_x_CD = _chunk_gradients(whole, *piece)
-        loss, d_readout = jax.tree.map(jnp.add, sums, (loss, d_readout))
-        d_table_VD = partition.constrain(d_readout.table_VD, "vocab", None)
-        return (loss, d_readout._replace(table_VD=d_table_VD)), d_x_CD
+    def add(sums: tuple[Array, LMHead], piece: tuple[Array, ...]) -> tuple[tuple[Array, LMHead], Array]:
+        loss, d_lm_head, d_x_CD = _chunk_gradients(whole, *piece)
+        loss, d_lm_head = jax.tree.map(jnp.add, sums, (loss, d_lm_head))
+        d_table_VD = partition.constrain(d_lm_head.table_VD, "vocab", None)
+        return (loss, d_lm_head._replace(table_VD=d_table_VD)), d_x_CD
 
-    def one_shard(*pieces: Array) -> tuple[tuple[Array, Readout], Array]:
-        zeros = jnp.zeros(()), jax.tree.map(lambda x: jnp.zeros(x.shape), readout)
+    def one_shard(*pieces: Array) -> tuple[tuple[Array, LMHead], Array]:
+        zeros = jnp.zeros(()), jax.tree.map(lambda x: jnp.zeros(x.shape), lm_head)
         return jax.lax.scan(add, zeros, pieces)
 
     sums, d_x = partition.map_shards(one_shard, chunks.mesh_axes)(*map(chunks.split, (x_BPD, labels_BP, weights_BP)))
-    loss, d_readout = jax.tree.map(lambda x_S: x_S.sum(0), sums)
-    d_table_VD = partition.constrain(d_readout.table_VD, "vocab", "embed")
-    return loss, (d_readout._replace(table_VD=d_table_VD), chunks.join(d_x))
+    loss, d_lm_head = jax.tree.map(lambda x_S: x_S.sum(0), sums)
+    d_table_VD = partition.constrain(d_lm_head.table_VD, "vocab", "embed")
+    return loss, (d_lm_head._replace(table_VD=d_table_VD), chunks.join(d_x))
 
 
-def _backward(chunk: int, gradients: tuple[Readout, Array], factor: Array) -> tuple[object, ...]:
+def _backward(chunk: int, gradients: tuple[LMHead, Array], factor: Array) -> tuple[object, ...]:
     return *jax.tree.map(lambda g: (g * factor).astype(g.dtype), gradients), None, None
 
 
-summed_surprisal.defvjp(_forward, _backward)
+summed_cross_entropy.defvjp(_forward, _backward)

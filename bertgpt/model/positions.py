@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 
-def rotate(x_BLHK: Array, positions_BL: Array, base: Array) -> Array:
+def apply_rope(x_BLHK: Array, positions_BL: Array, base: Array) -> Array:
     """Rotary positions (Su et al. 2021), pairing dimension i with i + K/2."""
     half = x_BLHK.shape[-1] // 2
     angles = positions_BL[:, :, None, None] * (1 / base ** (jnp.arange(half) / half))

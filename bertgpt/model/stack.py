@@ -12,9 +12,9 @@ from bertgpt.batch import Tokens
 from bertgpt.model import partition, remat
 from bertgpt.model.arch import Compute, Filled
 from bertgpt.model.block import Block
+from bertgpt.model.context import AttentionContext
 from bertgpt.model.layers import Norm, look_up, normal
 from bertgpt.model.positions import buckets
-from bertgpt.model.view import View
 
 Params = dict[str, Any]
 
@@ -28,7 +28,7 @@ class Stack(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x_BLD: Array, tokens: Tokens, view: View, until: int | None = None, every: bool = False
+        self, x_BLD: Array, tokens: Tokens, context: AttentionContext, until: int | None = None, every: bool = False
     ) -> Array:
         """`until` stops after that many layers, before any final norm. It needs unstacked parameters.
 
@@ -42,22 +42,22 @@ class Stack(nn.Module):
             table = normal(self, "buckets", std, table=arch.buckets, classes=arch.heads)
             keys = (tokens.ids if tokens.segments is None else tokens.segments).shape[1]
             farthest = min(arch.bucket_reach, keys)
-            found_R = buckets(jnp.arange(-farthest, farthest + 1), arch.buckets, arch.bucket_reach, view.causal)
-            view = dataclasses.replace(view, bias_HR=table[found_R].T)
+            found_R = buckets(jnp.arange(-farthest, farthest + 1), arch.buckets, arch.bucket_reach, context.causal)
+            context = dataclasses.replace(context, bias_HR=table[found_R].T)
         if arch.token_types:
             table = normal(self, "types", std, table=arch.token_types, embed=arch.width)
             x_BLD += table[0] if tokens.types is None else look_up(table, tokens.types)
         if arch.embedding_norm:
             x_BLD = Norm(arch, name="embedding_norm")(x_BLD)
-        x_BLD = view.dropout(x_BLD.astype(self.compute.dtype), arch.dropout, site=self.depth)
+        x_BLD = context.dropout(x_BLD.astype(self.compute.dtype), arch.dropout, site=self.depth)
         first_BLD = partition.constrain(x_BLD, "batch", "length", "stream")
-        x_BLD, each = self.run_layers(first_BLD, view, until, every)
+        x_BLD, each = self.run_layers(first_BLD, context, until, every)
         x_BLD = Norm(arch, name="final_norm")(x_BLD) if arch.norm_position == "pre" and until is None else x_BLD
         return jnp.stack([first_BLD, *each[:-1], x_BLD]) if every else x_BLD
 
-    def run_layers(self, x_BLD: Array, view: View, until: int | None, every: bool) -> tuple[Array, Any]:
+    def run_layers(self, x_BLD: Array, context: AttentionContext, until: int | None, every: bool) -> tuple[Array, Any]:
         def layer(block: Block, x_BLD: Array, index: int | Array) -> tuple[Array, Array | None]:
-            x_BLD = block(x_BLD, view.at(index))
+            x_BLD = block(x_BLD, context.at(index))
             return x_BLD, x_BLD if every else None
 
         unstacked = self.has_variable("params", "layer_0")

@@ -11,11 +11,11 @@ from jax import Array
 from bertgpt.batch import Batch, Target, Tokens
 from bertgpt.model import loss, partition
 from bertgpt.model.arch import Compute, Filled, Head
+from bertgpt.model.context import Memory, self_attention_context
 from bertgpt.model.dropout import fold_in
 from bertgpt.model.layers import ACTIVATIONS, Dense, Norm, look_up, normal, vector
-from bertgpt.model.products import product
+from bertgpt.model.matmul import matmul
 from bertgpt.model.stack import Params, Stack, guide
-from bertgpt.model.view import Memory, self_view
 
 
 class Transform(nn.Module):
@@ -45,12 +45,12 @@ class Output(nn.Module):
     arch: Filled
 
     @nn.compact
-    def __call__(self, embedding_VD: Array) -> loss.Readout:
+    def __call__(self, embedding_VD: Array) -> loss.LMHead:
         arch = self.arch
         if not arch.tied:
             std = arch.width**-0.5 if arch.init_std is None else arch.init_std
             embedding_VD = normal(self, "table", std, vocab=arch.vocab_size, embed=arch.width)
-        return loss.Readout(embedding_VD, vector(self, "bias", 0.0, arch.vocab_size) if arch.output_bias else None)
+        return loss.LMHead(embedding_VD, vector(self, "bias", 0.0, arch.vocab_size) if arch.output_bias else None)
 
 
 class Transformer(nn.Module):
@@ -90,18 +90,20 @@ class Transformer(nn.Module):
         until: int | None = None,
     ) -> Array:
         """One stack."""
-        view = self_view(tokens.positions, tokens.segments, self.arch.causal and name == self.arch.stacks[-1], offset)
-        view = dataclasses.replace(view, keys_B=keys_B, memory=memory, dropout_bits=self.compute.dropout_bits)
+        context = self_attention_context(
+            tokens.positions, tokens.segments, self.arch.causal and name == self.arch.stacks[-1], offset
+        )
+        context = dataclasses.replace(context, keys_B=keys_B, memory=memory, dropout_bits=self.compute.dropout_bits)
         x_BLD = look_up(self.embedding, tokens.ids, "vocab") * self.arch.width ** (0.5 * self.arch.scale_embedding)
         mixes = self.arch.mix_layers and name == self.arch.stacks[-1] and until is None
-        x = getattr(self, name)(x_BLD, tokens, view, until, mixes)
+        x = getattr(self, name)(x_BLD, tokens, context, until, mixes)
         return self.layer_mix(x) if mixes else x
 
     def logits(self, x_BLD: Array, at_BP: Array | None = None, name: str = "tokens") -> Array:
         """The float32 output of the head called `name`, at the given positions."""
         if name == "tokens":
-            readout, x_BPD = self.to_tokens(x_BLD, at_BP)
-            return readout(x_BPD)
+            lm_head, x_BPD = self.to_tokens(x_BLD, at_BP)
+            return lm_head(x_BPD)
         x_BPD, head = _select(x_BLD, at_BP), next(head for head in self.heads if head.name == name)
         if head.through == "pooler" and self.arch.pooler:
             x_BPD = ACTIVATIONS[self.arch.pooler](self.pooler(x_BPD))
@@ -109,7 +111,7 @@ class Transformer(nn.Module):
             x_BPD = self.transform(x_BPD)
         return self.head[name](x_BPD.astype(jnp.float32)) * head.scale + head.shift
 
-    def to_tokens(self, x_BLD: Array, at_BP: Array | None) -> tuple[loss.Readout, Array]:
+    def to_tokens(self, x_BLD: Array, at_BP: Array | None) -> tuple[loss.LMHead, Array]:
         """The output matrix, and the vectors to apply it to."""
         x_BPD = _select(x_BLD, at_BP)
         x_BPD = self.transform(x_BPD) if self.arch.output_transform else x_BPD
@@ -118,13 +120,15 @@ class Transformer(nn.Module):
     def cross_entropy(self, x_BLD: Array, target: Target, name: str = "tokens") -> Array:
         """The weighted sum of a target's losses, in nats."""
         if name != "tokens":
-            return (loss.surprisal(self.logits(x_BLD, target.at, name), target.labels) * target.weights).sum()
-        readout, x_BPD = self.to_tokens(x_BLD, target.at)
-        return loss.summed_surprisal(self.compute.loss_chunk, readout, x_BPD, target.labels, target.weights)
+            return (loss.cross_entropy(self.logits(x_BLD, target.at, name), target.labels) * target.weights).sum()
+        lm_head, x_BPD = self.to_tokens(x_BLD, target.at)
+        return loss.summed_cross_entropy(self.compute.loss_chunk, lm_head, x_BPD, target.labels, target.weights)
 
-    def surprisals(self, x_BLD: Array, target: Target) -> tuple[Array, Array]:
+    def token_losses(self, x_BLD: Array, target: Target) -> tuple[Array, Array]:
         """The unweighted loss of each token prediction, and whether its label was the likeliest. Each is `[B, P]`."""
-        return loss.surprisals(self.compute.loss_chunk, *self.to_tokens(x_BLD, target.at), target.labels)
+        return loss.token_losses(self.compute.loss_chunk, *self.to_tokens(x_BLD, target.at), target.labels)
+
+    surprisals = token_losses  # Its released name.
 
     @nn.nowrap
     def new_params(self, key: Array) -> Params:
@@ -166,7 +170,7 @@ def pool(x_BLD: Array, segments_BL: Array | None, how: str) -> Array:
 def pool_parts(x_BLD: Array, inside_BNL: Array, how: str) -> Array:
     """`[B, N, D]`: as `pool`, for N texts in each row."""
     if how == "mean":
-        sums_BND = product("bnl,bld->bnd", inside_BNL.astype(jnp.float32), x_BLD)
+        sums_BND = matmul("bnl,bld->bnd", inside_BNL.astype(jnp.float32), x_BLD)
         return sums_BND / jnp.maximum(inside_BNL.sum(2, keepdims=True), 1)
     at_BN = inside_BNL.argmax(2) if how == "first" else x_BLD.shape[1] - 1 - inside_BNL[..., ::-1].argmax(2)
     return _select(x_BLD, at_BN)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from bertgpt import storage, usercode
-from bertgpt.errors import nearest, require
+from bertgpt.utils import storage, usercode
+from bertgpt.utils.errors import nearest, require
 
 Keys = Mapping[str, Any]
 MOST_SEEDS = 10_000

@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from bertgpt import config, console, figures, formats
-from bertgpt.data import columns
-from bertgpt.data.columns import Columns, Wanted
-from bertgpt.errors import nearest, require
+from bertgpt import config
+from bertgpt.checkpoints import formats
+from bertgpt.data.tables import columns
+from bertgpt.data.tables.columns import Columns, Wanted
 from bertgpt.model import cost
 from bertgpt.model.transformer import Transformer
 from bertgpt.study import plots, results, scaling
 from bertgpt.study.grids import shown
 from bertgpt.study.scaling import Law, Points
+from bertgpt.utils import console, figures
+from bertgpt.utils.errors import nearest, require
 
 # What a ladder varies by its nature.
 _SIZE = [f"model.{name}" for name in "width heads kv_heads head_size mlp_width encoder_layers decoder_layers".split()]

@@ -8,10 +8,10 @@ import matplotlib.ticker
 import numpy as np
 from matplotlib.figure import Figure
 
-from bertgpt import metrics
-from bertgpt.errors import require
-from bertgpt.figures import styled
 from bertgpt.study.grids import shown
+from bertgpt.training import metrics
+from bertgpt.utils.errors import require
+from bertgpt.utils.figures import styled
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#888888")
 DASHES = ("solid", "dashed", "dotted")

@@ -9,12 +9,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from bertgpt import figures
-from bertgpt.errors import nearest, require
-from bertgpt.scores import lower_is_better
 from bertgpt.study import grids, plots, results
 from bertgpt.study.grids import Grid
 from bertgpt.study.results import Entry, Sweep
+from bertgpt.utils import figures
+from bertgpt.utils.errors import nearest, require
+from bertgpt.utils.scores import lower_is_better
 
 AXES = ("step", "tokens", "flops", "seconds")
 _STYLE = """

@@ -11,12 +11,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertgpt import metrics, runs, schema, storage, tokenizers
-from bertgpt.errors import UserError, nearest, require
-from bertgpt.scores import lower_is_better
+from bertgpt.checkpoints import runs
+from bertgpt.data import tokenizers
 from bertgpt.settings import FREE_KEYS
-from bertgpt.study import grids, ledger, verdicts
+from bertgpt.study import grids, manifest, significance
 from bertgpt.study.trials import trial_path
+from bertgpt.training import metrics
+from bertgpt.utils import schema, storage
+from bertgpt.utils.errors import UserError, nearest, require
+from bertgpt.utils.scores import lower_is_better
 
 _DEEPEST = 4  # Folders below the one named.
 
@@ -42,7 +45,7 @@ class Entry:
 
     @functools.cached_property
     def result(self) -> dict[str, Any] | None:
-        return ledger.result(self.path)
+        return manifest.result(self.path)
 
     @functools.cached_property
     def settings(self) -> schema.Flat:
@@ -69,7 +72,7 @@ class Entry:
     def state(self) -> str:
         if self.result or (self.variant is None and self.is_trained):
             return "finished"
-        failure = storage.read(self.path / ledger.FAILURE)
+        failure = storage.read(self.path / manifest.FAILURE)
         return f"failed: {failure.decode(errors='replace')}" if failure else "unfinished"
 
 
@@ -101,7 +104,7 @@ class Sweep:
 
 
 def read_sweep(root: Path, name: str) -> Sweep:
-    record = ledger.read(root)
+    record = manifest.read(root)
     places = [
         (variant, seed, trial_path(root, variant, seed))
         for variant in record["variants"]
@@ -117,7 +120,7 @@ def gather(names: Sequence[str]) -> tuple[list[Entry], list[Sweep]]:
 
     def walk(path: Path, name: str, depth: int) -> Iterator[Entry | Sweep]:
         inside = storage.names(path) if path.is_dir() else []
-        if ledger.RECORD in inside:
+        if manifest.RECORD in inside:
             yield read_sweep(path, name)
         elif "run.json" in inside:
             yield Entry(name, path)
@@ -254,7 +257,7 @@ def _judge(found: Sweep) -> Judgement:
             values[name][str(entry.variant)][entry.seed or 0] = float(value)
     reasons = {name: reason for name in names if (reason := why_not_comparable(name, done))}
     lower = {name: found.wants_less(name) for name in names}
-    rows = verdicts.judge(values, record["baseline"], lower, list(reasons), record.get("against"))
+    rows = significance.judge(values, record["baseline"], lower, list(reasons), record.get("against"))
     rows = [row for row in rows if row["seeds"] or row["metric"] == names[0]]
 
     notes += [

@@ -7,8 +7,8 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, logit
 
-from bertgpt import console
-from bertgpt.errors import require
+from bertgpt.utils import console
+from bertgpt.utils.errors import require
 
 DELTA = 1e-3  # Of the Huber loss on log loss.
 RESAMPLES = 400

@@ -5,14 +5,17 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bertgpt import config, evaluate, runs, schema, sharding, storage, tasks
+from bertgpt import config, evaluate, tasks
+from bertgpt.checkpoints import runs
 from bertgpt.data import tfds
 from bertgpt.data.sources import Source
-from bertgpt.errors import nearest, require
+from bertgpt.devices import sharding
+from bertgpt.loaders import examples
 from bertgpt.pretrained import Model
 from bertgpt.study.experiment import Evaluate, Finetune, Keys, Probe, Step, folder_name
-from bertgpt.supply import examples
 from bertgpt.training.finetune import finetune
+from bertgpt.utils import schema, storage
+from bertgpt.utils.errors import nearest, require
 
 # For a step that names no data: what it trains on, and what it is scored on.
 USUAL = {

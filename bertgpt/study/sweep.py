@@ -9,18 +9,22 @@ from typing import Any
 
 import jax
 
-from bertgpt import config, console, formats, hosts, metrics, records, runs, schema, storage, tasks
-from bertgpt.errors import Diverged, Failed, UserError, as_text, require
+from bertgpt import config, tasks
+from bertgpt.checkpoints import formats, runs
+from bertgpt.devices import hosts
 from bertgpt.pretrained import load
-from bertgpt.study import ledger, results, steps, trials
+from bertgpt.study import manifest, results, steps, trials
 from bertgpt.study.experiment import Source
 from bertgpt.study.trials import Arm, Trial
-from bertgpt.training import loop, start
+from bertgpt.training import loop, metrics
+from bertgpt.training.job import Job
+from bertgpt.utils import console, records, schema, storage
+from bertgpt.utils.errors import Diverged, Failed, UserError, as_text, require
 
 
 def plan(source: Source, overrides: schema.Flat, root: Path | None) -> list[Arm]:
     """With the built-in recipes as the sweep in `root` first saw them."""
-    recorded = ledger.read(root).get("recipes", {}) if root else {}
+    recorded = manifest.read(root).get("recipes", {}) if root else {}
     recipes = {name: config.stored(schema.flatten(values), root) for name, values in recorded.items() if root}
     arms = trials.arms(source, overrides, recipes)
     for step in _distinct_steps(arms):
@@ -41,11 +45,11 @@ def user_files(source: Source, arms: list[Arm]) -> list[Path]:
 def check_resume(source: Source, arms: list[Arm], root: Path, allow_code_change: bool) -> None:
     """Variants and seeds may be added. One that has begun may not change."""
     runs.check_workdir(root)
-    earlier = ledger.read(root)
+    earlier = manifest.read(root)
     require(
         earlier or storage.is_vacant(root), f"the workdir {root} is not empty and holds no sweep: name a new folder"
     )
-    known = ledger.ever_planned(earlier)
+    known = manifest.ever_planned(earlier)
     begun = [arm for arm in arms if arm.name in known and _has_begun(root, arm.name, earlier)]
     for file in user_files(source, arms) if begun else ():
         now = storage.digest(file)
@@ -68,7 +72,7 @@ def _has_begun(root: Path, variant: str, record: dict[str, Any]) -> bool:
 def check_data(arms: list[Arm]) -> None:
     by_text = {repr([arm.flat["data.train"], arm.flat["data.valid"]]): arm for arm in arms if arm.recipe}
     for arm in by_text.values():
-        start.make_job(config.resolve(arm.flat)).check_data()
+        Job(config.resolve(arm.flat)).data.check()
     for step in _distinct_steps(arms):
         try:
             steps.check(step, read=True)
@@ -80,7 +84,7 @@ def check_data(arms: list[Arm]) -> None:
 
 
 def write(source: Source, arms: list[Arm], seeds: int, root: Path) -> None:
-    experiment, earlier, files = source.experiment, ledger.read(root), user_files(source, arms)
+    experiment, earlier, files = source.experiment, manifest.read(root), user_files(source, arms)
     storage.make_directory(root, "choose another workdir")
     recipes = {arm.recipe.name: schema.nest(arm.recipe.values) for arm in arms if arm.recipe and not arm.recipe.file}
     record = {
@@ -91,13 +95,13 @@ def write(source: Source, arms: list[Arm], seeds: int, root: Path) -> None:
         "lower_is_better": experiment.lower_is_better,
         "seeds": max(seeds, earlier.get("seeds", 0)),
         "variants": {arm.name: json.loads(metrics.to_json(arm.describe())) for arm in arms},
-        "removed": {name: keys for name, keys in ledger.ever_planned(earlier).items() if name not in experiment.each},
+        "removed": {name: keys for name, keys in manifest.ever_planned(earlier).items() if name not in experiment.each},
         "against": {name: variant.against for name, variant in experiment.each.items() if variant.against},
         "tags": {name: dict(variant.tags) for name, variant in experiment.each.items()},
         "recipes": earlier.get("recipes", {}) | recipes,
         "code": {file.name: storage.digest(file) for file in files},
     }
-    records.write(root / ledger.RECORD, ledger.FORMAT, record)
+    records.write(root / manifest.RECORD, manifest.FORMAT, record)
     for file in files:  # Code that has changed goes beside the original.
         copy = root / "code" / file.name
         changed = storage.read(copy) not in (None, file.read_bytes())
@@ -111,7 +115,7 @@ def run(chosen: list[Trial], allow_code_change: bool) -> dict[str, str]:
     failures, checked = {}, False
     for number, trial in enumerate(chosen, 1):
         title = f"{trial.arm.name}, seed {trial.seed}"
-        if hosts.announce(storage.exists(trial.path / ledger.RESULT)):
+        if hosts.announce(storage.exists(trial.path / manifest.RESULT)):
             continue
         console.say(f"\n[{number}/{len(chosen)}] {title}")
         try:
@@ -125,7 +129,7 @@ def run(chosen: list[Trial], allow_code_change: bool) -> dict[str, str]:
             failures[title] = as_text(error)
             console.warn(f"{title} failed: {failures[title]}")
             if hosts.is_first():
-                storage.write_whole(trial.path / ledger.FAILURE, failures[title].encode(errors="replace"))
+                storage.write_whole(trial.path / manifest.FAILURE, failures[title].encode(errors="replace"))
         if not checked and title not in failures and hosts.is_first():  # So a typing error does not wait for the end.
             checked = True
             try:
@@ -150,4 +154,4 @@ def _run_one(trial: Trial, allow_code_change: bool) -> None:
         tokenizer = formats.find_tokenizer(arm.model or str(trial.path)).fingerprint
         record = {"metrics": json.loads(metrics.to_json(found)), "seconds": time.monotonic() - began}
         record["steps"] = {steps.name_of(step): steps.basis(step, tokenizer) for step in arm.then}
-        records.write(trial.path / ledger.RESULT, ledger.FORMAT, record)
+        records.write(trial.path / manifest.RESULT, manifest.FORMAT, record)

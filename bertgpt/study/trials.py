@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bertgpt import config, console, schema
+from bertgpt import config
 from bertgpt.data.sources import held_out_text
-from bertgpt.errors import naming, require
 from bertgpt.settings import FREE_KEYS
 from bertgpt.study import steps
 from bertgpt.study.experiment import Experiment, Finetune, Source, Step, Variant, folder_name
-from bertgpt.training import record, start
+from bertgpt.training import record
 from bertgpt.training.job import Job
+from bertgpt.utils import console, schema
+from bertgpt.utils.errors import naming, require
 
 _SHARED = ("data.tfds_dir", "data.cache")  # What fine-tuning takes from the pretraining's command line.
 
@@ -144,11 +145,11 @@ def _arm(
 
 
 def _job(arm: Arm) -> Job:
-    return start.make_job(config.resolve(arm.flat)).without_bucket()
+    return Job(config.resolve(arm.flat)).without_bucket()
 
 
 def _tokens_per_step(job: Job) -> int:
-    return job.specimen().tokens * job.settings.batch_size
+    return job.data.dummy_batch().tokens * job.settings.batch_size
 
 
 def _measured(arm: Arm) -> Arm:
@@ -156,7 +157,7 @@ def _measured(arm: Arm) -> Arm:
     settings = job.settings
     count = math.ceil(settings.tokens / _tokens_per_step(job)) if settings.tokens else job.steps
     return dataclasses.replace(
-        arm, steps=count, flops_per_step=job.flops_per_token * settings.batch_size * settings.seq_len
+        arm, steps=count, flops_per_step=job.model.flops_per_token * settings.batch_size * settings.seq_len
     )
 
 

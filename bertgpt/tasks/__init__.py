@@ -4,21 +4,21 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from bertgpt import storage, usercode
-from bertgpt.errors import require
-from bertgpt.framing import Framing
+from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.model.arch import Head
-from bertgpt.tasks.causal import Causal
-from bertgpt.tasks.classify import Classify, Regress
-from bertgpt.tasks.contrastive import Contrastive
-from bertgpt.tasks.denoise import Denoise
-from bertgpt.tasks.labelled import Labelled
-from bertgpt.tasks.masked import Masked
-from bertgpt.tasks.qa import Qa
-from bertgpt.tasks.span import Span
-from bertgpt.tasks.tag import Tag
+from bertgpt.tasks.finetuning.classify import Classify, Regress
+from bertgpt.tasks.finetuning.contrastive import Contrastive
+from bertgpt.tasks.finetuning.labelled import Labelled
+from bertgpt.tasks.finetuning.qa import Qa
+from bertgpt.tasks.finetuning.tag import Tag
+from bertgpt.tasks.finetuning.text2text import Text2Text
+from bertgpt.tasks.pretraining.causal import Causal
+from bertgpt.tasks.pretraining.denoise import Denoise
+from bertgpt.tasks.pretraining.masked import Masked
+from bertgpt.tasks.pretraining.span import Span
 from bertgpt.tasks.task import Layout, Task
-from bertgpt.tasks.text2text import Text2Text
+from bertgpt.utils import storage, usercode
+from bertgpt.utils.errors import require
 
 __all__ = ["Labelled", "Layout", "Task", "file_of", "find"]
 
@@ -50,7 +50,7 @@ def find(name: str) -> type[Task]:
     return found
 
 
-def taught(heads: Sequence[Head], framing: Framing) -> str | None:
+def taught(heads: Sequence[Head], framing: TokenTemplate) -> str | None:
     """The task that a model was fine-tuned to predict for."""
     if head := next((head for head in heads if head.name in LABELLED), None):
         return "regress" if head.classes == 1 else head.name

@@ -6,11 +6,11 @@ from typing import ClassVar, NamedTuple
 from jax import Array
 
 from bertgpt.batch import Batch
+from bertgpt.data.tokenizers import Tokenizer
+from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.data.windows import Windows
-from bertgpt.framing import Framing
 from bertgpt.model.arch import Head
 from bertgpt.model.transformer import Transformer
-from bertgpt.tokenizers import Tokenizer
 
 
 class Layout(NamedTuple):
@@ -41,9 +41,9 @@ class Task:
         """The decoder's row, for a task with both stacks and a config that does not set it."""
         return seq_len
 
-    def framing(self, tokenizer: Tokenizer) -> Framing:
+    def framing(self, tokenizer: Tokenizer) -> TokenTemplate:
         """How text is presented to the trained model. It is stored, so loading needs no task."""
-        return Framing(prefix=(tokenizer.special.start,), ends=(tokenizer.special.end,))
+        return TokenTemplate(prefix=(tokenizer.special.start,), ends=(tokenizer.special.end,))
 
     def batch(self, windows: Windows, layout: Layout) -> Batch:
         """One row for each window, in NumPy arrays whose shapes are the same at every step.

@@ -1,23 +1,20 @@
 """Fills in the `finetune` recipe for one model, trains, and scores the best checkpoint."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-from bertgpt import config, evaluate, formats, runs, schema
-from bertgpt.data.sources import held_out_text
-from bertgpt.evaluate import corpus
+from bertgpt import config
+from bertgpt.checkpoints import formats, runs
 from bertgpt.model import cost
 from bertgpt.model.arch import Adapter, Filled
-from bertgpt.pretrained import Model
-from bertgpt.scores import Scores
-from bertgpt.supply import examples
 from bertgpt.training import loop, record
 from bertgpt.training.job import Job
-from bertgpt.training.tuning import Tuning
+from bertgpt.training.job.data import Data
+from bertgpt.utils import schema
+from bertgpt.utils.scores import Scores
 
 
 class Outcome(NamedTuple):
@@ -57,37 +54,22 @@ def finetune(
     limit: int | None = None,
 ) -> Outcome:
     """`overrides` name the data. It scores `test` or else the validation data, up to `limit` examples."""
-    filled, seen = recipe(model, task, overrides, run), dict[str, Any]()
+    filled = recipe(model, task, overrides, run)
+    resolved = config.resolve(config.override(filled.values, {"init": model, **overrides}))
+    seen: list[tuple[Data, Iterable[Any]]] = []
 
     def read_test(job: Job) -> None:  # Now, so that a fault in it does not wait for the end of training.
-        seen.update(job=job, data=_final_data(job, test))
+        seen.append((job.data, job.data.test_set(test)))
 
-    resolved = config.resolve(config.override(filled.values, {"init": model, **overrides}))
     best = loop.run_job(resolved, run, filled, allow_code_change, read_test)
-    job = seen["job"]
-    facts = {
-        "train_examples": len(job.train)
-        if isinstance(job, Tuning)
-        else sum(s.documents for s in job.streams.train.values()),
+    [(data, test_set)] = seen
+    facts: dict[str, Any] = {
+        "train_examples": data.train_size,
         "scored_on": "test" if test else "valid",
         "step": best.step,
         "parameters": sum(cost.parameters(best.module).values()),
         "trained_parameters": run.record()["trained_parameters"],
-        **({"layer_weights": best.layer_weights} if best.layer_weights else {}),
     }
-    return Outcome(_score(job, best, itertools.islice(seen["data"], limit)), facts)
-
-
-def _final_data(job: Job, test: Sequence[str]) -> Iterable[Any]:
-    data = job.settings.data
-    if isinstance(job, Tuning):
-        return job.task.aligned(job.task.read(examples.wanted(test, data)), job.form) if test else job.valid
-    return list(held_out_text(dataclasses.replace(data, valid=tuple(test)))) if test else held_out_text(data)
-
-
-def _score(job: Job, model: Model, data: Iterable[Any]) -> Scores:
-    if isinstance(job, Tuning):
-        return job.task.score(model.subject, list(data))
-    settings, task = job.settings, "masked" if model.arch.encoder_layers else "causal"
-    options = evaluate.Options(task, settings.data.train, window=settings.seq_len, max_tokens=settings.eval.tokens)
-    return corpus.score(model, data, options)
+    if best.layer_weights:
+        facts["layer_weights"] = best.layer_weights
+    return Outcome(data.score(best, itertools.islice(test_set, limit)), facts)

@@ -1,29 +1,34 @@
-"""The training loop."""
+"""The training loop: take a step, log, validate, save."""
 
 import contextlib
 import functools
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from bertgpt import checkpoint, console, formats, hardware, hosts, metrics, process, runs, storage
+from bertgpt.checkpoints import checkpoint, formats, runs
 from bertgpt.config import Resolved, resolve, to_flat
-from bertgpt.errors import Diverged, Stopped, require, writing
-from bertgpt.model import adapting
+from bertgpt.devices import hardware, hosts, process
+from bertgpt.loaders.prefetch import Prefetcher, default_workers
+from bertgpt.loaders.text import LoadedBatch
+from bertgpt.model import lora
 from bertgpt.pretrained import Model, load
-from bertgpt.scores import lower_is_better
-from bertgpt.training import profile, record, resume, start, validation
+from bertgpt.settings import Checkpointing
+from bertgpt.training import first_state, metrics, profile, record, resume, setup
+from bertgpt.training.first_state import Position
 from bertgpt.training.job import Job
 from bertgpt.training.meter import Meter
-from bertgpt.training.optimizer import learning_rate
-from bertgpt.training.prefetch import Feed, default_workers
+from bertgpt.training.schedule import learning_rate
 from bertgpt.training.step import State, Trainer
+from bertgpt.utils import console, storage
+from bertgpt.utils.errors import Diverged, Stopped, require, writing
+from bertgpt.utils.scores import lower_is_better
 
 
 def train(config: ConfigDict, workdir: str | os.PathLike[str], *, allow_code_change: bool = False) -> Model:
@@ -44,105 +49,166 @@ def run_job(
     """`inspect` sees the job before anything is compiled or written, and may refuse it."""
     process.prepare()
     hosts.join()
-    with hosts.failing_together(), writing(), process.mending_compilation_cache(), contextlib.ExitStack() as guarded:
+    with hosts.failing_together(), writing(), process.mending_compilation_cache(), contextlib.ExitStack() as held:
         with hosts.first_then_others():  # So the tokenizer and the corpus are made once.
             if hosts.is_first():
-                guarded.enter_context(run.guard())
-            shared = jax.process_count() > 1 or storage.is_remote(run.path)
-            job = start.make_job(config, run if run.exists() else None, run.cache if shared else None)
+                held.enter_context(run.lock())
+            job = _job_in(run, config)
             if job.existing:
                 resume.check_resume(job, record.user_files(job, recipe), allow_code_change)
-            trainer = start.make_trainer(job)
-            start.describe(job, trainer)
+            trainer = setup.make_trainer(job)
+            setup.check_schedule(job)
+            setup.describe(job, trainer)
             inspect(job)
-        step, state, progress = start.first_state(job, trainer, run)
-        if step < job.steps:
-            hosts.gather()  # All have seen the workdir as it was.
-            with hosts.first_then_others():
-                if hosts.is_first():
-                    record.write(run, job, trainer, step, recipe)
-                require(run.exists(), f"the hosts do not share {run.path}: use gs://, or a disk that all of them see")
-            try:
-                state = _loop(job, trainer, run, step, state, progress)
-            except Diverged as error:
-                kept = runs.saved_steps(run.checkpoints)
-                saved = f"the last good checkpoint is step {kept[-1]}" if kept else "nothing was saved before it"
-                raise Diverged(f"{error}; {saved}. In a new workdir, try a lower optim.lr") from None
+
+        position = first_state.find(job, trainer, run)
+        state = position.state
+        if position.step < job.steps:
+            _write_record(run, job, trainer, position.step, recipe)
+            with _advice_on_divergence(run):
+                state = _loop(job, trainer, run, position)
         if job.settings.eval.best and hosts.announce(runs.best_step(run.checkpoints)) not in (None, job.steps):
             return load(run.path)
-    params, generation = adapting.merge(trainer.adapter, state.params, state.frozen), formats.generation(run.record())
-    return Model(job.model.arch, params, job.tokenizer, job.model.heads, job.framing, generation, job.steps)
+
+    params = lora.merge(trainer.adapter, state.params, state.frozen)
+    generation = formats.generation(run.record())
+    return Model(job.model.arch, params, job.data.tokenizer, job.model.heads, job.data.template, generation, job.steps)
 
 
-def _loop(job: Job, trainer: Trainer, run: runs.Run, first: int, state: State, progress: dict[str, Any]) -> State:
-    settings, steps, every = job.settings, job.steps, job.settings.checkpoint
-    feed = Feed(trainer.mesh, settings.batch_size)
-    meter = Meter(progress, hardware.peak_flops(trainer.mesh, trainer.model.compute.dtype), feed)
+def _loop(job: Job, trainer: Trainer, run: runs.Run, position: Position) -> State:
+    settings = job.settings
+    first_step, state, progress = position
+    last_step = job.steps
+    keeps_best = bool(settings.eval.best)
+    prefetcher = Prefetcher(trainer.mesh, settings.batch_size)
+    meter = Meter(progress, hardware.peak_flops(trainer.mesh, trainer.model.compute.dtype), prefetcher)
     with (
         hosts.stop_requests() as must_stop,
-        contextlib.closing(metrics.Writer(run.path, first) if hosts.is_first() else metrics.Silent()) as log,
-        contextlib.closing(checkpoint.Saver(run.checkpoints, every, first, bool(settings.eval.best))) as saver,
-        console.progress(first, steps) as show,
+        contextlib.closing(metrics.Writer(run.path, first_step) if hosts.is_first() else metrics.Silent()) as log,
+        contextlib.closing(checkpoint.Saver(run.checkpoints, settings.checkpoint, first_step, keeps_best)) as saver,
+        console.progress(first_step, last_step) as show,
     ):
-        start.keep_base(run, state)
-        if hosts.announce(bool(not runs.saved_steps(run.checkpoints) and job.parent)):  # Then it needs no parent.
-            saver.save(first, state.saved, meter.progress())
-        best = hosts.announce(max(runs.merits(run.checkpoints).values(), default=-math.inf))
-        saved_at, compiled, valid = time.monotonic(), {}, ""
+        first_state.save_frozen(run, state)
+        if hosts.announce(job.start.parent is not None):  # With a checkpoint of its own, the run needs no parent.
+            saver.save(first_step, state.saved, meter.progress())
+        best_score = hosts.announce(max(runs.checkpoint_scores(run.checkpoints).values(), default=-math.inf))
+        saved_at = time.monotonic()
+        compiled = {}  # By the batch's shapes, which vary in fine-tuning.
+        last_validation: metrics.Line = {}
 
-        workers = settings.data.workers or default_workers(trainer.mesh)
-        batches = feed(functools.partial(job.batches.at, rows=feed.rows), range(first, steps), workers)
-        if settings.log.profile:
-            batches = profile.tracing(batches, steps - first, run.path / "profile", meter)
-        for step, rows in enumerate(batches, first + 1):
-            if (shapes := tuple(leaf.shape for leaf in jax.tree.leaves(rows.batch))) not in compiled:
+        for step, loaded in enumerate(_batches(job, trainer, run, first_step, prefetcher, meter), first_step + 1):
+            shapes = tuple(array.shape for array in jax.tree.leaves(loaded.batch))
+            if shapes not in compiled:
                 with meter.paused():
-                    compiled[shapes] = trainer.compile(rows.batch)
-            lr = float(learning_rate(settings.optim, steps, step - 1))
-            scalars = np.uint32(settings.seed), np.uint32(step - 1), np.float32(lr)
-            state, result = compiled[shapes](state, rows.batch, *scalars)
-            meter.add(step, result, rows.tokens, job.flops_per_token * math.prod(shapes[0]))
+                    compiled[shapes] = trainer.compile(loaded.batch)
+            lr = float(learning_rate(settings.optim, last_step, step - 1))
+            train_step = compiled[shapes]
+            state, result = train_step(
+                state, loaded.batch, np.uint32(settings.seed), np.uint32(step - 1), np.float32(lr)
+            )
+            meter.add(step, result, loaded.tokens, flops=job.model.flops_per_token * math.prod(shapes[0]))
 
-            # Metrics come before the checkpoint, so that no kill can lose a line or an evaluation.
-            judged = {}
-            if _due(step, steps, settings.log.every, job.eval_every):
+            # Metrics come before the checkpoint, so that no kill can lose a line or a validation.
+            is_best = False
+            validates = _is_due(step, last_step, job.eval_every)
+            if validates or _is_due(step, last_step, settings.log.every):
                 line = {"step": step, **meter.line(), "lr": lr}
-                if _due(step, steps, job.eval_every):
-                    line |= validation.validate(job, trainer, state)
-                    valid = f"  valid {line['valid/loss']:.3f}"
-                    if name := settings.eval.best:
-                        valid += f"  {name} {line[f'valid/{name}']:.3f}" * (name != "loss")
-                        if (merit := hosts.announce(_merit(name, line[f"valid/{name}"]))) >= best:
-                            best, judged = merit, {"merit": merit}
-                log.write(line, last=step == steps)
-                status = f"loss {line['train/loss']:.3f}  {line['tokens_per_second']:,.0f} tokens/s"
-                show(step, status + valid * ("valid/loss" in line or console.is_live()))
+                if validates:
+                    last_validation = job.data.validate(
+                        trainer, lora.merge(trainer.adapter, state.params, state.frozen)
+                    )
+                    line |= last_validation
+                if validates and settings.eval.best:
+                    score = hosts.announce(_score(line, settings.eval.best))
+                    is_best = score >= best_score
+                    best_score = max(score, best_score)
+                log.write(line, last=step == last_step)
+                show(step, _status(last_validation | line if console.is_live() else line, settings.eval.best))
                 meter.restart_clock()
-            stopping, overdue = must_stop(), 0 < every.minutes * 60 < time.monotonic() - saved_at
-            if jax.process_count() > 1:  # Their clocks differ, so they go by the first host's.
-                overdue = step % 8 == 0 and hosts.announce(overdue)
-            if (
-                stopping
-                or overdue
-                or judged
-                or step in every.keep_steps
-                or _due(step, steps, every.every, every.keep_every)
-            ):
+
+            stopping = must_stop()
+            overdue = _is_overdue(settings.checkpoint, step, saved_at)
+            if stopping or overdue or is_best or _is_checkpoint_step(settings.checkpoint, step, last_step):
                 log.flush()
-                saver.save(step, state.saved, meter.progress() | judged)
+                progress = meter.progress()
+                if is_best:
+                    progress[runs.SCORE_KEY] = best_score
+                saver.save(step, state.saved, progress)
                 saved_at = time.monotonic()
             if stopping:
                 break
-    if step < steps:
+    if step < last_step:
         console.say(f"Saved step {step:,}. Run the same command to go on.")
         raise Stopped
     return state
 
 
-def _due(step: int, last: int, *intervals: int) -> bool:
-    return step == last or any(interval and step % interval == 0 for interval in intervals)
+def _job_in(run: runs.Run, config: Resolved) -> Job:
+    existing = run if run.exists() else None
+    # Several hosts need one cache between them, and a run in a bucket outlasts its host.
+    shares_cache = jax.process_count() > 1 or storage.is_remote(run.path)
+    return Job(config, existing, run.cache if shares_cache else None)
 
 
-def _merit(metric: str, value: float) -> float:
+def _write_record(run: runs.Run, job: Job, trainer: Trainer, step: int, recipe: record.Recipe | None) -> None:
+    hosts.gather()  # All have seen the workdir as it was.
+    with hosts.first_then_others():
+        if hosts.is_first():
+            record.write(run, job, trainer, step, recipe)
+        require(run.exists(), f"the hosts do not share {run.path}: use gs://, or a disk that all of them see")
+
+
+@contextlib.contextmanager
+def _advice_on_divergence(run: runs.Run) -> Iterator[None]:
+    try:
+        yield
+    except Diverged as error:
+        kept = runs.saved_steps(run.checkpoints)
+        saved = f"the last good checkpoint is step {kept[-1]}" if kept else "nothing was saved before it"
+        raise Diverged(f"{error}; {saved}. In a new workdir, try a lower optim.lr") from None
+
+
+def _batches(
+    job: Job, trainer: Trainer, run: runs.Run, first_step: int, prefetcher: Prefetcher, meter: Meter
+) -> Iterator[LoadedBatch]:
+    steps = range(first_step, job.steps)
+    workers = job.settings.data.workers or default_workers(trainer.mesh)
+    batches = prefetcher(functools.partial(job.data.loader.at, rows=prefetcher.rows), steps, workers)
+    if job.settings.log.profile:
+        return profile.tracing(batches, len(steps), run.path / "profile", meter)
+    return batches
+
+
+def _is_due(step: int, last_step: int, every: int) -> bool:
+    """An interval of 0 means only the last step."""
+    return step == last_step or (every > 0 and step % every == 0)
+
+
+def _is_checkpoint_step(settings: Checkpointing, step: int, last_step: int) -> bool:
+    is_kept = step in settings.keep_steps or _is_due(step, last_step, settings.keep_every)
+    return is_kept or _is_due(step, last_step, settings.every)
+
+
+def _is_overdue(settings: Checkpointing, step: int, saved_at: float) -> bool:
+    """Whether `checkpoint.minutes` have passed."""
+    overdue = 0 < settings.minutes * 60 < time.monotonic() - saved_at
+    if jax.process_count() > 1:  # Their clocks differ, so every few steps they ask process 0.
+        return step % 8 == 0 and hosts.announce(overdue)
+    return overdue
+
+
+def _score(line: metrics.Line, metric: str) -> float:
     """Higher is better. A correlation of constant predictions is not a number, and the worst of all."""
-    return float(np.nan_to_num(-value if lower_is_better(metric) else value, nan=-1e300))
+    value = line[f"valid/{metric}"]
+    if lower_is_better(metric):
+        value = -value
+    return float(np.nan_to_num(value, nan=-1e300))
+
+
+def _status(line: metrics.Line, best_metric: str | None) -> str:
+    parts = [f"loss {line['train/loss']:.3f}", f"{line['tokens_per_second']:,.0f} tokens/s"]
+    if "valid/loss" in line:
+        parts.append(f"valid {line['valid/loss']:.3f}")
+        if best_metric not in (None, "loss"):
+            parts.append(f"{best_metric} {line[f'valid/{best_metric}']:.3f}")
+    return "  ".join(parts)

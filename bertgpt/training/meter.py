@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 
-from bertgpt.errors import Diverged
-from bertgpt.metrics import Line
-from bertgpt.training.prefetch import Feed
+from bertgpt.loaders.prefetch import Prefetcher
+from bertgpt.training.metrics import Line
 from bertgpt.training.step import Result
+from bertgpt.utils.errors import Diverged
 
 
 class Sums:
@@ -41,8 +41,8 @@ class Sums:
 class Meter:
     """Results stay on the devices until `settle`, so steps are queued without a wait."""
 
-    def __init__(self, progress: dict[str, Any], peak_flops: float, feed: Feed) -> None:
-        self._peak_flops, self._feed = peak_flops, feed
+    def __init__(self, progress: dict[str, Any], peak_flops: float, prefetcher: Prefetcher) -> None:
+        self._peak_flops, self._prefetcher = peak_flops, prefetcher
         self._own_tokens = 0
         self._totals = {name: progress.get(name, 0) for name in ("tokens", "flops", "seconds")}
         self._sums = Sums(progress.get("losses"), progress.get("weights"))
@@ -76,7 +76,7 @@ class Meter:
                 raise Diverged(f"the loss or its gradient is not finite at step {step}")
             self._sums.add([result])
             self._grad_norm_max = max(self._grad_norm_max, self._grad_norm)
-        self._totals["tokens"] += round(self._feed.total(self._own_tokens))
+        self._totals["tokens"] += round(self._prefetcher.total(self._own_tokens))
         self._pending, self._own_tokens = {}, 0
         self._totals["seconds"] = self._mark["seconds"] + time.perf_counter() - self._clock
 

@@ -14,7 +14,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from bertgpt.model import partition
-from bertgpt.model.products import on_cpu, product
+from bertgpt.model.matmul import matmul, on_cpu
 
 STEPS = 5
 Axes = tuple[str, ...]  # The mesh axes that split one dimension.
@@ -77,10 +77,10 @@ def _newton_schulz(x: Array) -> Array:
     if x.shape[-2] > x.shape[-1]:
         return _newton_schulz(x.mT).mT
     n = "n" if x.ndim == 3 else ""
-    times = functools.partial(product, f"{n}ij,{n}jk->{n}ik")
+    times = functools.partial(matmul, f"{n}ij,{n}jk->{n}ik")
 
     def improve(_: int, x: Array) -> Array:
-        gram = product(f"{n}ik,{n}jk->{n}ij", x, x)
+        gram = matmul(f"{n}ik,{n}jk->{n}ij", x, x)
         return 3.4445 * x + times(2.0315 * times(gram, gram) - 4.775 * gram, x)
 
     return jax.lax.fori_loop(0, STEPS, improve, x)

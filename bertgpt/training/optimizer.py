@@ -1,33 +1,15 @@
-"""Optimizers and learning-rate schedules."""
+"""AdamW, Muon and Adafactor, with gradient clipping and decoupled weight decay."""
 
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from bertgpt.model.stack import Params
 from bertgpt.settings import Optim
 from bertgpt.training import muon
-
-
-def learning_rate(optim: Optim, steps: int, step: Any) -> Any:
-    """The rate of the update that leaves `step`, counting from 0. `step` may be a NumPy array.
-
-    It is computed on the host, so runs that differ only in their schedule share one compiled step.
-    """
-    warmup, decay = (length if length >= 1 else round(length * steps) for length in (optim.warmup, optim.decay))
-    begins = max(warmup, steps - decay) if optim.schedule == "wsd" else warmup
-    done = np.clip((step - begins) / max(1, steps - begins), 0, 1)
-    floor = optim.final_lr_ratio
-    if optim.schedule == "rsqrt":
-        ratio = np.maximum(floor, np.sqrt(max(1, warmup) / np.maximum(step + 1, warmup)))
-    else:
-        fallen = {"constant": 0, "linear": done, "wsd": done, "cosine": (1 - np.cos(np.pi * done)) / 2}
-        ratio = 1 - (1 - floor) * fallen[optim.schedule]
-    return optim.lr * ratio * np.minimum(1, (step + 1) / max(1, warmup))
 
 
 def _names(path: tuple[Any, ...]) -> list[str]:

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import jax
 
-from bertgpt import console
-from bertgpt.mirror import Mirror
 from bertgpt.training.meter import Meter
+from bertgpt.utils import console
+from bertgpt.utils.uploads import Uploader
 
 T = TypeVar("T")
 SKIPPED, TRACED = 2, 3  # Steps. The first ones compile, and fault memory in.
@@ -20,9 +20,9 @@ def tracing(steps: Iterator[T], count: int, folder: Path, meter: Meter) -> Itera
     skipped = max(0, min(SKIPPED, count - TRACED))
     for _ in range(skipped):
         yield next(steps)
-    with contextlib.closing(Mirror(folder)) as mirror:
+    with contextlib.closing(Uploader(folder)) as uploader:
         with meter.paused():
-            jax.profiler.start_trace(mirror.folder)
+            jax.profiler.start_trace(uploader.folder)
         try:
             for number in range(min(TRACED, count)):
                 with jax.profiler.StepTraceAnnotation("train", step_num=number):

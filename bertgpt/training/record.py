@@ -7,9 +7,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import bertgpt
-from bertgpt import config, formats, hardware, runs, schema, storage, tasks, tokenizers, usercode
+from bertgpt import config, tasks
+from bertgpt.checkpoints import formats, runs
+from bertgpt.data import tokenizers
+from bertgpt.devices import hardware
+from bertgpt.settings import UNRECORDED_KEYS
 from bertgpt.training.job import Job
+from bertgpt.training.job.architecture import TUNABLE
 from bertgpt.training.step import Trainer
+from bertgpt.utils import schema, storage, usercode
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece", "tokenizers")
 
@@ -38,6 +44,20 @@ def user_files(job: Job, recipe: Recipe | None) -> dict[str, Path]:
     return {role: path for role, path in files.items() if path}
 
 
+def recorded_config(job: Job) -> schema.Flat:
+    """The config, with what `init` or a given tokenizer put in place of the keys that they override."""
+    defaults = config.to_flat(config.defaults("causal"))
+    flat = job.config.flat | {key: defaults[key] for key in UNRECORDED_KEYS} | job.data.overridden_keys()
+    if not job.settings.init:
+        return flat
+    # A resume is compared with its record before its data is read, which `job.model.module` would do.
+    arch = formats.shape(job.start.record)[0] if job.start.record else job.model.arch
+    for name, value in vars(arch).items():
+        if name not in (*TUNABLE, "causal", "mix_layers"):
+            flat[f"model.{name}"] = list(value) if isinstance(value, tuple) else value
+    return flat
+
+
 def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe | None) -> None:
     """Writes `run.json`, `code/` and `tokenizer/`. A resume under new conditions moves the old ones to `earlier`."""
     files = user_files(job, recipe)
@@ -53,19 +73,19 @@ def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe 
         "devices": hardware.describe(trainer.mesh),
         "mesh": dict(trainer.mesh.shape),
         "compute": dataclasses.asdict(trainer.model.compute),
-        "code": job.record.get("code", {}) | {role: storage.digest(path) for role, path in files.items()},
+        "code": job.start.record.get("code", {}) | {role: storage.digest(path) for role, path in files.items()},
     }
-    record = job.record or {
-        **formats.describe(job.model.arch, job.model.heads, job.framing),
-        "generation": vars(job.generation),
+    record = job.start.record or {
+        **formats.describe(job.model.arch, job.model.heads, job.data.template),
+        "generation": vars(job.data.generation),
         "validation_task": repr(job.task.for_validation()),
         "trained_parameters": trainer.trained,
-        "parent": job.parent and {"path": job.parent.name, "step": job.parent.step},
+        "parent": job.start.parent and {"path": job.start.parent.name, "step": job.start.parent.step},
         "precision": trainer.model.compute.dtype,
-        "tokenizer": job.tokenizer.fingerprint,
-        "data": job.data_facts(),
-        "order": job.order(),
-        "flops_per_token": job.flops_per_token,
+        "tokenizer": job.data.tokenizer.fingerprint,
+        "data": job.data.facts(),
+        "order": job.data.order_facts(),
+        "flops_per_token": job.model.flops_per_token,
         "earlier": [],
     }
     before = {key: record[key] for key in conditions if key in record}
@@ -75,7 +95,9 @@ def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe 
         record = record | {
             "recipe": {"name": recipe.name, "own": bool(recipe.file), "values": schema.nest(recipe.values)}
         }
-    run.write_record({"config": {}, **record, **conditions} | {"config": schema.nest(job.flat), "steps": job.steps})
+    run.write_record(
+        {"config": {}, **record, **conditions} | {"config": schema.nest(recorded_config(job)), "steps": job.steps}
+    )
 
     # Code that changed on a resume goes beside the original.
     folder = run.path / "code" / (f"from-step-{start}" if before and before["code"] != conditions["code"] else "")
@@ -85,4 +107,4 @@ def write(run: runs.Run, job: Job, trainer: Trainer, start: int, recipe: Recipe 
         if content and not (folder / name).exists():
             storage.write_whole(folder / name, content)
     if not tokenizers.exists(run.tokenizer):
-        job.tokenizer.save(run.tokenizer)
+        job.data.tokenizer.save(run.tokenizer)

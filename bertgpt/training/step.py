@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bertgpt import sharding
 from bertgpt.batch import Batch
-from bertgpt.model import adapting, partition
+from bertgpt.devices import sharding
+from bertgpt.model import lora, partition
 from bertgpt.model.arch import Adapter
-from bertgpt.model.products import matmul_precision
+from bertgpt.model.matmul import matmul_precision
 from bertgpt.model.stack import Params, unstack
 from bertgpt.model.transformer import Transformer
 from bertgpt.settings import Optim
@@ -65,7 +65,7 @@ class Trainer:
     @functools.cached_property
     def abstract_state(self) -> State:
         """Shapes and shardings. Optimizer state that mirrors a parameter is split like it; the rest is small."""
-        (params, frozen), _ = sharding.place(self.mesh, adapting.abstract_parts(self.model, self.adapter))
+        (params, frozen), _ = sharding.place(self.mesh, lora.abstract_parts(self.model, self.adapter))
         by_path = dict(jax.tree.leaves_with_path(params))
 
         def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -89,7 +89,7 @@ class Trainer:
     def _initialise(self) -> Any:
         def initialise(seed: Array, without: tuple[str, ...]) -> State:
             boxed = self.model.new_params(_key(seed, 0))
-            params, frozen = nn.unbox(adapting.split(self.adapter, self.model.arch, boxed, _key(seed, 2)))
+            params, frozen = nn.unbox(lora.split(self.adapter, self.model.arch, boxed, _key(seed, 2)))
             state = State(params, optimizer.direction(self.optim).init(params), frozen)
             state = jax.lax.with_sharding_constraint(state, sharding.of(self.abstract_state))
             params, frozen = ({name: part for name, part in tree.items() if name not in without} for tree in state[::2])
@@ -147,7 +147,7 @@ class Trainer:
 
         @functools.partial(jax.grad, has_aux=True)
         def gradient(params: Params, frozen: Params, batch: Batch, keys_B: Array) -> tuple[Array, dict[str, Array]]:
-            losses = self.losses(self.task, adapting.merge(self.adapter, params, frozen), batch, keys_B)
+            losses = self.losses(self.task, lora.merge(self.adapter, params, frozen), batch, keys_B)
             return sum((loss / totals[name] for name, loss in losses.items()), jnp.zeros(())), losses
 
         if self.accumulate == 1:

@@ -2,60 +2,68 @@
 
 import functools
 import math
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
 
-from bertgpt import console, metrics
+from bertgpt.data.corpus import Stream
 from bertgpt.data.keyed import mix
-from bertgpt.model import adapting
+from bertgpt.inference.decoding.options import Generation
+from bertgpt.loaders.prefetch import Prefetcher
+from bertgpt.loaders.text import ValidationLoader
 from bertgpt.model.arch import Compute
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
-from bertgpt.supply.text import ValidationBatches
-from bertgpt.tasks.labelled import Subject
-from bertgpt.training.job import Job
+from bertgpt.settings import Settings
+from bertgpt.tasks import Labelled, Layout
+from bertgpt.tasks.finetuning.labelled import EvaluatedModel
+from bertgpt.tasks.finetuning.spec import Example, TaskSpec
+from bertgpt.training import metrics
 from bertgpt.training.meter import Sums
-from bertgpt.training.prefetch import Feed
-from bertgpt.training.step import State, Trainer
-from bertgpt.training.tuning import Tuning
+from bertgpt.training.step import Trainer
+from bertgpt.utils import console
 
 
-def validate(job: Job, trainer: Trainer, state: State) -> metrics.Line:
-    params = adapting.merge(trainer.adapter, state.params, state.frozen)
-    return _on_examples(job, trainer, params) if isinstance(job, Tuning) else _on_text(job, trainer, params)
-
-
-def _on_examples(job: Tuning, trainer: Trainer, params: Params) -> metrics.Line:
-    """As `eval` scores them. `eval.tokens` goes by the training examples' length."""
-    tokens_each = job.batches.tokens_per_step * job.batches.steps_per_epoch / len(job.train)
-    sample = np.argsort(mix(np.arange(len(job.valid))))[: math.ceil(job.settings.eval.tokens / tokens_each)]
-    chosen = [job.valid[index] for index in np.sort(sample)]
-    if len(chosen) < len(job.valid):
-        console.say_once(
-            f"While training, eval.tokens allows {len(chosen):,} of {len(job.valid):,} validation examples."
-        )
-    module = Transformer(job.model.arch, job.model.heads, Compute(trainer.model.compute.dtype))
-    scores = job.task.score(Subject(job.form, module, params, job.generation), chosen)
-    return {f"valid/{name}": value for name, value in scores.metrics().items()}
-
-
-def _on_text(job: Job, trainer: Trainer, params: Params) -> metrics.Line:
+def on_text(
+    trainer: Trainer, params: Params, streams: Mapping[str, Stream], layout: Layout, settings: Settings
+) -> metrics.Line:
     """Sources share `eval.tokens` in proportion to their size, and each target weighs the same."""
-    settings, streams = job.settings, job.streams.valid
     share = settings.eval.tokens / sum(stream.tokens for stream in streams.values())
-    total, size, line, batch_size = Sums(), 0.0, {}, settings.batch_size // settings.accumulate
-    feed = Feed(trainer.mesh, batch_size)
+    batch_size = settings.batch_size // settings.accumulate
+    prefetcher = Prefetcher(trainer.mesh, batch_size)
+    total = Sums()
+    host_bytes = 0.0
+    line = {}
     for name, stream in streams.items():
+        loader = ValidationLoader(stream, trainer.task, layout, share * stream.tokens, batch_size)
+        build = functools.partial(loader.at, rows=prefetcher.rows)
         results = []
-        batches = ValidationBatches(stream, job.task, job.layout, share * stream.tokens, batch_size)
-        for rows in feed(functools.partial(batches.at, rows=feed.rows), range(len(batches))):
-            results.append(trainer.evaluate(params, rows.batch))
-            size += rows.bytes
+        for loaded in prefetcher(build, range(len(loader))):
+            results.append(trainer.evaluate(params, loaded.batch))
+            host_bytes += loaded.bytes
         results = jax.device_get(results)
         line[f"valid/loss/{name}"] = Sums().add(results).loss()
         total.add(results)
-    if job.task.for_validation().scores_all_text:
-        size = feed.total(size)
-        line["valid/bits_per_byte"] = total.losses["tokens"] / math.log(2) / size if size else math.nan
+
+    if trainer.task.for_validation().scores_all_text:
+        bits = total.losses["tokens"] / math.log(2)
+        text_bytes = prefetcher.total(host_bytes)
+        line["valid/bits_per_byte"] = bits / text_bytes if text_bytes else math.nan
     return {"valid/loss": total.loss(), **line}
+
+
+def on_examples(
+    trainer: Trainer, params: Params, examples: Sequence[Example], limit: int, spec: TaskSpec, generation: Generation
+) -> metrics.Line:
+    """As `eval` scores them. Every validation takes the same `limit` of them."""
+    assert isinstance(trainer.task, Labelled)
+    shuffled = np.argsort(mix(np.arange(len(examples))))
+    chosen = [examples[index] for index in np.sort(shuffled[:limit])]
+    if len(chosen) < len(examples):
+        console.say_once(
+            f"While training, eval.tokens allows {len(chosen):,} of {len(examples):,} validation examples."
+        )
+    module = Transformer(spec.arch, spec.heads, Compute(trainer.model.compute.dtype))
+    scores = trainer.task.score(EvaluatedModel(spec, module, params, generation), chosen)
+    return {f"valid/{name}": value for name, value in scores.metrics().items()}

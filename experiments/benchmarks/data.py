@@ -18,7 +18,7 @@ from typing import Any
 import sentencepiece
 import tokenizers as library
 
-from bertgpt import tokenizers
+from bertgpt.data import tokenizers
 from bertgpt.data.sources import Source
 
 
@@ -76,14 +76,14 @@ def batches(root: Path) -> None:
         overrides = {"data.train": str(root / f"unigram-{copies}"), "batch_size": 64}
         return Job(config.resolve(config.override(config.to_flat(config.get_config(name)), overrides)))
 
-    job("gpt:small", 1).batches.at(0)
+    job("gpt:small", 1).data.loader.at(0)
     print("\n| Copies | Seconds to step 0's batch | To step 1,000,000's |\n|---|---|---|")
     for copies in (1, 10):
-        times = [seconds(lambda n=copies, step=step: job("gpt:small", n).batches.at(step)) for step in (0, 10**6)]  # type: ignore[misc]
+        times = [seconds(lambda n=copies, step=step: job("gpt:small", n).data.loader.at(step)) for step in (0, 10**6)]  # type: ignore[misc]
         print(f"| {copies} | {times[0]:.2f} | {times[1]:.2f} |")
     print("\n| Config, 64 rows | Million tokens/s |\n|---|---|")
     for name in ("gpt:small", "roberta:base", "bert:base", "t5:base", "bart:base"):
-        source = job(name, 10).batches
+        source = job(name, 10).data.loader
         source.at(0)
         start, tokens = time.perf_counter(), sum(source.at(step).tokens for step in range(1, 129))
         print(f"| `{name}` | {tokens / (time.perf_counter() - start) / 1e6:.1f} |")

@@ -18,7 +18,8 @@ from pathlib import Path
 
 import jobs
 
-from bertgpt import metrics, process
+from bertgpt.devices import process
+from bertgpt.training import metrics
 from bertgpt.training.job import Job
 
 RATES = (3e-4, 1e-3, 3e-3)

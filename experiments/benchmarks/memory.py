@@ -7,8 +7,9 @@ MaxText's figures are for its version 0.2.7 with libtpu 0.0.51: its GPT-3 block,
 
 import jax
 
-from bertgpt import config, tpus
+from bertgpt import config
 from bertgpt.cloud import plan
+from bertgpt.devices import tpus
 from bertgpt.training.job import Job
 
 FULL = "remat=full tokenizer.vocab_size=50304"

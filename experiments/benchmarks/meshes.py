@@ -10,8 +10,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from bertgpt import config, console, metrics, runs, sharding
+from bertgpt import config
+from bertgpt.checkpoints import runs
+from bertgpt.devices import sharding
+from bertgpt.training import metrics
 from bertgpt.training.loop import run_job
+from bertgpt.utils import console
 
 RECIPES = ("modern_gpt", "modern_bert", "t5")
 MESHES = {"fsdp 8": {}, "fsdp 4 x tensor 2": {"mesh.tensor": 2}, "fsdp 4 x context 2": {"mesh.context": 2}}

@@ -10,9 +10,13 @@ import jax
 import jobs
 
 import bertgpt
-from bertgpt import config, console, hardware, metrics, process, runs
+from bertgpt import config
+from bertgpt.checkpoints import runs
 from bertgpt.config import Resolved
+from bertgpt.devices import hardware, process
+from bertgpt.training import metrics
 from bertgpt.training.loop import run_job
+from bertgpt.utils import console
 
 
 def train(resolved: Resolved) -> list[metrics.Line]:

@@ -18,9 +18,13 @@ import numpy as np
 import ours
 from jax.experimental.compilation_cache import compilation_cache
 
-from bertgpt import checkpoint, config, console, metrics, process
+from bertgpt import config
+from bertgpt.checkpoints import checkpoint
+from bertgpt.devices import process
 from bertgpt.settings import Checkpointing
-from bertgpt.training import start
+from bertgpt.training import metrics, setup
+from bertgpt.training.job import Job
+from bertgpt.utils import console
 
 STEPS, ROUNDS = 20, 7
 
@@ -32,8 +36,8 @@ def tiny(**overrides: object) -> config.Resolved:
 def loop_and_checkpoints() -> None:
     """On `modern_gpt:tiny`, whose short steps make these shares largest."""
     resolved = tiny(steps=3 * STEPS + 1, **{"eval.tokens": 1})
-    job = start.make_job(resolved)
-    trainer, batch = start.make_trainer(job), jax.device_put(job.batches.at(0).batch)
+    job = Job(resolved)
+    trainer, batch = setup.make_trainer(job), jax.device_put(job.data.loader.at(0).batch)
     state, step, ratios, bare = trainer.new_state(np.uint32(0)), trainer.compile(batch), [], []
     times, write = [], metrics.Writer.write
 
@@ -83,8 +87,8 @@ def compiling() -> None:
     jax.config.update("jax_enable_compilation_cache", False)
     compilation_cache.reset_cache()
     for layers in (4, 5, 12, 48):
-        job = start.make_job(tiny(**{"model.decoder_layers": layers}))
-        trainer, batch = start.make_trainer(job), job.batches.at(0).batch
+        job = Job(tiny(**{"model.decoder_layers": layers}))
+        trainer, batch = setup.make_trainer(job), job.data.loader.at(0).batch
         began = time.perf_counter()
         trainer.compile(batch)
         print(f"| Tracing and compiling {layers} layers | {time.perf_counter() - began:.1f} s |")

@@ -11,7 +11,7 @@ import jobs
 import torch
 import transformers as hf
 
-from bertgpt import allocator
+from bertgpt.utils import allocator
 
 
 def autocast(dtype: str) -> Any:
@@ -124,7 +124,7 @@ def peak(dtype: str) -> float:
 
 def learn(job: Any, recipe: str, dtype: str, compiled: bool, lr: float, seconds: float) -> tuple[float, int]:
     """The validation loss and the steps after training on `job`'s batches for so long, compilation left out."""
-    from bertgpt.supply.text import ValidationBatches
+    from bertgpt.loaders.text import ValidationLoader
 
     def inputs(batch: Any) -> dict[str, Any]:
         ids, target = torch.tensor(batch.last.ids).long(), batch.targets["tokens"]
@@ -136,17 +136,17 @@ def learn(job: Any, recipe: str, dtype: str, compiled: bool, lr: float, seconds:
     torch.manual_seed(0)
     model = new_model(recipe)
     step = stepper(model, dtype, compiled)
-    step(0.0, **inputs(job.batches.at(0).batch))
+    step(0.0, **inputs(job.data.loader.at(0).batch))
     start = time.perf_counter()
     for steps in itertools.count():
         if (done := (time.perf_counter() - start) / seconds) >= 1:
             break
-        step(lr * min(done / 0.1, (1 - done) / 0.4, 1), **inputs(job.batches.at(steps).batch))
+        step(lr * min(done / 0.1, (1 - done) / 0.4, 1), **inputs(job.data.loader.at(steps).batch))
 
     total, count, settings = 0.0, 0, job.settings
-    share = settings.eval.tokens / sum(stream.tokens for stream in job.streams.valid.values())
-    for stream in job.streams.valid.values():
-        for rows in ValidationBatches(stream, job.task, job.layout, share * stream.tokens, settings.batch_size):
+    share = settings.eval.tokens / sum(stream.tokens for stream in job.data.streams.valid.values())
+    for stream in job.data.streams.valid.values():
+        for rows in ValidationLoader(stream, job.task, job.data.layout, share * stream.tokens, settings.batch_size):
             given = inputs(rows.batch)
             mask = torch.tensor(rows.batch.last.segments > 0) if recipe == "bert" else None
             with torch.no_grad():

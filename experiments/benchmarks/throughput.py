@@ -12,7 +12,10 @@ from pathlib import Path
 
 import jax
 
-from bertgpt import config, hardware, metrics, process, runs
+from bertgpt import config
+from bertgpt.checkpoints import runs
+from bertgpt.devices import hardware, process
+from bertgpt.training import metrics
 from bertgpt.training.loop import run_job
 
 WARM_UP, REPEATS, STEPS = 1, 5, 10  # Intervals of STEPS steps each.

@@ -5,7 +5,7 @@ import sentencepiece
 import tokenizers as library
 from helpers import flags, stories
 
-from bertgpt import tokenizers
+from bertgpt.data import tokenizers
 
 
 def test_character_bpe_learns_the_textbook_merges(cli, tmp_path):

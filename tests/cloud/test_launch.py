@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 from helpers import SMALL, flags, losses
 
-from bertgpt import guards, runs, storage
+from bertgpt.checkpoints import runs
 from bertgpt.cloud import host, launch
+from bertgpt.utils import locks, storage
 
 WHERE = "--on=v5e-8", "--zone=us-west4-a", "--project=my-project", "--no-plan"
 
@@ -96,7 +97,7 @@ def test_create_train_preempt_recreate_resume_finish_release(cli, cloud, bucket,
     def preempt():
         until(lambda: runs.saved_steps(run.checkpoints))
         cloud.do("preempt")
-        (run.path / guards.LEASE).unlink()  # Saves the wait for it to run out.
+        (run.path / locks.LEASE).unlink()  # Saves the wait for it to run out.
 
     with ThreadPoolExecutor() as pool:
         preempted = pool.submit(preempt)

@@ -7,10 +7,12 @@ import re
 
 import pytest
 
-from bertgpt import UserError, config, console, tpus
+from bertgpt import UserError, config
 from bertgpt.cloud import plan
+from bertgpt.devices import tpus
 from bertgpt.model import remat
 from bertgpt.training.job import Job
+from bertgpt.utils import console
 
 pytestmark = pytest.mark.filterwarnings("ignore:Error reading persistent compilation cache")
 
@@ -158,7 +160,9 @@ def test_each_family_compiles_with_the_fused_kernel_and_without_whole_logits(cap
 
     shapes = [[*map(int, shape.split(","))] for shape in set(re.findall(r"\w\[([\d,]+)\]", program))]
     vocabulary = job.model.arch.vocab_size
-    predictions = job.settings.batch_size // (8 * slices) * job.target_len * job.task.predicted(job.settings.seq_len)
+    predictions = (
+        job.settings.batch_size // (8 * slices) * job.data.target_len * job.task.predicted(job.settings.seq_len)
+    )
     assert max(math.prod(shape) for shape in shapes if vocabulary in shape) <= vocabulary * predictions / 2
 
 

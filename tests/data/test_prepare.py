@@ -12,9 +12,10 @@ import pytest
 import zstandard
 from helpers import KINDS, flags, make_job, results, snapshot, stories, write_stories
 
-from bertgpt import UserError, storage, tokenizers
-from bertgpt.data import corpus, order, windows, writing
+from bertgpt import UserError
+from bertgpt.data import corpus, order, tokenizers, windows, writing
 from bertgpt.settings import TokenizerSettings
+from bertgpt.utils import storage
 
 DOCUMENTS = [f"{story}\nCafé." for story in stories(60)]
 JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)
@@ -217,11 +218,11 @@ def test_other_text_or_another_tokenizer_never_reuses_a_corpus(cli, prepare, tmp
     monkeypatch.setattr("bertgpt.data.sources._SETTLED_SECONDS", -1)
     path = write_stories(tmp_path / "a.txt")
     prepare(tmp_path / "out", path)
-    before, cached = snapshot(tmp_path / "out"), make_job("gpt", path).streams.train["a.txt"].fingerprint
+    before, cached = snapshot(tmp_path / "out"), make_job("gpt", path).data.streams.train["a.txt"].fingerprint
     with monkeypatch.context() as patch:  # Text that has not changed is neither hashed nor tokenized again.
         patch.setattr(storage, "digest", None)
         patch.setattr(writing, "write_part", None)
-        assert make_job("gpt", path).streams.train["a.txt"].fingerprint == cached
+        assert make_job("gpt", path).data.streams.train["a.txt"].fingerprint == cached
         prepare(tmp_path / "out", path)
 
     tokenizers.plain_bytes().save(tmp_path / "bytes")
@@ -233,7 +234,7 @@ def test_other_text_or_another_tokenizer_never_reuses_a_corpus(cli, prepare, tmp
     path.write_text(path.read_text().replace("cat", "rat"))
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))  # The same size and time.
     assert "other text" in prepare(tmp_path / "out", path, call=cli.refusal)
-    assert make_job("gpt", path).streams.train["a.txt"].fingerprint != cached
+    assert make_job("gpt", path).data.streams.train["a.txt"].fingerprint != cached
     assert "not empty" in prepare(tmp_path, path, call=cli.refusal)
     assert snapshot(tmp_path / "out") == before
 
@@ -247,9 +248,12 @@ def test_a_prepared_corpus_is_a_source(cli, prepare, text, tmp_path):
     assert cli.json("info", "--config=gpt", f"--config.data.train={out}") == cli.json(
         "info", "--config=gpt", "--config.tokenizer.vocab_size=440"
     )
-    assert make_job("gpt", out, data__valid=text).streams.train[text.name].tokens == counts["tokens"]
+    assert make_job("gpt", out, data__valid=text).data.streams.train[text.name].tokens == counts["tokens"]
     (tmp_path / "link").symlink_to(out)
-    assert make_job("gpt", tmp_path / "link", data__valid=out).streams.valid[text.name].tokens == counts["valid_tokens"]
+    assert (
+        make_job("gpt", tmp_path / "link", data__valid=out).data.streams.valid[text.name].tokens
+        == counts["valid_tokens"]
+    )
     assert prepare(tmp_path / "again", out) == counts and ids(tmp_path / "again") == ids(out)
     prepare(tmp_path / "all", text, "--held-out=0")
     assert "no held-out text" in cli.refusal("batch", *flags("gpt", tmp_path / "all"))
@@ -261,13 +265,13 @@ def test_a_large_corpus_in_a_bucket_costs_a_request_for_32_rows(
 ):
     monkeypatch.setattr(order, "LARGE", 100)
     prepare(bucket, write_stories(tmp_path / "a.txt", 3000))
-    batches, first = make_job(recipe, bucket).batches, 64 * 10**4  # Many epochs in.
+    batches, first = make_job(recipe, bucket).data.loader, 64 * 10**4  # Many epochs in.
     before = len(emulator.read_text().splitlines())
     with ThreadPoolExecutor(4) as workers:
         found = [rows.batch for rows in workers.map(batches.at, range(first, first + 192))]
     assert 0 < len(emulator.read_text().splitlines()) - before <= 192 * 8 / 32
 
-    direct = make_job(recipe, bucket).batches
+    direct = make_job(recipe, bucket).data.loader
     monkeypatch.setattr(windows.Reader, "_from_blocks", windows.Reader._with_previous)
     for step in (0, 63, 100):
         np.testing.assert_equal(direct.at(first + step).batch, found[step])

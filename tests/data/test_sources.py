@@ -2,8 +2,8 @@ import pytest
 from helpers import make_job, stories, write_stories
 
 from bertgpt.data import builtin
-from bertgpt.data.holding import LONG
 from bertgpt.data.sources import Source
+from bertgpt.data.validation_split import LONG
 
 
 def sides(path, share=0.02):
@@ -46,8 +46,8 @@ def test_a_lone_or_long_document_gives_a_passage(tmp_path, length):
 
 def test_the_tokenizer_never_sees_validation_text(tmp_path, monkeypatch):
     path, seen = write_stories(tmp_path / "a.txt", seed=5), []
-    monkeypatch.setattr("bertgpt.tokenizers.training.sample", lambda documents, _: seen.extend(documents) or seen)
-    assert make_job("gpt", path).tokenizer
+    monkeypatch.setattr("bertgpt.data.tokenizers.training.sample", lambda documents, _: seen.extend(documents) or seen)
+    assert make_job("gpt", path).data.tokenizer
     assert seen == sides(path)[0]
 
 

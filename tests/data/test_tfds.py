@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from helpers import flags, stories
 
-from bertgpt import UserError, storage
+from bertgpt import UserError
 from bertgpt.data import tfds as reader
-from bertgpt.data.columns import Wanted
 from bertgpt.data.sources import Source
+from bertgpt.data.tables.columns import Wanted
 from bertgpt.tasks import LABELLED
+from bertgpt.utils import storage
 
 tfds = pytest.importorskip("tensorflow_datasets")
 TEXTS = {"train": [*stories(300), "Café"], "validation": stories(20, seed=1)}

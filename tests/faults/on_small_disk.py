@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from bertgpt import checkpoint
+from bertgpt.checkpoints import checkpoint
 from bertgpt.cli import main
 
 DISK, commands, said = Path("disk"), json.loads(sys.argv[1]), {}

@@ -21,7 +21,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import helpers
 
-from bertgpt import metrics, runs
+from bertgpt.checkpoints import runs
+from bertgpt.training import metrics
 
 
 def commands(root):

@@ -21,17 +21,19 @@ import zstandard
 from helpers import released
 from tokenizers import Tokenizer
 
-from bertgpt import UserError, config, exports, formats, metrics, tokenizers
+from bertgpt import UserError, config
+from bertgpt.checkpoints import exports, formats
 from bertgpt.cli import common
-from bertgpt.data import corpus, readers, tfds, writing
-from bertgpt.data.columns import Wanted
+from bertgpt.data import corpus, readers, tfds, tokenizers, writing
 from bertgpt.data.sources import Source
+from bertgpt.data.tables.columns import Wanted
 from bertgpt.evaluate import Options, questions
 from bertgpt.model import cost
 from bertgpt.model.transformer import Transformer
 from bertgpt.study import experiment, ladders, sweep
 from bertgpt.study.report import Report
 from bertgpt.tasks import LABELLED
+from bertgpt.training import metrics
 
 ROWS = [{"text": f"The cat, no. {n}", "label": n % 2} for n in range(8)]
 JSONL = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
@@ -265,7 +267,8 @@ import resource, sys
 from pathlib import Path
 from bertgpt import UserError
 from bertgpt.cli import common
-from bertgpt.data import readers, tables, tfds
+from bertgpt.data import readers, tfds
+from bertgpt.data.tables import reading as tables
 import pyarrow.parquet
 
 used = int(Path("/proc/self/status").read_text().partition("VmData:")[2].split()[0]) * 1024

@@ -12,10 +12,11 @@ import pytest
 from helpers import SMALL, flags, free_port, labelled, results, snapshot, start, write_jsonl
 
 import bertgpt
-from bertgpt import checkpoint, runs, storage
+from bertgpt.checkpoints import checkpoint, runs
 from bertgpt.data.sources import Source
-from bertgpt.errors import Failed
 from bertgpt.settings import Checkpointing
+from bertgpt.utils import storage
+from bertgpt.utils.errors import Failed
 
 AWKWARD = os.fsdecode(b"-[old] **?{a}%20#|:@,\\'\"$\n\xc3\xa9\xff.orbax-checkpoint-tmp.__lock")
 LONGEST = "n" * (255 - len(storage.PARTIAL)) + storage.PARTIAL
@@ -110,7 +111,7 @@ def test_a_top_folder_named_like_a_storage_service_is_local():
 
 def test_a_bucket_holds_checkpoints_under_any_name_that_is_not_refused(bucket):
     run = runs.Run(bucket / "a] {b}%20|:@,&+\\'\"é.__lock")
-    with run.guard():
+    with run.lock():
         save(run.checkpoints, 1, 2)
     assert runs.saved_steps(run.checkpoints) == [2]
     check_restores(run.checkpoints, 2)

@@ -15,8 +15,9 @@ import pytest
 from helpers import flags, results, snapshot
 
 import bertgpt
-from bertgpt import checkpoint, runs, storage
+from bertgpt.checkpoints import checkpoint, runs
 from bertgpt.cli import main
+from bertgpt.utils import storage
 
 
 @pytest.fixture(scope="module")

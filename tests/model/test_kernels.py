@@ -9,46 +9,49 @@ import numpy as np
 import pytest
 from helpers import logits, make_job, random_model, rows
 
-from bertgpt import UserError, console
+from bertgpt import UserError
 from bertgpt.model import kernels
 from bertgpt.model.arch import Compute
-from bertgpt.model.view import View
-from bertgpt.training import start
+from bertgpt.model.context import AttentionContext
+from bertgpt.training import setup
+from bertgpt.utils import console
 
 
 def segments(*lengths, size):
     return np.pad(np.repeat(np.arange(1, len(lengths) + 1), lengths), (0, size - sum(lengths)))[None]
 
 
-def view(queries, keys, causal, bias=None):
-    return View(np.zeros((1, 256 if queries is None else queries.shape[1]), int), queries, keys, causal, bias_HR=bias)
+def context(queries, keys, causal, bias=None):
+    return AttentionContext(
+        np.zeros((1, 256 if queries is None else queries.shape[1]), int), queries, keys, causal, bias_HR=bias
+    )
 
 
 PACKED = segments(100, 30, 110, size=256)
 CASES = {
-    "causal": (view(None, None, True), 0),
-    "causal, packed": (view(PACKED, PACKED, True), 0),
-    "causal, local": (view(PACKED, PACKED, True), 40),
-    "bidirectional": (view(PACKED, PACKED, False), 0),
-    "bidirectional, local": (view(PACKED, PACKED, False), 40),
+    "causal": (context(None, None, True), 0),
+    "causal, packed": (context(PACKED, PACKED, True), 0),
+    "causal, local": (context(PACKED, PACKED, True), 40),
+    "bidirectional": (context(PACKED, PACKED, False), 0),
+    "bidirectional, local": (context(PACKED, PACKED, False), 40),
     # The decoder has padding and the encoder has none, so some queries have no key.
-    "cross": (view(segments(40, 50, size=128), segments(200, 56, size=256), False), 0),
+    "cross": (context(segments(40, 50, size=128), segments(200, 56, size=256), False), 0),
     # Validation chooses such lengths.
-    "causal, uneven": (View(np.zeros((1, 200), int), None, None, True), 0),
-    "cross, uneven": (view(segments(40, 50, size=100), segments(130, 6, size=136), False), 0),
+    "causal, uneven": (AttentionContext(np.zeros((1, 200), int), None, None, True), 0),
+    "cross, uneven": (context(segments(40, 50, size=100), segments(130, 6, size=136), False), 0),
 }
 
 
-def outputs(kernel, view, window):
+def outputs(kernel, context, window):
     """The output where a query has keys, and the gradients. Four heads share two heads' keys."""
-    L, draw = view.positions_BL.shape[1], np.random.default_rng(0)
-    S = L if view.key_segments_BS is None else view.key_segments_BS.shape[1]
+    L, draw = context.positions_BL.shape[1], np.random.default_rng(0)
+    S = L if context.key_segments_BS is None else context.key_segments_BS.shape[1]
     q, k, v, cotangent = (draw.standard_normal((1, h, n, 16), "float32") for h, n in ((4, L), (2, S), (2, S), (4, L)))
-    used = view.visible(window, L, S).any(2)[:, None, :, None]
+    used = context.visible(window, L, S).any(2)[:, None, :, None]
 
     @jax.jit
     def run(q, k, v):
-        out, pull = jax.vjp(lambda *qkv: kernel(*qkv, view, window, 0.3, 0.0) * used, q, k, v)
+        out, pull = jax.vjp(lambda *qkv: kernel(*qkv, context, window, 0.3, 0.0) * used, q, k, v)
         return out, *pull(jnp.asarray(cotangent))
 
     return run(q, k, v)
@@ -95,12 +98,12 @@ def test_under_splash_a_packed_document_has_its_own_logits():
 )
 def test_a_kernel_that_was_asked_for_and_cannot_serve_is_refused(text, overrides, reason):
     with pytest.raises(UserError, match=reason):
-        start.make_trainer(make_job("gpt", text, **{"attention_kernel": "splash", "seq_len": 128} | overrides))
+        setup.make_trainer(make_job("gpt", text, **{"attention_kernel": "splash", "seq_len": 128} | overrides))
 
 
 def test_t5_falls_back_for_self_attention_only_and_says_so_once(text, capsys):
     console.say_once.cache_clear()
     job = make_job("t5", text, attention_kernel="splash", seq_len=128, target_len=128)
-    compute = [start.make_trainer(job).model.compute for _ in range(2)][-1]
+    compute = [setup.make_trainer(job).model.compute for _ in range(2)][-1]
     assert (compute.kernel, compute.cross_kernel) == ("xla", "splash-interpreted")
     assert capsys.readouterr().err.count("T5's buckets") == 1

@@ -6,9 +6,10 @@ import shutil
 import pytest
 from helpers import SMALL, labelled, results, snapshot, write_jsonl
 
-from bertgpt import metrics, runs
+from bertgpt.checkpoints import runs
 from bertgpt.cli import main
 from bertgpt.study import experiment, grids, scaling
+from bertgpt.training import metrics
 
 ODD = "=<b>&|_$x$/../%"
 

@@ -15,10 +15,12 @@ from typing import NamedTuple
 
 import jax
 
-from bertgpt import config, memory
+from bertgpt import config
 from bertgpt.cloud import roofline
+from bertgpt.devices import memory
 from bertgpt.model import cost
-from bertgpt.training import start
+from bertgpt.training import setup
+from bertgpt.training.job import Job
 
 KINDS = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
 
@@ -73,19 +75,19 @@ def collectives(program, devices):
 def make(case):
     name, *pairs = case.split()
     values = config.override(config.to_flat(config.get_config(name)), dict(pair.split("=") for pair in pairs))
-    job = start.make_job(config.resolve(values))
-    return job, start.make_trainer(job)
+    job = Job(config.resolve(values))
+    return job, setup.make_trainer(job)
 
 
 def measure(case):
     job, trainer = make(case)
-    return job, trainer, collectives(trainer.compile(job.abstract_batch()).as_text(), trainer.mesh.size)
+    return job, trainer, collectives(trainer.compile(job.data.abstract_batch()).as_text(), trainer.mesh.size)
 
 
 def summary(case):
     job, trainer, found = measure(case)
     arch, sizes = job.model.arch, trainer.mesh.shape
-    step = memory.Footprint(job.settings, trainer.model, job.target_len, trainer.mesh)
+    step = memory.Footprint(job.settings, trainer.model, job.data.target_len, trainer.mesh)
     numbers = sum(one.numbers for one in found)
 
     # Those of the layers, but for the norms' statistics, which are one number for each token.
@@ -99,7 +101,7 @@ def summary(case):
     one_all_reduce = 2 * streams * trainer.accumulate * (sizes["tensor"] - 1) / sizes["tensor"]
     return {
         "case": case,
-        "per_parameter": numbers / sum(cost.parameters(job.model).values()),
+        "per_parameter": numbers / sum(cost.parameters(job.model.module).values()),
         "all_reduces_per_sublayer": one_all_reduce and sum(one.numbers for one in along_tensor) / one_all_reduce,
         "numbers": numbers,
         "planned_numbers": sum(roofline.exchanges(step).values()) / step.itemsize,

@@ -6,19 +6,20 @@ import sys
 import jax
 
 from bertgpt.cli import main
-from bertgpt.training import start
+from bertgpt.training import first_state
 
-first_state, shares = start.first_state, []
+find = first_state.find
+shares = []
 
 
 def spy(*arguments):
-    step, state, progress = first_state(*arguments)
-    matrices = [leaf for leaf in jax.tree.leaves(state) if leaf.ndim == 3]
+    position = find(*arguments)
+    matrices = [leaf for leaf in jax.tree.leaves(position.state) if leaf.ndim == 3]
     shares.append(sorted({leaf.size // leaf.addressable_shards[0].data.size for leaf in matrices}))
-    return step, state, progress
+    return position
 
 
-start.first_state = spy
+first_state.find = spy
 for case in json.loads(sys.argv[1]):
     assert main(case) == 0
 print(json.dumps(shares))

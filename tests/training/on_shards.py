@@ -7,15 +7,15 @@ import jax
 import numpy as np
 from helpers import make_job
 
-from bertgpt import sharding
-from bertgpt.training import muon, optimizer, start
+from bertgpt.devices import sharding
+from bertgpt.training import muon, optimizer, setup
 
 muon.on_cpu = lambda: False  # A CPU loops over a stack's matrices, and XLA counts a loop's FLOPs once.
 
 
 def flops(part, devices, **overrides):
     job = make_job("modern_gpt", "unread", model__width=128, unroll=False, model__decoder_layers=8, **overrides)
-    trainer = start.make_trainer(job, jax.devices()[:devices])
+    trainer = setup.make_trainer(job, jax.devices()[:devices])
     state = trainer.abstract_state
     shardings = sharding.of(state.params)
 
@@ -27,7 +27,7 @@ def flops(part, devices, **overrides):
     if part == "update":
         compiled = jax.jit(update, out_shardings=sharding.of(state[:2])).lower(state, state.params).compile()
     else:
-        compiled = trainer.compile(jax.tree.map(lambda x: x.repeat(8, 0), job.specimen().batch))
+        compiled = trainer.compile(jax.tree.map(lambda x: x.repeat(8, 0), job.data.dummy_batch().batch))
     return compiled.cost_analysis()["flops"]
 
 

@@ -10,10 +10,12 @@ import pytest
 from helpers import labelled, released, results, rows, snapshot, write_jsonl
 
 import bertgpt
-from bertgpt import checkpoint, records, runs
+from bertgpt.checkpoints import checkpoint, runs
 from bertgpt.model.layers import Dense
 from bertgpt.model.stack import unstack
-from bertgpt.training import loop, start, validation
+from bertgpt.training import loop, setup, validation
+from bertgpt.training.job import Job
+from bertgpt.utils import records
 
 RECORDS = {
     "classify": lambda x: {"text": x["text"], "label": x["animal"]},
@@ -106,8 +108,8 @@ def test_lora_saves_only_the_adapter_needs_no_parent_and_resumes_exactly(cli, tu
     assert whole["metrics"]["accuracy"] > 0.85 and whole["trained_parameters"] < 0.2 * whole["parameters"]
 
     run, merged = runs.Run(tmp_path / "run"), bertgpt.load(tmp_path / "run@last")
-    job = start.make_job(bertgpt.config.resolve(run.config()), run)
-    saved = checkpoint.restore(run.checkpoints, {"params": start.make_trainer(job).abstract_state.params}).trees[
+    job = Job(bertgpt.config.resolve(run.config()), run)
+    saved = checkpoint.restore(run.checkpoints, {"params": setup.make_trainer(job).abstract_state.params}).trees[
         "params"
     ]
     assert saved.keys() == {"lora", "head_classify", "transform"}
@@ -151,7 +153,7 @@ def test_a_frozen_body_stays_and_its_layer_mix_is_reported(cli, tune, trained, t
 
 def test_the_best_checkpoint_outlasts_pruning_and_is_the_run_s_model(cli, tune, tmp_path, monkeypatch):
     marks = iter([0.5, 0.9, float("nan"), 0.6, 0.7, 0.8])
-    monkeypatch.setattr(validation, "validate", lambda *_: {"valid/loss": 1.0, "valid/accuracy": next(marks)})
+    monkeypatch.setattr(validation, "on_examples", lambda *_: {"valid/loss": 1.0, "valid/accuracy": next(marks)})
     more = "--config.eval.every=10", "--config.checkpoint.every=10", "--config.checkpoint.keep=1"
     found, run = (
         cli.json(*tune("modern_bert", "classify", *more, "--predictions", tmp_path / "rows.csv")),

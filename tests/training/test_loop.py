@@ -14,8 +14,9 @@ from helpers import flags, losses, make_job, results, write_stories
 from tensorboardX.proto.event_pb2 import Event
 
 import bertgpt
-from bertgpt import metrics, process
 from bertgpt.data import tfds
+from bertgpt.devices import process
+from bertgpt.training import metrics
 from bertgpt.training.meter import Meter
 
 
@@ -62,7 +63,7 @@ def test_a_mixture_with_a_length_in_tokens(cli, text, tmp_path):
     first, *_, last = results(tmp_path / "run")
     assert last["step"] == 10 and last["train/loss"] < first["train/loss"]
     assert {"valid/loss/stories.txt", "valid/loss/other.txt"} <= last.keys()
-    windows = make_job("gpt", f"{text},{other}").batches.counts
+    windows = make_job("gpt", f"{text},{other}").data.loader.counts
     assert f"{20 / windows[0]:.3g} epochs" in said and f"{60 / windows[1]:.3g} epochs" in said
 
 
@@ -160,6 +161,8 @@ def test_profile_writes_a_trace_with_named_scopes_and_changes_no_result(cli, tex
 
 def test_logging_does_not_load_torch_and_leaves_it_importable(tmp_path):
     (tmp_path / "torch.py").write_text("print('loaded')\nTensor = None")
-    program = "import pathlib, bertgpt.metrics as m; m.Writer(pathlib.Path('run'), 0); print('logged'); import torch"
+    program = (
+        "import pathlib, bertgpt.training.metrics as m; m.Writer(pathlib.Path('run'), 0); print('logged'); import torch"
+    )
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.split() == ["logged", "loaded"], done.stderr

@@ -9,12 +9,13 @@ from helpers import labelled, make_job, write_jsonl
 from jax._src import dispatch
 from jax._src.cudnn import fused_attention_stablehlo
 
-from bertgpt import config, sharding, tpus
-from bertgpt.errors import UserError
+from bertgpt import UserError, config
+from bertgpt.devices import sharding, tpus
+from bertgpt.loaders.text import ValidationLoader
 from bertgpt.model.arch import Compute
-from bertgpt.supply.text import ValidationBatches
-from bertgpt.tasks import labelled as labelled_tasks
-from bertgpt.training import start
+from bertgpt.tasks.finetuning import labelled as labelled_tasks
+from bertgpt.training import setup
+from bertgpt.training.job import Job
 
 PLATFORMS = {"tpu": "v5e-8", "cuda": "h100-8"}
 FORWARD = {"tpu": "splash_mha_fwd", "cuda": "dot_product_attention_fwd"}
@@ -31,7 +32,7 @@ def cudnn_is_installed(monkeypatch):
 
 
 def trainer_for(job, platform):
-    return start.trainer_on(job, sharding.abstract_mesh(job.settings.mesh, tpus.find(PLATFORMS[platform])))
+    return setup.trainer_on(job, sharding.abstract_mesh(job.settings.mesh, tpus.find(PLATFORMS[platform])))
 
 
 def lowered(traced, platform):
@@ -58,8 +59,8 @@ def kernel_calls(traced, platform):
 
 
 def validation_step(job, trainer):
-    stream = job.streams.valid["stories.txt"]
-    batch = ValidationBatches(stream, job.task, job.layout, 100, job.settings.batch_size).at(0).batch
+    stream = job.data.streams.valid["stories.txt"]
+    batch = ValidationLoader(stream, job.task, job.data.layout, 100, job.settings.batch_size).at(0).batch
     return trainer.evaluate.trace(trainer.abstract_state.params, batch)
 
 
@@ -82,7 +83,7 @@ def test_each_family_trains_and_validates_with_the_fused_kernel(text, platform, 
         attentions = 1
     assert (trainer.model.compute.dtype, trainer.model.compute.dropout_bits) == ("bfloat16", "hash")
 
-    assert kernel_calls(trainer.trace(job.abstract_batch()), platform) == (attentions, attentions)
+    assert kernel_calls(trainer.trace(job.data.abstract_batch()), platform) == (attentions, attentions)
     assert kernel_calls(validation_step(job, trainer), platform) == (attentions, 0)
 
 
@@ -92,15 +93,15 @@ def test_fine_tuning_and_its_validation_are_split_over_the_mesh(trained, tmp_pat
     data = write_jsonl(tmp_path / "a.jsonl", ({"text": x["text"], "label": x["animal"]} for x in labelled(40)))
     given = {"init": str(trained(recipe)), "data.train": str(data), "seq_len": 32, "adapter.rank": rank}
     given["attention_kernel"] = {"tpu": "splash", "cuda": "cudnn"}[platform]
-    job = start.make_job(config.resolve(config.override(config.to_flat(config.get_config(f"finetune:{task}")), given)))
+    job = Job(config.resolve(config.override(config.to_flat(config.get_config(f"finetune:{task}")), given)))
     trainer = trainer_for(job, platform)
-    assert min(kernel_calls(trainer.trace(job.abstract_batch()), platform)) > 0
+    assert min(kernel_calls(trainer.trace(job.data.abstract_batch()), platform)) > 0
 
     if task == "classify":
-        module = job.model.clone(compute=Compute("bfloat16"))
+        module = job.model.module.clone(compute=Compute("bfloat16"))
         with sharding.using(trainer.mesh):
             outputs = labelled_tasks._outputs.__wrapped__
-            traced = outputs.trace(job.task, module, trainer.abstract_state.params, job.abstract_batch())
+            traced = outputs.trace(job.task, module, trainer.abstract_state.params, job.data.abstract_batch())
             assert "sdy.manual_computation" in lowered(traced, platform)  # Attention, on each device's own rows.
 
 
@@ -108,7 +109,7 @@ def test_fine_tuning_and_its_validation_are_split_over_the_mesh(trained, tmp_pat
 @pytest.mark.parametrize("remat, forward_passes", [("minimal", 1), ("save_attention", 1), ("save_qkv", 2), ("full", 2)])
 def test_a_policy_that_keeps_attention_does_not_run_its_kernel_again(text, platform, remat, forward_passes):
     job = make_job("gpt", text, **SHAPES, remat=remat)
-    assert kernel_calls(trainer_for(job, platform).trace(job.abstract_batch()), platform) == (forward_passes, 1)
+    assert kernel_calls(trainer_for(job, platform).trace(job.data.abstract_batch()), platform) == (forward_passes, 1)
 
 
 def test_gather_once_is_refused_under_cudnn(text):
@@ -118,7 +119,7 @@ def test_gather_once_is_refused_under_cudnn(text):
 
 def test_float32_is_not_rounded_inside_splash(text):
     job = make_job("gpt", text, **SHAPES | {"precision": "float32"})
-    traced = trainer_for(job, "tpu").trace(job.abstract_batch())
+    traced = trainer_for(job, "tpu").trace(job.data.abstract_batch())
     kernels = list(equations(traced.jaxpr.jaxpr, "pallas_call"))
     products = [product for kernel in kernels for product in equations(kernel.params["jaxpr"], "dot_general")]
     assert len(kernels) == 3
@@ -128,7 +129,7 @@ def test_float32_is_not_rounded_inside_splash(text):
 
 def test_on_a_gpu_every_product_of_a_bfloat16_step_has_bfloat16_operands_and_t5s_bias_no_large_scatter(text):
     job = make_job("t5", text, **SHAPES, optim__name="adamw")
-    jaxpr = trainer_for(job, "cuda").trace(job.abstract_batch()).jaxpr.jaxpr
+    jaxpr = trainer_for(job, "cuda").trace(job.data.abstract_batch()).jaxpr.jaxpr
     operands = {str(x.aval.dtype) for product in equations(jaxpr, "dot_general") for x in product.invars}
     assert operands == {"bfloat16"}
     scattered = [scatter.invars[2].aval.shape for scatter in equations(jaxpr, "scatter-add")]
@@ -138,7 +139,7 @@ def test_on_a_gpu_every_product_of_a_bfloat16_step_has_bfloat16_operands_and_t5s
 def test_splashs_blocks_and_fused_backward_pass_follow_the_settings(text):
     def grids(**splash):
         job = make_job("bert", text, **SHAPES | {"seq_len": 512}, **splash)
-        calls = equations(trainer_for(job, "tpu").trace(job.abstract_batch()).jaxpr.jaxpr, "pallas_call")
+        calls = equations(trainer_for(job, "tpu").trace(job.data.abstract_batch()).jaxpr.jaxpr, "pallas_call")
         return [call.params["grid_mapping"].grid[-2:] for call in calls]
 
     assert grids()[0] == (1, 1) and len(grids()) == 3

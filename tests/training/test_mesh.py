@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 from helpers import PAIRED, RECIPES, flags, losses
 
-from bertgpt import UserError, sharding
+from bertgpt import UserError
+from bertgpt.devices import sharding
 from bertgpt.settings import MeshShape
 
 KEYS = ("mesh__data", "mesh__fsdp", "mesh__tensor", "mesh__context", "accumulate", "gather_once")

@@ -6,6 +6,7 @@ from helpers import random_model
 
 from bertgpt.settings import Optim
 from bertgpt.training import optimizer
+from bertgpt.training.schedule import learning_rate
 
 
 @pytest.mark.parametrize(
@@ -21,12 +22,12 @@ from bertgpt.training import optimizer
 @pytest.mark.parametrize("warmup, decay", [(10, 20), (1 / 11, 2 / 11)])
 def test_schedules(schedule, expected, warmup, decay):
     optim = Optim(lr=2, schedule=schedule, warmup=warmup, decay=decay, final_lr_ratio=0.2)
-    np.testing.assert_allclose(optimizer.learning_rate(optim, 110, np.array([0, 9, 60, 100, 110])) / 2, expected)
+    np.testing.assert_allclose(learning_rate(optim, 110, np.array([0, 9, 60, 100, 110])) / 2, expected)
 
 
 @pytest.mark.parametrize("schedule", ["constant", "linear", "cosine", "rsqrt", "wsd"])
 def test_no_warmup_starts_at_the_peak(schedule):
-    assert optimizer.learning_rate(Optim(lr=2, schedule=schedule, warmup=0), 100, 0) == 2
+    assert learning_rate(Optim(lr=2, schedule=schedule, warmup=0), 100, 0) == 2
 
 
 def moves(optim, params, grads):

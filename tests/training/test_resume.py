@@ -10,7 +10,9 @@ import time
 import pytest
 from helpers import flags, make_job, results, snapshot, start, wait_for, write_stories
 
-from bertgpt import load, metrics, runs
+from bertgpt import load
+from bertgpt.checkpoints import runs
+from bertgpt.training import metrics
 
 
 @pytest.fixture(scope="module")
@@ -208,7 +210,7 @@ def test_checkpoints_by_the_clock_and_for_good(cli, command, tmp_path):
 def test_an_evaluation_due_at_the_step_of_a_crash_is_not_lost(cli, command, finished, tmp_path, monkeypatch):
     arguments = command(tmp_path / "run", checkpoint__every=3)
     with monkeypatch.context() as crash, pytest.raises(ZeroDivisionError):
-        crash.setattr("bertgpt.training.validation.validate", lambda *_: 1 / 0)
+        crash.setattr("bertgpt.training.validation.on_text", lambda *_: 1 / 0)
         cli(*arguments)
     cli(*arguments)
     assert results(tmp_path / "run") == results(finished)

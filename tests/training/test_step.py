@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from helpers import make_job
 
-from bertgpt.training.start import make_trainer
+from bertgpt.training.setup import make_trainer
 
 
 def test_accumulation_with_unequal_targets_gives_the_whole_gradient(text):
@@ -21,7 +21,7 @@ def test_accumulation_with_unequal_targets_gives_the_whole_gradient(text):
 def test_a_batch_of_only_padding_gives_no_nan_and_its_buffers_are_donated(text, recipe):
     job = make_job(recipe, text)
     rows = np.arange(8)
-    empty = job.batches.rows(rows * 0, rows + job.batches.counts[0], rows, rows)
+    empty = job.data.loader.rows(rows * 0, rows + job.data.loader.counts[0], rows, rows)
     assert empty.tokens == 0 and not empty.batch.last.segments.any()
     trainer = make_trainer(job)
     old = trainer.new_state(0)
@@ -32,7 +32,7 @@ def test_a_batch_of_only_padding_gives_no_nan_and_its_buffers_are_donated(text, 
 
 def test_dropout_is_new_at_each_step_and_seed(text):
     job = make_job("gpt", text, model__dropout=0.3)
-    trainer, batch = make_trainer(job), job.batches.at(0).batch
+    trainer, batch = make_trainer(job), job.data.loader.at(0).batch
     state, losses = trainer.new_state(0), []
     for seed, step in ((0, 0), (0, 0), (0, 1), (1, 0)):
         state, result = trainer.step(state, batch, np.uint32(seed), np.uint32(step), np.float32(0))
@@ -44,6 +44,6 @@ def test_scanned_layers_make_a_program_that_does_not_grow_with_depth(text):
     def lines(layers):
         job = make_job("gpt", text, model__decoder_layers=layers, model__windows="0,8")
         trainer = make_trainer(job)
-        return trainer.step.lower(trainer.abstract_state, job.batches.at(0).batch, 0, 0, 0.0).as_text().count("\n")
+        return trainer.step.lower(trainer.abstract_state, job.data.loader.at(0).batch, 0, 0, 0.0).as_text().count("\n")
 
     assert lines(6) == lines(48)

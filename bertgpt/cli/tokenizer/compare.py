@@ -9,8 +9,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bertgpt import console, figures
 from bertgpt.cli import common
+from bertgpt.utils import console, figures
 
 
 def add_arguments(parser: ArgumentParser) -> None:

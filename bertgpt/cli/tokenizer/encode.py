@@ -11,8 +11,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from bertgpt import console
 from bertgpt.cli import common
+from bertgpt.utils import console
 
 _COLOURS = (153, 223, 157, 218, 189)  # Pale backgrounds, of a terminal's 256.
 

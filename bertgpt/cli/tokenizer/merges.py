@@ -6,9 +6,9 @@ example:
 
 from argparse import ArgumentParser, Namespace
 
-from bertgpt import console
 from bertgpt.cli import common
-from bertgpt.errors import UserError
+from bertgpt.utils import console
+from bertgpt.utils.errors import UserError
 
 
 def add_arguments(parser: ArgumentParser) -> None:

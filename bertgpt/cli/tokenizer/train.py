@@ -6,9 +6,9 @@ example:
 
 from argparse import ArgumentParser, Namespace
 
-from bertgpt import storage
 from bertgpt.cli import common
-from bertgpt.errors import require
+from bertgpt.utils import storage
+from bertgpt.utils.errors import require
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,10 +26,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     require((args.vocab_size is None) != (args.merges is None), "give either --vocab-size or --merges")
     require(0 <= (args.merges or 0) < 2**22, f"--merges must be from 0 to {2**22 - 1:,}")
-    from bertgpt import tokenizers
+    from bertgpt.data import tokenizers
     from bertgpt.data.sources import training_text
+    from bertgpt.data.tokenizers.tokenizer import RECORD
     from bertgpt.settings import TokenizerSettings
-    from bertgpt.tokenizers.tokenizer import RECORD
 
     size = 1 if args.vocab_size is None else args.vocab_size
     settings = TokenizerSettings(args.kind, size, args.normalize, args.lowercase, tuple(args.special))

@@ -1,0 +1,1 @@
+"""Models in storage: the run directory, Orbax checkpoints, exports and Hugging Face's format."""

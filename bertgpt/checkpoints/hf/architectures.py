@@ -1,0 +1,517 @@
+"""One reversible description of each architecture: config keys <-> `Arch`, and tensor names <-> parameters.
+
+In a name table, the left side is a parameter or module of ours, with `*` for "layers", and the right side is theirs,
+with `{}` for the layer's number and `~` for the base model's prefix. Modules of ours that share a name of theirs are
+fused there, in the order listed.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from bertgpt.model.arch import Filled
+from bertgpt.utils.errors import UserError, require
+
+Config = dict[str, Any]
+
+ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "relu": "relu", "relu2": "relu2", "silu": "silu"}
+ACTIVATIONS |= {"gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh", "swish": "silu"}
+
+
+@dataclass(frozen=True)
+class TaskHead:
+    """What follows the body in one of their task classes."""
+
+    names: dict[str, str]  # "head" is the classifier itself.
+    pooling: Any = "token"
+    through: Any = "none"
+    bias: bool = True
+    pooler: str | None = None
+    prefix: str | None = None  # Where the class calls its base model something else.
+
+
+@dataclass(frozen=True)
+class Architecture:
+    stem: str  # Of its class names.
+    prefix: str
+    language_model: str  # The end of that class's name.
+    fixed: dict[str, Any]  # `Arch` fields that it has no key for.
+    keys: dict[str, tuple[str, Any]]  # `Arch` field: their key, and its default.
+    names: dict[str, str]
+    heads: dict[str, TaskHead]
+    demands: Config = field(default_factory=dict)  # Keys of theirs for which we implement one value.
+    read: Callable[[Config], dict[str, Any]] = lambda config: {}  # What `keys` cannot say.
+    write: Callable[[Filled], Config] = lambda arch: {}
+    copies: dict[str, str] = field(default_factory=dict)  # Tensors that repeat another, as a pattern: that other.
+    ignored: str = ""  # A pattern for buffers, and for tensors that their model does not use either.
+    transposed: bool = True  # Whether layers' matrices are stored (out, in).
+
+
+def _layers(ours: str, theirs: str, **names: str) -> dict[str, str]:
+    """With `a__b` for our `a/b`."""
+    return {f"{ours}/*/{name.replace('__', '/')}": f"{theirs}.{{}}.{other}" for name, other in names.items()}
+
+
+def _attention(ours: str, theirs: str, names: str) -> dict[str, str]:
+    parts = zip(("query", "key", "value", "out"), names.split(), strict=True)
+    return {f"{ours}__{part}": f"{theirs}.{name}" for part, name in parts}
+
+
+def _embeddings(*names: str) -> dict[str, str]:
+    table = {
+        "embedding": "~embeddings.word_embeddings",
+        "encoder/positions": "~embeddings.position_embeddings",
+        "encoder/types": "~embeddings.token_type_embeddings",
+        "encoder/embedding_norm": "~embeddings.LayerNorm",
+    }
+    return {ours: theirs for ours, theirs in table.items() if ours not in names}
+
+
+def _rotary_base(parameters: Config | None, config: Config, old_key: str, default: float) -> float:
+    parameters = parameters or config.get("rope_scaling") or {}
+    kind = parameters.get("rope_type", parameters.get("type", "default"))
+    require(kind == "default", f"rotary scaling of type {kind!r} is not supported")
+    return parameters.get("rope_theta") or config.get(old_key) or default
+
+
+def _rope(base: float) -> Config:
+    return {"rope_type": "default", "rope_theta": base}
+
+
+_SIZES = {
+    "vocab_size": ("vocab_size", None),
+    "width": ("hidden_size", None),
+    "heads": ("num_attention_heads", None),
+    "mlp_width": ("intermediate_size", None),
+    "context": ("max_position_embeddings", None),
+}
+_TAGGER, _SPANS = TaskHead({"head": "classifier"}), TaskHead({"head": "qa_outputs"})
+_BERT_BLOCK = {"norm_position": "post", "embedding_norm": True, "output_transform": True, "output_bias": True}
+_BERT_KEYS = _SIZES | {
+    "encoder_layers": ("num_hidden_layers", None),
+    "activation": ("hidden_act", "gelu"),
+    "norm_eps": ("layer_norm_eps", 1e-12),
+    "token_types": ("type_vocab_size", 2),
+    "dropout": ("hidden_dropout_prob", 0.1),
+    "attention_dropout": ("attention_probs_dropout_prob", 0.1),
+}
+_BERT_DEMANDS = {"is_decoder": False, "position_embedding_type": "absolute", "tie_word_embeddings": True}
+_BERT_BODY = {
+    **_embeddings(),
+    **_layers(
+        "encoder",
+        "~encoder.layer",
+        **_attention("self", "attention", "self.query self.key self.value output.dense"),
+        self_norm="attention.output.LayerNorm",
+        mlp__up="intermediate.dense",
+        mlp__down="output.dense",
+        mlp_norm="output.LayerNorm",
+    ),
+    "pooler": "~pooler.dense",
+}
+
+BERT = Architecture(
+    "Bert",
+    "bert.",
+    "ForMaskedLM",
+    fixed=_BERT_BLOCK,
+    keys=_BERT_KEYS,
+    demands=_BERT_DEMANDS,
+    names=_BERT_BODY
+    | {
+        "transform/dense": "cls.predictions.transform.dense",
+        "transform/norm": "cls.predictions.transform.LayerNorm",
+        "output": "cls.predictions",
+        "head_next_sentence": "cls.seq_relationship",
+    },
+    copies={"cls.predictions.decoder.weight": "embedding", "cls.predictions.decoder.bias": "output/bias"},
+    heads={
+        "classify": TaskHead({"head": "classifier"}, "first", "pooler", pooler="tanh"),
+        "tag": _TAGGER,
+        "qa": _SPANS,
+    },
+)
+
+_POOLED = {"pooler": "classifier.dense", "head": "classifier.out_proj"}
+ROBERTA = Architecture(
+    "Roberta",
+    "roberta.",
+    "ForMaskedLM",
+    fixed=_BERT_BLOCK,
+    keys=_BERT_KEYS,
+    demands=_BERT_DEMANDS,
+    # Positions count on from the pad token's id.
+    read=lambda config: {
+        "position_offset": config.get("pad_token_id", 1) + 1,
+        "context": config["max_position_embeddings"] - config.get("pad_token_id", 1) - 1,
+    },
+    write=lambda arch: {"max_position_embeddings": arch.context + arch.position_offset},
+    names=_BERT_BODY
+    | {"transform/dense": "lm_head.dense", "transform/norm": "lm_head.layer_norm", "output": "lm_head"},
+    copies={"lm_head.decoder.weight": "embedding", "lm_head.decoder.bias": "output/bias"},
+    heads={"classify": TaskHead(_POOLED, "first", "pooler", pooler="tanh"), "tag": _TAGGER, "qa": _SPANS},
+)
+
+DISTILBERT = Architecture(
+    "DistilBert",
+    "distilbert.",
+    "ForMaskedLM",
+    fixed=_BERT_BLOCK | {"norm_eps": 1e-12},
+    keys=_SIZES
+    | {
+        "width": ("dim", None),
+        "heads": ("n_heads", None),
+        "mlp_width": ("hidden_dim", None),
+        "encoder_layers": ("n_layers", None),
+        "activation": ("activation", "gelu"),
+        "dropout": ("dropout", 0.1),
+        "attention_dropout": ("attention_dropout", 0.1),
+    },
+    demands={"tie_word_embeddings": True},
+    names={
+        **_embeddings("encoder/types"),
+        **_layers(
+            "encoder",
+            "~transformer.layer",
+            **_attention("self", "attention", "q_lin k_lin v_lin out_lin"),
+            self_norm="sa_layer_norm",
+            mlp__up="ffn.lin1",
+            mlp__down="ffn.lin2",
+            mlp_norm="output_layer_norm",
+        ),
+        "transform/dense": "vocab_transform",
+        "transform/norm": "vocab_layer_norm",
+        "output": "vocab_projector",
+    },
+    copies={"vocab_projector.weight": "embedding"},
+    heads={
+        "classify": TaskHead({"pooler": "pre_classifier", "head": "classifier"}, "first", "pooler", pooler="relu"),
+        "tag": _TAGGER,
+        "qa": _SPANS,
+    },
+)
+
+
+def _read_modernbert(config: Config) -> dict[str, Any]:
+    hidden, last = config.get("hidden_activation", "gelu"), config.get("classifier_activation", "gelu")
+    require(hidden == last, f"classifier_activation={last!r} beside hidden_activation={hidden!r} is not supported")
+    every, layers = config.get("global_attn_every_n_layers", 3), range(config["num_hidden_layers"])
+    local = [kind == "sliding_attention" for kind in config.get("layer_types") or ()] or [n % every > 0 for n in layers]
+    local = next(local[:n] for n in range(1, len(local) + 1) if all(local[i] == local[i % n] for i in layers))
+    rope = config.get("rope_parameters") or {}
+    bases = {
+        False: _rotary_base(rope.get("full_attention"), config, "global_rope_theta", 160_000),
+        True: _rotary_base(rope.get("sliding_attention"), config, "local_rope_theta", 10_000),
+    }
+    window = config.get("local_attention", 128) // 2 + 1
+    return {"windows": [window * kind for kind in local], "rotary_bases": [bases[kind] for kind in local]}
+
+
+def _write_modernbert(arch: Filled) -> Config:
+    windows, bases = arch.each_layer(arch.windows), arch.each_layer(arch.rotary_bases)
+    kinds = ["sliding_attention" if window else "full_attention" for window in windows]
+    rope = dict.fromkeys(("full_attention", "sliding_attention"), bases[0]) | dict(zip(kinds, bases, strict=True))
+    return {
+        "layer_types": kinds,
+        "local_attention": 2 * (max(windows) - 1) if any(windows) else 128,
+        "rope_parameters": {kind: _rope(base) for kind, base in rope.items()},
+        "classifier_activation": their_activation(arch.activation),
+    }
+
+
+_TRANSFORMED = TaskHead({"head": "classifier"}, through="transform")
+MODERNBERT = Architecture(
+    "ModernBert",
+    "model.",
+    "ForMaskedLM",
+    fixed={"positions": "rotary", "embedding_norm": True, "gated": True, "bias": False, "output_transform": True},
+    keys=_SIZES
+    | {
+        "encoder_layers": ("num_hidden_layers", None),
+        "activation": ("hidden_activation", "gelu"),
+        "norm_eps": ("norm_eps", 1e-5),
+        "output_bias": ("decoder_bias", True),
+        "tied": ("tie_word_embeddings", True),
+        "dropout": ("mlp_dropout", 0.0),
+        "attention_dropout": ("attention_dropout", 0.0),
+    },
+    demands=dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), False),
+    read=_read_modernbert,
+    write=_write_modernbert,
+    names={
+        "embedding": "~embeddings.tok_embeddings",
+        "encoder/embedding_norm": "~embeddings.norm",
+        **_layers(
+            "encoder",
+            "~layers",
+            **_attention("self", "attn", "Wqkv Wqkv Wqkv Wo"),
+            self_norm="attn_norm",
+            mlp__gate="mlp.Wi",
+            mlp__up="mlp.Wi",
+            mlp__down="mlp.Wo",
+            mlp_norm="mlp_norm",
+        ),
+        "encoder/final_norm": "~final_norm",
+        "transform/dense": "head.dense",
+        "transform/norm": "head.norm",
+        "output": "decoder",
+    },
+    copies={"decoder.weight": "embedding"},
+    heads={"classify": TaskHead({"head": "classifier"}, "first", "transform"), "tag": _TRANSFORMED, "qa": _TRANSFORMED},
+)
+
+_SCORER = TaskHead({"head": "score"}, "last", bias=False)
+GPT2 = Architecture(
+    "GPT2",
+    "transformer.",
+    "LMHeadModel",
+    fixed={},
+    keys={
+        "vocab_size": ("vocab_size", None),
+        "width": ("n_embd", None),
+        "heads": ("n_head", None),
+        "mlp_width": ("n_inner", None),
+        "context": ("n_positions", None),
+        "decoder_layers": ("n_layer", None),
+        "activation": ("activation_function", "gelu_new"),
+        "norm_eps": ("layer_norm_epsilon", 1e-5),
+        "tied": ("tie_word_embeddings", True),
+        "dropout": ("resid_pdrop", 0.1),
+        "attention_dropout": ("attn_pdrop", 0.1),
+    },
+    demands={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
+    write=lambda arch: {"embd_pdrop": arch.dropout},
+    names={
+        "embedding": "~wte",
+        "decoder/positions": "~wpe",
+        **_layers(
+            "decoder",
+            "~h",
+            **_attention("self", "attn", "c_attn c_attn c_attn c_proj"),
+            self_norm="ln_1",
+            mlp__up="mlp.c_fc",
+            mlp__down="mlp.c_proj",
+            mlp_norm="ln_2",
+        ),
+        "decoder/final_norm": "~ln_f",
+        "output": "lm_head",
+    },
+    copies={"lm_head.weight": "embedding"},
+    ignored=r"h\.\d+\.attn\.(masked_)?bias",
+    transposed=False,
+    heads={"classify": _SCORER, "tag": _TAGGER, "qa": _SPANS},
+)
+
+
+def _llama(stem: str, qk_norm: bool, head_size: int | None, demands: Config) -> Architecture:
+    return Architecture(
+        stem,
+        "model.",
+        "ForCausalLM",
+        fixed={"positions": "rotary", "norm": "rms", "gated": True, "bias": False, "qk_norm": qk_norm},
+        keys=_SIZES
+        | {
+            "decoder_layers": ("num_hidden_layers", None),
+            "kv_heads": ("num_key_value_heads", None),
+            "head_size": ("head_dim", head_size),
+            "activation": ("hidden_act", "silu"),
+            "norm_eps": ("rms_norm_eps", 1e-6),
+            "tied": ("tie_word_embeddings", False),
+            "attention_dropout": ("attention_dropout", 0.0),
+        },
+        demands={"attention_bias": False, **demands},
+        read=lambda config: {"rotary_bases": [_rotary_base(config.get("rope_parameters"), config, "rope_theta", 1e4)]},
+        write=lambda arch: {"rope_parameters": _rope(arch.rotary_bases[0]), "rope_theta": arch.rotary_bases[0]},
+        names={
+            "embedding": "~embed_tokens",
+            **_layers(
+                "decoder",
+                "~layers",
+                **_attention("self", "self_attn", "q_proj k_proj v_proj o_proj"),
+                self__query_norm="self_attn.q_norm",
+                self__key_norm="self_attn.k_norm",
+                self_norm="input_layernorm",
+                mlp__gate="mlp.gate_proj",
+                mlp__up="mlp.up_proj",
+                mlp__down="mlp.down_proj",
+                mlp_norm="post_attention_layernorm",
+            ),
+            "decoder/final_norm": "~norm",
+            "output": "lm_head",
+        },
+        copies={"lm_head.weight": "embedding"},
+        ignored=r".*rotary_emb\.inv_freq",
+        heads={
+            "classify": _SCORER,
+            "tag": TaskHead({"head": "score"}),
+            "qa": TaskHead({"head": "qa_outputs"}, prefix="transformer."),
+        },
+    )
+
+
+def _read_t5(config: Config) -> dict[str, Any]:
+    kind = config.get("feed_forward_proj") or "relu"
+    tied = config.get("scale_decoder_outputs", True) and config.get("tie_word_embeddings") is not False
+    return {
+        "decoder_layers": config.get("num_decoder_layers") or config["num_layers"],
+        "gated": kind.startswith("gated-"),
+        "activation": our_activation("gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")),
+        "tied": tied,
+        "scale_output": tied,
+    }
+
+
+def _write_t5(arch: Filled) -> Config:
+    kind = "gated-" * arch.gated + their_activation(arch.activation)
+    return {
+        "num_decoder_layers": arch.decoder_layers,
+        "feed_forward_proj": kind.replace("gated-gelu_new", "gated-gelu"),
+        "tie_word_embeddings": arch.tied,
+        "is_encoder_decoder": True,
+    }
+
+
+def _t5_stack(stack: str, mlp: int, **more: str) -> dict[str, str]:
+    return {
+        f"{stack}/buckets": f"~{stack}.block.0.layer.0.SelfAttention.relative_attention_bias",
+        **_layers(
+            stack,
+            f"~{stack}.block",
+            **_attention("self", "layer.0.SelfAttention", "q k v o"),
+            self_norm="layer.0.layer_norm",
+            mlp__gate=f"layer.{mlp}.DenseReluDense.wi_0",
+            mlp__up=f"layer.{mlp}.DenseReluDense.wi{{gated}}",
+            mlp__down=f"layer.{mlp}.DenseReluDense.wo",
+            mlp_norm=f"layer.{mlp}.layer_norm",
+            **more,
+        ),
+        f"{stack}/final_norm": f"~{stack}.final_layer_norm",
+    }
+
+
+_JUDGE = {"pooler": "classification_head.dense", "head": "classification_head.out_proj"}
+_SHARED = {r"(en|de)coder.embed_tokens.weight|lm_head.weight": "embedding"}
+T5 = Architecture(
+    "T5",
+    "",
+    "ForConditionalGeneration",
+    fixed={"positions": "buckets", "norm": "rms", "bias": False, "attention_scale": 1.0},
+    keys={
+        "vocab_size": ("vocab_size", None),
+        "width": ("d_model", None),
+        "heads": ("num_heads", None),
+        "head_size": ("d_kv", 64),
+        "mlp_width": ("d_ff", None),
+        "context": ("n_positions", 512),
+        "encoder_layers": ("num_layers", None),
+        "buckets": ("relative_attention_num_buckets", 32),
+        "bucket_reach": ("relative_attention_max_distance", 128),
+        "norm_eps": ("layer_norm_epsilon", 1e-6),
+        "dropout": ("dropout_rate", 0.1),
+    },
+    read=_read_t5,
+    write=_write_t5,
+    names={
+        "embedding": "~shared",
+        **_t5_stack("encoder", 1),
+        **_t5_stack(
+            "decoder", 2, **_attention("cross", "layer.1.EncDecAttention", "q k v o"), cross_norm="layer.1.layer_norm"
+        ),
+        "output": "lm_head",
+    },
+    copies=_SHARED,
+    ignored=r".*EncDecAttention\.relative_attention_bias\.weight",
+    heads={
+        "classify": TaskHead(_JUDGE, "last", "pooler", pooler="tanh", prefix="transformer."),
+        "tag": TaskHead({"head": "classifier"}, prefix="transformer."),
+        "qa": _SPANS,
+    },
+)
+
+
+def _read_bart(config: Config) -> dict[str, Any]:
+    for key in ("attention_heads", "ffn_dim"):
+        require(config[f"encoder_{key}"] == config[f"decoder_{key}"], f"stacks that differ in {key} are not supported")
+    return {}
+
+
+def _bart_stack(stack: str, **more: str) -> dict[str, str]:
+    return {
+        f"{stack}/positions": f"~{stack}.embed_positions",
+        f"{stack}/embedding_norm": f"~{stack}.layernorm_embedding",
+        **_layers(
+            stack,
+            f"~{stack}.layers",
+            **_attention("self", "self_attn", "q_proj k_proj v_proj out_proj"),
+            self_norm="self_attn_layer_norm",
+            mlp__up="fc1",
+            mlp__down="fc2",
+            mlp_norm="final_layer_norm",
+            **more,
+        ),
+    }
+
+
+BART = Architecture(
+    "Bart",
+    "model.",
+    "ForConditionalGeneration",
+    fixed={"norm_position": "post", "embedding_norm": True, "position_offset": 2},
+    keys=_SIZES
+    | {
+        "width": ("d_model", None),
+        "heads": ("encoder_attention_heads", None),
+        "mlp_width": ("encoder_ffn_dim", None),
+        "encoder_layers": ("encoder_layers", None),
+        "decoder_layers": ("decoder_layers", None),
+        "activation": ("activation_function", "gelu"),
+        "scale_embedding": ("scale_embedding", False),
+        "dropout": ("dropout", 0.1),
+        "attention_dropout": ("attention_dropout", 0.0),
+    },
+    demands={"tie_word_embeddings": True, "normalize_before": False, "add_final_layer_norm": False},
+    read=_read_bart,
+    write=lambda arch: {
+        "decoder_attention_heads": arch.heads,
+        "decoder_ffn_dim": arch.mlp_width,
+        "is_encoder_decoder": True,
+    },
+    names={
+        "embedding": "~shared",
+        **_bart_stack("encoder"),
+        **_bart_stack(
+            "decoder",
+            **_attention("cross", "encoder_attn", "q_proj k_proj v_proj out_proj"),
+            cross_norm="encoder_attn_layer_norm",
+        ),
+        "output/bias": "final_logits_bias",
+    },
+    copies=_SHARED,
+    ignored=r"(en|de)coder\.version|final_logits_bias",  # The bias is used unless it is all zeros.
+    heads={"classify": TaskHead(_JUDGE, "last", "pooler", pooler="tanh"), "qa": _SPANS},
+)
+
+# By `model_type`. An export takes the first that can express the model.
+ARCHITECTURES = {
+    "bert": BERT,
+    "roberta": ROBERTA,
+    "xlm-roberta": replace(ROBERTA, stem="XLMRoberta"),
+    "distilbert": DISTILBERT,
+    "modernbert": MODERNBERT,
+    "gpt2": GPT2,
+    "llama": _llama("Llama", False, None, {"mlp_bias": False}),
+    "qwen3": _llama("Qwen3", True, 128, {"use_sliding_window": False}),
+    "t5": T5,
+    "bart": BART,
+}
+HEAD_CLASSES = {"classify": "ForSequenceClassification", "tag": "ForTokenClassification", "qa": "ForQuestionAnswering"}
+
+
+def our_activation(name: str) -> str:
+    if name not in ACTIVATIONS:
+        raise UserError(f"the activation {name!r} is not supported")
+    return ACTIVATIONS[name]
+
+
+def their_activation(name: str) -> str:
+    return next(theirs for theirs, ours in ACTIVATIONS.items() if ours == name)

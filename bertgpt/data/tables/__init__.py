@@ -1,0 +1,1 @@
+"""Labelled files (CSV, TSV, JSON, Parquet, CoNLL), read into named columns."""

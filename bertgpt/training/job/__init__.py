@@ -1,0 +1,99 @@
+"""What a config means. It is resolved in three parts, each once and in this order:
+
+1. `Start`: where the run starts (fresh, `init`, `branch` or a resume).
+2. `Data`: the tokenizer, and the training and validation batches. Pretraining and fine-tuning differ only here.
+3. `ModelSpec`: the architecture, its heads and its cost.
+
+Nothing here compiles, or writes to a run.
+"""
+
+import copy
+import functools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from bertgpt.checkpoints import runs
+from bertgpt.config import Resolved, resolve
+from bertgpt.settings import Settings
+from bertgpt.tasks import Labelled, Task
+from bertgpt.training.job.data import Data
+from bertgpt.training.job.labelled import LabelledData
+from bertgpt.training.job.model import ModelSpec, resolve_model
+from bertgpt.training.job.start import Start, find_start
+from bertgpt.training.job.text import TextData
+from bertgpt.utils import storage
+
+_ROUNDING = 1e-9  # So that a length of exactly 10 steps does not come out as 11.
+
+
+@dataclass
+class Job:
+    """Each part is resolved on first use, so that a config can be refused before a bucket or a corpus is read."""
+
+    config: Resolved
+    existing: runs.Run | None = None
+    """The run that this resumes."""
+    shared_cache: Path | None = None
+    """Takes the place of this machine's own cache, unless the config names one."""
+
+    @property
+    def settings(self) -> Settings:
+        return self.config.settings
+
+    @property
+    def task(self) -> Task:
+        return self.config.task
+
+    @functools.cached_property
+    def start(self) -> Start:
+        return find_start(self.settings, self.existing)
+
+    @functools.cached_property
+    def data(self) -> Data:
+        if isinstance(self.task, Labelled):
+            return LabelledData(self.config, self.start)
+        return TextData(self.config, self.start, self.shared_cache)
+
+    @functools.cached_property
+    def model(self) -> ModelSpec:
+        return resolve_model(self.config, self.start, self.data)
+
+    @property
+    def steps(self) -> int:
+        """The step at which the run ends."""
+        settings = self.settings
+        if settings.tokens:
+            offset, tokens_per_step = self.data.pace
+            return math.ceil((settings.tokens - offset) / tokens_per_step - _ROUNDING)
+        if settings.steps and not settings.epochs:
+            return settings.steps
+        steps_per_epoch = self.data.loader.steps_per_epoch
+        epochs = settings.epochs or _default_epochs(steps_per_epoch)
+        return math.ceil(epochs * steps_per_epoch - _ROUNDING)
+
+    @property
+    def eval_every(self) -> int:
+        return self.settings.eval.every or math.ceil(self.data.loader.steps_per_epoch)
+
+    def having(self, config: Resolved) -> "Job":
+        """The same job under a config that differs only in `FREE_KEYS`. What is resolved already is shared."""
+        other = copy.copy(self)
+        other.config = config
+        return other
+
+    def without_bucket(self) -> "Job":
+        """For planning with no cloud account: `tokenizer.vocab_size` stands for a tokenizer that is in a bucket."""
+        flat = dict(self.config.flat)
+        sources = self.settings.data.train + self.settings.data.valid
+        if any(storage.is_remote(source) for source in sources):
+            flat |= {"data.train": [], "data.valid": [], "data.weights": []}
+        if storage.is_remote(self.settings.tokenizer.path or ""):
+            flat["tokenizer.path"] = None
+        return Job(resolve(flat))
+
+
+def _default_epochs(steps_per_epoch: float) -> int:
+    """3, or up to 20 where a small set needs them to fill 200 steps."""
+    needed = math.ceil(200 / steps_per_epoch)
+    return min(max(3, needed), 20)

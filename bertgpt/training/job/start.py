@@ -1,0 +1,50 @@
+"""Where a run starts: fresh, from `init`'s parameters, from `branch`'s whole state, or from its own checkpoint."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from bertgpt.checkpoints import formats, runs
+from bertgpt.checkpoints.stored import Stored
+from bertgpt.settings import Settings
+from bertgpt.utils.errors import require
+
+
+@dataclass(frozen=True)
+class Start:
+    run: runs.Run | None = None
+    """The run that is resumed."""
+    record: dict[str, Any] = field(default_factory=dict)
+    """Its `run.json`, which wins over the config and the parent."""
+    parent: Stored | None = None
+    """The model that `init` or `branch` names. None once the run has a checkpoint, so a resume needs no parent."""
+    trunk: runs.Run | None = None
+    """The parent's run, for a branch."""
+    first_step: int = 0
+    """A branch counts on from its trunk's step. A resume does not change this."""
+
+
+def find_start(settings: Settings, existing: runs.Run | None) -> Start:
+    record = existing.record() if existing else {}
+    has_checkpoint = existing is not None and runs.saved_steps(existing.checkpoints)
+    parent = None if has_checkpoint else _find_parent(settings, record)
+    if not settings.branch:
+        return Start(existing, record, parent)
+
+    trunk = runs.find(parent.name)[0] if parent else None
+    if record:
+        return Start(existing, record, parent, trunk, first_step=record["parent"]["step"])
+    assert parent
+    return Start(existing, record, parent, trunk, first_step=parent.step or 0)
+
+
+def _find_parent(settings: Settings, record: dict[str, Any]) -> Stored | None:
+    name = settings.init or settings.branch
+    if recorded := record.get("parent"):  # The parent may have trained on since.
+        name = recorded["path"]
+        if recorded["step"] is not None:
+            name = f"{name}@{recorded['step']}"
+    if not name:
+        return None
+    if settings.branch:
+        require(formats.is_run(name), f"branch={name} is not a run, so it has no optimizer state: use init")
+    return formats.find_model(name)

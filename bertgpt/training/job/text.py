@@ -1,0 +1,169 @@
+"""A pretraining run's data: plain text, tokenized into a corpus."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bertgpt import evaluate
+from bertgpt.checkpoints import formats
+from bertgpt.data import tokenizers
+from bertgpt.data.order import Origin
+from bertgpt.data.prepare import Streams, Text
+from bertgpt.data.sources import held_out_text
+from bertgpt.data.tokenizers import Tokenizer
+from bertgpt.data.tokenizers.template import TokenTemplate
+from bertgpt.evaluate import corpus
+from bertgpt.inference.decoding.options import Generation
+from bertgpt.loaders.text import LoadedBatch, TrainLoader, dummy_batch
+from bertgpt.model import cost
+from bertgpt.model.stack import Params
+from bertgpt.model.transformer import Transformer
+from bertgpt.pretrained import Model
+from bertgpt.tasks import Layout
+from bertgpt.training import metrics, validation
+from bertgpt.training.job.architecture import check_fits_task, resolve_arch
+from bertgpt.training.job.data import Data
+from bertgpt.training.step import Trainer
+from bertgpt.utils.scores import Scores
+
+
+@dataclass(frozen=True)
+class TextData(Data):
+    shared_cache: Path | None = None
+
+    @functools.cached_property
+    def text(self) -> Text:
+        return Text(self.settings.data, self.shared_cache)
+
+    @property
+    def corpus_tokenizer(self) -> Tokenizer | None:
+        return self.text.carried
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.given_tokenizer or self.text.tokenizer(self.settings.tokenizer)
+
+    @functools.cached_property
+    def streams(self) -> Streams:
+        return self.text.streams(self.tokenizer)
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return self._layout_for(self.tokenizer)
+
+    def _layout_for(self, tokenizer: Tokenizer) -> Layout:
+        return Layout(tokenizer, self.settings.seq_len, self.target_len, self.settings.data.isolate)
+
+    @functools.cached_property
+    def loader(self) -> TrainLoader:
+        return TrainLoader(self.streams.train, self.config.task, self.layout, self.settings, self._origin())
+
+    def _origin(self) -> Origin:
+        """Where in the data order the run begins. A branch with another batch size goes on from its trunk's place."""
+        if self.start.record:
+            return Origin(*self.start.record["order"].get("origin", ()))
+        trunk = self.start.trunk
+        if not trunk:
+            return Origin()
+        trunk_order = trunk.record()["order"]
+        trunk_batch_size = trunk.config()["batch_size"]
+        origin = Origin(*trunk_order["origin"])
+        if trunk_batch_size == self.settings.batch_size:
+            return origin
+        return origin.after(self.start.first_step, trunk_order["block"], trunk_batch_size)
+
+    def dummy_batch(self) -> LoadedBatch:
+        return dummy_batch(self.config.task, self._layout_for(tokenizers.plain_bytes()))
+
+    def new_model(self) -> Transformer:
+        given = self.given_tokenizer
+        vocab_size = given.vocab_size if given else self.settings.tokenizer.vocab_size
+        arch = resolve_arch(self.settings, self.start, vocab_size, self.target_len)
+        check_fits_task(arch, self.config)
+        return Transformer(arch, self.config.task.heads())
+
+    def flops_per_token(self, module: Transformer) -> float:
+        seq_len = self.settings.seq_len
+        return cost.flops_per_token(module, seq_len, self.config.task.predicted(seq_len), self.target_len)
+
+    @property
+    def template(self) -> TokenTemplate:
+        if self.start.record:
+            _, _, recorded = formats.shape(self.start.record)
+            return recorded
+        own = self.config.task.framing(self.tokenizer)
+        if not (own.ends and self.start.parent):
+            return own
+        ends = dict.fromkeys(own.ends + self.start.parent.framing.ends)  # The parent may have more EOS tokens.
+        return dataclasses.replace(own, ends=tuple(ends))
+
+    @property
+    def generation(self) -> Generation:
+        parent = self.start.parent
+        return parent.generation if parent and parent.arch.decoder_layers else Generation()
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        if self.config.task.for_validation().scores_all_text:
+            return "loss", "bits_per_byte"
+        return ("loss",)
+
+    def validate(self, trainer: Trainer, params: Params) -> metrics.Line:
+        return validation.on_text(trainer, params, self.streams.valid, self.layout, self.settings)
+
+    def test_set(self, files: Sequence[str]) -> Iterable[Any]:
+        if not files:
+            return held_out_text(self.settings.data)
+        return list(held_out_text(dataclasses.replace(self.settings.data, valid=tuple(files))))
+
+    def score(self, model: Model, test_set: Iterable[Any]) -> Scores:
+        settings = self.settings
+        task = "masked" if model.arch.encoder_layers else "causal"
+        options = evaluate.Options(task, settings.data.train, window=settings.seq_len, max_tokens=settings.eval.tokens)
+        return corpus.score(model, test_set, options)
+
+    def check(self) -> None:
+        self.text.check(self.given_tokenizer)
+
+    def describe(self, steps: int) -> list[str]:
+        lines = []
+        if self.corpus_tokenizer:
+            tokenizer = self.tokenizer
+            lines.append(
+                f"The tokenizer is the corpus's own ({tokenizer.kind}, {tokenizer.vocab_size:,} pieces), "
+                "not the config's."
+            )
+        for name, epochs_per_step in self.loader.epochs_per_step.items():
+            tokens = self.streams.train[name].tokens
+            lines.append(f"{name}: {tokens:,} tokens, {epochs_per_step * steps:.3g} epochs in {steps:,} steps.")
+        return lines
+
+    @property
+    def train_size(self) -> int:
+        return sum(stream.documents for stream in self.streams.train.values())
+
+    @property
+    def is_quick_to_read(self) -> bool:
+        return self.text.is_prepared
+
+    def facts(self) -> dict[str, list[dict[str, Any]]]:
+        return {
+            split: [
+                {
+                    "name": name,
+                    "fingerprint": stream.fingerprint,
+                    "documents": stream.documents,
+                    "tokens": stream.tokens,
+                    "bytes": stream.bytes,
+                }
+                for name, stream in streams.items()
+            ]
+            for split, streams in self.streams._asdict().items()
+        }
+
+    def order_facts(self) -> dict[str, Any]:
+        order = self.loader.order
+        return {"block": order.block, "origin": order.origin, "pace": self.pace}

@@ -1,0 +1,38 @@
+"""Learning-rate schedules: a linear warmup, then constant, linear, cosine, rsqrt or WSD (warmup, stable, decay).
+
+The rate is computed on the host, so runs that differ only in their schedule share one compiled step.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from bertgpt.settings import Optim
+
+
+def learning_rate(optim: Optim, steps: int, step: Any) -> Any:
+    """The rate of the update that leaves `step`, counting from 0, in a run of `steps`. `step` may be a NumPy array."""
+    warmup_steps = _to_steps(optim.warmup, steps)
+    warmed_up = np.minimum(1, (step + 1) / max(1, warmup_steps))
+    return optim.lr * _share_of_peak(optim, steps, warmup_steps, step) * warmed_up
+
+
+def _to_steps(length: float, total_steps: int) -> float:
+    """A length below 1 is a share of the run."""
+    return length if length >= 1 else round(length * total_steps)
+
+
+def _share_of_peak(optim: Optim, steps: int, warmup_steps: float, step: Any) -> Any:
+    if optim.schedule == "constant":
+        return 1.0
+    if optim.schedule == "rsqrt":
+        inverse_sqrt = np.sqrt(max(1, warmup_steps) / np.maximum(step + 1, warmup_steps))
+        return np.maximum(optim.final_lr_ratio, inverse_sqrt)
+
+    decay_start = warmup_steps
+    if optim.schedule == "wsd":
+        decay_start = max(warmup_steps, steps - _to_steps(optim.decay, steps))
+    decayed = np.clip((step - decay_start) / max(1, steps - decay_start), 0, 1)
+    if optim.schedule == "cosine":
+        decayed = (1 - np.cos(np.pi * decayed)) / 2
+    return 1 - (1 - optim.final_lr_ratio) * decayed

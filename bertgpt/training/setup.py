@@ -1,0 +1,97 @@
+"""From a job to a trainer on a mesh, with the checks that must pass before anything is compiled."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from bertgpt.checkpoints import runs
+from bertgpt.devices import hardware, sharding
+from bertgpt.model import cost
+from bertgpt.settings import Settings
+from bertgpt.training.job import Job
+from bertgpt.training.job.start import Start
+from bertgpt.training.step import Trainer
+from bertgpt.utils import console
+from bertgpt.utils.errors import require
+
+
+def make_trainer(job: Job, devices: Sequence[Any] | None = None) -> Trainer:
+    return trainer_on(job, sharding.make_mesh(job.settings.mesh, devices))
+
+
+def trainer_on(job: Job, mesh: sharding.AnyMesh) -> Trainer:
+    settings, target_len = job.data.step_shapes(job.settings)
+    check_batch(settings, sharding.row_shards(mesh))
+    check_context(job, mesh.shape)
+    settings = _keep_earlier_choices(settings, job.start)
+    module = job.model.module
+    module = module.clone(compute=hardware.choose(settings, module, target_len, mesh))
+    return _shared(Trainer(module, job.task, settings.optim, settings.accumulate, mesh, settings.adapter))
+
+
+def _keep_earlier_choices(settings: Settings, start: Start) -> Settings:
+    """`auto` may mean something else on this machine than it did for the run that goes on here."""
+    if start.record:
+        settings = dataclasses.replace(settings, precision=start.record["precision"])
+    earlier = start.record or (start.trunk and start.trunk.record())
+    if earlier and settings.dropout_bits == "auto":
+        settings = dataclasses.replace(settings, dropout_bits=runs.dropout_bits(earlier))
+    return settings
+
+
+@functools.lru_cache(16)
+def _shared(trainer: Trainer) -> Trainer:
+    """An equal one from earlier in this process, as for a sweep's next seed, has already traced its step."""
+    return trainer
+
+
+def check_batch(settings: Settings, row_shards: int) -> None:
+    require(
+        settings.batch_size % (settings.accumulate * row_shards) == 0,
+        f"batch_size={settings.batch_size} must be a multiple of accumulate ({settings.accumulate}) x "
+        f"the devices that share the rows ({row_shards}: mesh.data x mesh.fsdp)",
+    )
+
+
+def check_context(job: Job, sizes: Mapping[str, int]) -> None:
+    context = sizes["context"]
+    if context == 1:
+        return
+    for key, length in {"seq_len": job.settings.seq_len, "target_len": job.data.target_len}.items():
+        require(length % context == 0, f"mesh.context={context} must divide {key}={length}")
+    heads = job.model.arch.heads
+    require(
+        heads % (sizes["tensor"] * context) == 0,
+        f"mesh.context={context} x mesh.tensor={sizes['tensor']} must divide model.heads={heads}, "
+        "since inside attention each device takes whole heads",
+    )
+
+
+def check_schedule(job: Job) -> None:
+    """That there are steps to take, and that `eval.best` names a metric."""
+    first_step = job.start.first_step
+    require(job.steps > first_step, f"the run's length, {job.steps} steps, must be past the branch point, {first_step}")
+    best = job.settings.eval.best
+    names = job.data.metric_names
+    require(best is None or best in names, f"eval.best must be one of {', '.join(names)}, not {best!r}")
+
+
+def describe(job: Job, trainer: Trainer) -> None:
+    """Tells the user what is about to be trained."""
+    data_lines = job.data.describe(job.steps - job.start.first_step)  # First, since it may refuse the data.
+    mesh = trainer.mesh
+    compute = trainer.model.compute
+    total = sum(cost.parameters(job.model.module).values())
+    console.say(
+        f"{total:,} parameters on {mesh.size} {sharding.device(mesh).device_kind}"
+        f" ({sharding.describe(mesh.shape)}); {compute.dtype}, remat {compute.remat}, {compute.kernel} attention."
+    )
+    if trainer.adapter.freezes:
+        share = trainer.trained / total
+        console.say(f"The body is frozen: training {trainer.trained:,} parameters, {share:.2%} as many.")
+    _, uneven_splits = sharding.place(mesh, job.model.module.abstract_params())
+    for reason in sorted(uneven_splits):
+        console.warn(f"{reason}, so that dimension is not split")
+    for line in data_lines:
+        console.say(line)

@@ -1,0 +1,42 @@
+"""What every plot shares: its style, and how it gets to a file. Matplotlib is imported only when one is drawn."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+from bertgpt.utils import storage
+from bertgpt.utils.errors import require
+
+_STYLE: Any = {
+    "text.parse_math": False,  # Names come from users, so a dollar sign in one must not start a formula.
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "svg.fonttype": "none",
+    "pdf.fonttype": 42,
+}
+
+
+def styled() -> Any:
+    import matplotlib
+
+    return matplotlib.rc_context(_STYLE)
+
+
+def check(name: str) -> Path:
+    path = storage.to_path(name)
+    require(
+        path.suffix.lower() in (".pdf", ".png", ".svg") and not path.is_dir(),
+        f"--plot must name a .pdf, .png or .svg file, not {name}",
+    )
+    storage.make_directory(path.parent, "choose another --plot")
+    return path
+
+
+def render(figure: Any, kind: str) -> bytes:
+    with styled():
+        figure.savefig(content := io.BytesIO(), format=kind, dpi=110)
+    return content.getvalue()
+
+
+def save(figure: Any, path: Path) -> None:
+    storage.write_whole(path, render(figure, path.suffix.lower()[1:]))
