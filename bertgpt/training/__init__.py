@@ -1,1 +1,1 @@
-"""One train step, and the loop around it."""
+"""Training: what a config means (`job/`), the step, the optimizer and its schedule, the loop, and resuming."""

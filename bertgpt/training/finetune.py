@@ -1,6 +1,7 @@
 """Fills in the `finetune` recipe for one model, trains, and scores the best checkpoint."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from bertgpt.training.job.data import Data
 from bertgpt.utils import schema
 from bertgpt.utils.scores import Scores
 
+_HIGHEST_RATE = 3e-3
+
 
 class Outcome(NamedTuple):
     scores: Scores
@@ -24,24 +27,29 @@ class Outcome(NamedTuple):
 
 def learning_rate(arch: Filled, adapter: Adapter) -> float:
     """In inverse proportion to the width: 5e-5 for BERT-base, and 3e-4 at a width of 128."""
-    if adapter.frozen and not adapter.rank:
-        return 3e-3
-    rate = 0.04 / arch.width * (4 if arch.positions == "buckets" else 1)  # T5's weights are far larger than others'.
-    return float(f"{min(rate * (8 if adapter.rank else 1), 3e-3):.2g}")
+    if adapter.frozen and not adapter.rank:  # Only a head is trained.
+        return _HIGHEST_RATE
+    rate = 0.04 / arch.width
+    if arch.positions == "buckets":  # T5's weights are far larger than others'.
+        rate *= 4
+    if adapter.rank:
+        rate *= 8
+    return float(f"{min(rate, _HIGHEST_RATE):.2g}")
 
 
 def recipe(model: str, task: str, overrides: schema.Flat, run: runs.Run) -> record.Recipe:
     """A resume takes the values that the run began with, and so does not need the model."""
-    found = record.recipe(f"finetune:{task}", run)
+    generic = record.recipe(f"finetune:{task}", run)
     if run.exists():
-        return found
-    arch, values, devices = formats.find_model(model).arch, found.values, jax.device_count()
+        return generic
+    arch = formats.find_model(model).arch
+    rows_per_device = math.ceil(generic.values["batch_size"] / jax.device_count())
     fitted = {
         "optim.lr": learning_rate(arch, schema.build(Adapter, overrides, "adapter.")),
-        "seq_len": min(values["seq_len"], arch.context),
-        "batch_size": -(-values["batch_size"] // devices) * devices,
+        "seq_len": min(generic.values["seq_len"], arch.context),
+        "batch_size": rows_per_device * jax.device_count(),
     }
-    return found._replace(values=values | fitted)
+    return generic._replace(values=generic.values | fitted)
 
 
 def finetune(

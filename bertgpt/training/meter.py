@@ -1,4 +1,4 @@
-"""Adds up the steps between two lines of metrics."""
+"""Sums the losses, tokens and time of the steps between two lines of metrics."""
 
 import collections
 import contextlib
@@ -19,7 +19,8 @@ class Sums:
     """Losses and their weights, by target, in float64."""
 
     def __init__(self, losses: dict[str, float] | None = None, weights: dict[str, float] | None = None) -> None:
-        self.losses, self.weights = collections.Counter(losses), collections.Counter(weights)
+        self.losses = collections.Counter(losses)
+        self.weights = collections.Counter(weights)
 
     def add(self, results: Iterable[Result]) -> "Sums":
         for result in results:
@@ -42,17 +43,20 @@ class Meter:
     """Results stay on the devices until `settle`, so steps are queued without a wait."""
 
     def __init__(self, progress: dict[str, Any], peak_flops: float, prefetcher: Prefetcher) -> None:
-        self._peak_flops, self._prefetcher = peak_flops, prefetcher
-        self._own_tokens = 0
+        self._peak_flops = peak_flops
+        self._prefetcher = prefetcher
+        self._host_tokens = 0  # Read by this host since the last `settle`.
         self._totals = {name: progress.get(name, 0) for name in ("tokens", "flops", "seconds")}
         self._sums = Sums(progress.get("losses"), progress.get("weights"))
-        self._grad_norm, self._grad_norm_max = 0.0, progress.get("grad_norm_max", 0.0)
+        self._grad_norm = 0.0
+        self._grad_norm_max = progress.get("grad_norm_max", 0.0)
         self._pending: dict[int, Result] = {}
         self.restart_clock()
 
     def restart_clock(self) -> None:
         """Speed is measured from here, which leaves out compilation and evaluation."""
-        self._mark, self._clock = dict(self._totals), time.perf_counter()
+        self._totals_at_start = dict(self._totals)
+        self._clock = time.perf_counter()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -65,7 +69,7 @@ class Meter:
 
     def add(self, step: int, result: Result, tokens: int, flops: float) -> None:
         self._pending[step] = result
-        self._own_tokens += tokens
+        self._host_tokens += tokens
         self._totals["flops"] += flops
 
     def settle(self) -> None:
@@ -76,14 +80,15 @@ class Meter:
                 raise Diverged(f"the loss or its gradient is not finite at step {step}")
             self._sums.add([result])
             self._grad_norm_max = max(self._grad_norm_max, self._grad_norm)
-        self._totals["tokens"] += round(self._prefetcher.total(self._own_tokens))
-        self._pending, self._own_tokens = {}, 0
-        self._totals["seconds"] = self._mark["seconds"] + time.perf_counter() - self._clock
+        self._totals["tokens"] += round(self._prefetcher.total(self._host_tokens))
+        self._pending = {}
+        self._host_tokens = 0
+        self._totals["seconds"] = self._totals_at_start["seconds"] + time.perf_counter() - self._clock
 
     def line(self) -> Line:
         """The metrics since the last line."""
         self.settle()
-        spent = {name: total - self._mark[name] for name, total in self._totals.items()}
+        spent = {name: total - self._totals_at_start[name] for name, total in self._totals.items()}
         line = {
             **self._totals,
             "train/loss": self._sums.loss(),
@@ -93,7 +98,8 @@ class Meter:
             "tokens_per_second": spent["tokens"] / spent["seconds"],
             "mfu": spent["flops"] / spent["seconds"] / self._peak_flops,
         }
-        self._sums, self._grad_norm_max = Sums(), 0.0
+        self._sums = Sums()
+        self._grad_norm_max = 0.0
         return line
 
     def progress(self) -> dict[str, Any]:

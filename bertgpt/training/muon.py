@@ -1,6 +1,6 @@
 """Muon's Newton-Schulz iteration (Jordan et al. 2024), on stacks of matrices of norm 1.
 
-Optax's has no choice of precision, nor of how its products are split over the mesh.
+Optax's has no choice of precision, nor of how its matmuls are split over the mesh.
 """
 
 import collections
@@ -17,6 +17,7 @@ from bertgpt.model import partition
 from bertgpt.model.matmul import matmul, on_cpu
 
 STEPS = 5
+COEFFICIENTS = 3.4445, -4.775, 2.0315  # Of the quintic a X + b (X X^T) X + c (X X^T)^2 X.
 Axes = tuple[str, ...]  # The mesh axes that split one dimension.
 
 
@@ -25,24 +26,35 @@ def orthogonalise(updates: Any, dtype: str, shardings: Any = None) -> Any:
     if shardings is None or not partition.is_split():
         return jax.tree.map(lambda stack: _newton_schulz(stack.astype(dtype)).astype(stack.dtype), updates)
 
-    # Stacks of one shape and split are joined, so that there are enough matrices to go round the devices.
+    # Stacks of one shape and sharding are joined, so that there are enough matrices to go round the devices.
     specs = {path: sharding.spec for path, sharding in jax.tree.leaves_with_path(shardings)}
     groups: dict[Any, dict[Any, Array]] = collections.defaultdict(dict)
     transposed = set()
     for path, stack in jax.tree.leaves_with_path(updates):
-        row_axes, column_axes = ((axes,) if isinstance(axes, str) else axes or () for axes in specs[path][1:])
+        row_axes = _as_axes(specs[path][1])
+        column_axes = _as_axes(specs[path][2])
         if row_axes < column_axes:  # So that a projection and its way back, such as `up` and `down`, are alike.
-            stack, row_axes, column_axes = stack.mT, column_axes, row_axes
+            stack = stack.mT
+            row_axes, column_axes = column_axes, row_axes
             transposed.add(path)
         groups[stack.shape[1:], row_axes, column_axes][path] = stack.astype(dtype)
 
-    done = {}
+    orthogonal = {}
     for (_, row_axes, column_axes), stacks in groups.items():
         joined = _across_devices(jnp.concatenate(list(stacks.values())), row_axes, column_axes)
+        start = 0
         for path, stack in stacks.items():
-            own, joined = joined[: len(stack)], joined[len(stack) :]
-            done[path] = own.mT if path in transposed else own
-    return jax.tree.map_with_path(lambda path, stack: done[path].astype(stack.dtype), updates)
+            result = joined[start : start + len(stack)]
+            orthogonal[path] = result.mT if path in transposed else result
+            start += len(stack)
+    return jax.tree.map_with_path(lambda path, stack: orthogonal[path].astype(stack.dtype), updates)
+
+
+def _as_axes(entry: str | Axes | None) -> Axes:
+    """From an entry of a `PartitionSpec`."""
+    if isinstance(entry, str):
+        return (entry,)
+    return entry or ()
 
 
 def _across_devices(x_NRC: Array, row_axes: Axes, column_axes: Axes) -> Array:
@@ -72,15 +84,17 @@ def _trade(x: Array, axes: Axes, split: int, joined: int) -> Array:
 
 def _newton_schulz(x: Array) -> Array:
     """Of a matrix or a stack, on one device."""
-    if x.ndim == 3 and on_cpu():  # Which is slower at a stack of products than at each by itself.
+    if x.ndim == 3 and on_cpu():  # A CPU is slower at a batched matmul than at each one by itself.
         return jax.lax.map(_newton_schulz, x)
-    if x.shape[-2] > x.shape[-1]:
+    if x.shape[-2] > x.shape[-1]:  # A wide matrix has the smaller Gram matrix.
         return _newton_schulz(x.mT).mT
     n = "n" if x.ndim == 3 else ""
     times = functools.partial(matmul, f"{n}ij,{n}jk->{n}ik")
+    a, b, c = COEFFICIENTS
 
-    def improve(_: int, x: Array) -> Array:
+    def iterate(_: int, x: Array) -> Array:
         gram = matmul(f"{n}ik,{n}jk->{n}ij", x, x)
-        return 3.4445 * x + times(2.0315 * times(gram, gram) - 4.775 * gram, x)
+        polynomial = c * times(gram, gram) + b * gram
+        return a * x + times(polynomial, x)
 
-    return jax.lax.fori_loop(0, STEPS, improve, x)
+    return jax.lax.fori_loop(0, STEPS, iterate, x)

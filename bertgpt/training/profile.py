@@ -12,7 +12,8 @@ from bertgpt.utils import console
 from bertgpt.utils.uploads import Uploader
 
 T = TypeVar("T")
-SKIPPED, TRACED = 2, 3  # Steps. The first ones compile, and fault memory in.
+SKIPPED = 2  # The first steps compile, and fault memory in.
+TRACED = 3
 
 
 def tracing(steps: Iterator[T], count: int, folder: Path, meter: Meter) -> Iterator[T]:

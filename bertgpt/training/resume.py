@@ -1,4 +1,4 @@
-"""Whether a config continues the run that a workdir holds."""
+"""Whether a config may resume the run that a workdir holds. `first_state.py` then restores its checkpoint."""
 
 import re
 from collections.abc import Iterable
@@ -15,7 +15,8 @@ from bertgpt.training.schedule import learning_rate
 from bertgpt.utils import storage
 from bertgpt.utils.errors import UserError, require
 
-_JUDGED_BY_EFFECT = (
+# These keys may differ on a resume if their effect does not: the same text, precision and past learning rates.
+_COMPARED_BY_EFFECT = {
     "data.train",
     "data.valid",
     "data.text",
@@ -25,80 +26,100 @@ _JUDGED_BY_EFFECT = (
     *config.LENGTH_KEYS,
     "precision",
     "dropout_bits",
-)
-
-
-def check_code(job: Job, files: dict[str, Path], allow_code_change: bool) -> None:
-    assert job.existing
-    for role, path in files.items():
-        now = storage.digest(path)
-        require(
-            allow_code_change or job.start.record["code"].get(role, now) == now,
-            f"{path} has changed since {job.existing.path} began (its copy is in code/): "
-            "pass --allow-code-change to go on",
-        )
-
-
-def _changes(job: Job) -> dict[str, str]:
-    """The keys that differ from the run's, each with a description."""
-    assert job.existing
-    new = recorded_config(job)
-    old = config.to_flat(config.defaults(new["task.name"])) | job.existing.config()
-    changed = [key for key in new if old[key] != new[key] and not key.startswith(FREE_KEYS)]
-    changed = [key for key in changed if not (key in config.PATH_KEYS and _has_moved(key, old[key], new[key]))]
-    return {key: f"{key} (was {old[key]}, now {new[key]})" for key in changed}
-
-
-def _refusal(job: Job, keys: Iterable[str], why: str = "") -> UserError:
-    assert job.existing
-    changes = _changes(job)
-    values = ", ".join(changes.get(key, key) for key in keys)
-    return UserError(f"{job.existing.path} holds a different run: {values}{why}. Use a new workdir")
-
-
-def check_keys(job: Job) -> None:
-    if not _changes(job).keys() <= set(_JUDGED_BY_EFFECT):
-        raise _refusal(job, _changes(job))
-    if job.settings.precision not in ("auto", job.start.record["precision"]):
-        raise _refusal(job, ["precision"], f"; it was trained in {job.start.record['precision']}")
-    if job.settings.dropout_bits not in ("auto", bits := runs.dropout_bits(job.start.record)):
-        raise _refusal(job, ["dropout_bits"], f"; it was trained with {bits}")
+}
 
 
 def check_resume(job: Job, files: dict[str, Path], allow_code_change: bool, read: bool = True) -> None:
     """Refuses a job whose results would not be those of the run that it is about to continue.
 
-    `read` is whether to compare the data too.
+    `files` are the user's own, by role. `read` is whether to compare the data too.
     """
-    check_code(job, files, allow_code_change)
-    check_keys(job)
+    if not allow_code_change:
+        _check_code(job, files)
+    _check_keys(job)
     if read:
-        check_text(job)
-    check_length(job)
+        _check_data(job)
+    _check_length(job)
 
 
-def check_text(job: Job) -> None:
-    for side, streams in job.data.facts().items():
-        if [s["fingerprint"] for s in streams] != [s["fingerprint"] for s in job.start.record["data"][side]]:
-            keys = [key for key in _changes(job) if key.startswith("data.")] or [f"data.{side}"]
-            raise _refusal(job, keys, "; the text differs")
+def _check_code(job: Job, files: dict[str, Path]) -> None:
+    for role, path in files.items():
+        digest = storage.digest(path)
+        require(
+            job.start.record["code"].get(role, digest) == digest,
+            f"{path} has changed since {_run(job).path} began (its copy is in code/): "
+            "pass --allow-code-change to go on",
+        )
 
 
-def check_length(job: Job) -> None:
-    assert job.existing
-    record, changed = job.start.record, _changes(job)
-    if job.steps != record["steps"]:
-        keys, optim = [key for key in changed if key in config.LENGTH_KEYS], job.settings.optim
-        if job.steps < record["steps"]:
-            raise _refusal(job, keys, "; a run may grow but not shrink")
-        past = np.arange(job.start.first_step, max([0, *runs.saved_steps(job.existing.checkpoints)]))
-        if not np.array_equal(learning_rate(optim, record["steps"], past), learning_rate(optim, job.steps, past)):
-            why = f"; under optim.schedule={optim.schedule} that changes the rate of steps already taken"
-            raise _refusal(job, keys, why)
+def _check_keys(job: Job) -> None:
+    changes = _changes(job)
+    if not changes.keys() <= _COMPARED_BY_EFFECT:
+        raise _refusal(job, changes)
+    precision = job.start.record["precision"]
+    if job.settings.precision not in ("auto", precision):
+        raise _refusal(job, ["precision"], f"; it was trained in {precision}")
+    dropout_bits = runs.dropout_bits(job.start.record)
+    if job.settings.dropout_bits not in ("auto", dropout_bits):
+        raise _refusal(job, ["dropout_bits"], f"; it was trained with {dropout_bits}")
+
+
+def _check_data(job: Job) -> None:
+    for split, sources in job.data.facts().items():
+        now = [source["fingerprint"] for source in sources]
+        before = [source["fingerprint"] for source in job.start.record["data"][split]]
+        if now != before:
+            keys = [key for key in _changes(job) if key.startswith("data.")]
+            raise _refusal(job, keys or [f"data.{split}"], "; the text differs")
+
+
+def _check_length(job: Job) -> None:
+    """A run may grow, if no step that it has taken would have had another learning rate."""
+    old_steps = job.start.record["steps"]
+    if job.steps == old_steps:
+        return
+    keys = [key for key in _changes(job) if key in config.LENGTH_KEYS]
+    if job.steps < old_steps:
+        raise _refusal(job, keys, "; a run may grow but not shrink")
+
+    optim = job.settings.optim
+    last_saved = max(runs.saved_steps(_run(job).checkpoints), default=0)
+    taken = np.arange(job.start.first_step, last_saved)
+    if not np.array_equal(learning_rate(optim, old_steps, taken), learning_rate(optim, job.steps, taken)):
+        why = f"; under optim.schedule={optim.schedule} that changes the rate of steps already taken"
+        raise _refusal(job, keys, why)
+
+
+def _changes(job: Job) -> dict[str, str]:
+    """The keys that differ from the run's, each with a description."""
+    new = recorded_config(job)
+    old = config.to_flat(config.defaults(new["task.name"])) | _run(job).config()
+    changes = {}
+    for key in new:
+        if old[key] == new[key] or key.startswith(FREE_KEYS):
+            continue
+        if key in config.PATH_KEYS and _has_moved(key, old[key], new[key]):
+            continue
+        changes[key] = f"{key} (was {old[key]}, now {new[key]})"
+    return changes
 
 
 def _has_moved(key: str, old: str | None, new: str | None) -> bool:
-    """Whether a path has the same last part as one that no longer exists. A task's file is judged by its content."""
+    """Whether a path has the same last part as one that no longer exists."""
     if not (old and new and Path(old).name == Path(new).name):
         return False
-    return key == "task.name" or not storage.exists(storage.to_path(re.sub(r"[@:]\w+$", "", old)))
+    if key == "task.name":  # A task's file is compared by its content.
+        return True
+    without_step = re.sub(r"[@:]\w+$", "", old)
+    return not storage.exists(storage.to_path(without_step))
+
+
+def _refusal(job: Job, keys: Iterable[str], why: str = "") -> UserError:
+    changes = _changes(job)
+    described = ", ".join(changes.get(key, key) for key in keys)
+    return UserError(f"{_run(job).path} holds a different run: {described}{why}. Use a new workdir")
+
+
+def _run(job: Job) -> runs.Run:
+    assert job.existing, "only a resume has a run to compare with"
+    return job.existing

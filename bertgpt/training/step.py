@@ -1,4 +1,4 @@
-"""The one train step, jitted over the mesh."""
+"""The one train step: forward, backward, gradient accumulation and the update, jitted over the mesh."""
 
 import contextlib
 import functools
@@ -23,12 +23,21 @@ from bertgpt.settings import Optim
 from bertgpt.tasks import Task
 from bertgpt.training import optimizer
 
+# Each use of the seed folds in its own number. They are part of the run format.
+_INIT_STREAM = 0
+_DROPOUT_STREAM = 1
+_LORA_STREAM = 2
+
+Losses = dict[str, Array]
+"""By target, each a weighted sum."""
+
 
 class State(NamedTuple):
     params: Params
     """Those that are trained."""
     optimizer: Any
     frozen: Params
+    """Those that an adapter leaves as they are."""
 
     @property
     def saved(self) -> dict[str, Any]:
@@ -39,22 +48,15 @@ class State(NamedTuple):
 class Result(NamedTuple):
     """By target: the summed loss, and the total weight that it is a sum over."""
 
-    losses: dict[str, Array]
+    losses: Losses
     weights: dict[str, Array]
     grad_norm: Array | float = 0.0
 
 
-def _key(seed: Array, purpose: int) -> Array:
-    # Unlike `rbg`, threefry gives the same bits however an array is split.
-    return jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), purpose)
-
-
-def _weights(batch: Batch) -> dict[str, Array]:
-    return {name: target.weights.sum() for name, target in batch.targets.items()}
-
-
 @dataclass(frozen=True)
 class Trainer:
+    """`train_step` is the algorithm. `step` is the same, jitted over the mesh."""
+
     model: Transformer
     task: Task
     optim: Optim
@@ -62,60 +64,109 @@ class Trainer:
     mesh: Any  # An abstract one can lower the step, and cannot run it.
     adapter: Adapter = Adapter()
 
-    @functools.cached_property
-    def abstract_state(self) -> State:
-        """Shapes and shardings. Optimizer state that mirrors a parameter is split like it; the rest is small."""
-        (params, frozen), _ = sharding.place(self.mesh, lora.abstract_parts(self.model, self.adapter))
-        by_path = dict(jax.tree.leaves_with_path(params))
+    def train_step(self, state: State, batch: Batch, seed: Array, step: Array, lr: Array) -> tuple[State, Result]:
+        with self.tracing():
+            keys_B = _dropout_keys(seed, step, rows=len(batch.last.ids))
+            grads, losses = self.gradients(state.params, batch, keys_B, state.frozen)
+            shardings = sharding.of(self.abstract_state.params)
+            with jax.named_scope("optimizer"):
+                params, optimizer_state, grad_norm = optimizer.update(
+                    self.optim, state.params, state.optimizer, grads, lr, self.model.compute.dtype, shardings
+                )
+            return State(params, optimizer_state, state.frozen), Result(losses, _total_weights(batch), grad_norm)
 
-        def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            twin = next((by_path[path[i:]] for i in range(len(path)) if path[i:] in by_path), None)
-            split = twin.sharding if twin is not None and twin.shape == leaf.shape else sharding.whole(self.mesh)
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=split)
+    def gradients(
+        self, params: Params, batch: Batch, keys_B: Array, frozen: Params | None = None
+    ) -> tuple[Params, Losses]:
+        """The gradients of the batch's mean loss, and its summed losses."""
+        # A micro-batch's loss is divided by the whole batch's weight, so the micro-batches' gradients simply add.
+        divisors = {name: jnp.where(weight > 0, weight, 1) for name, weight in _total_weights(batch).items()}
 
-        state = jax.eval_shape(optimizer.direction(self.optim).init, params)
-        return State(params, jax.tree.map_with_path(place, state), frozen)
+        def mean_loss(params: Params, frozen: Params, batch: Batch, keys_B: Array) -> tuple[Array, Losses]:
+            losses = self.losses(self.task, lora.merge(self.adapter, params, frozen), batch, keys_B)
+            total = jnp.zeros(())
+            for name, loss in losses.items():
+                total += loss / divisors[name]
+            return total, losses
 
-    @property
-    def trained(self) -> int:
-        """How many parameters."""
-        return sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state.params))
+        grad_fn = jax.grad(mean_loss, has_aux=True)
+        if self.accumulate == 1:
+            return grad_fn(params, frozen or {}, batch, keys_B)
+        return self._accumulate_gradients(grad_fn, params, frozen or {}, batch, keys_B)
 
-    def new_state(self, seed: Any, without: tuple[str, ...] = ()) -> State:
-        """Each device makes only its own part. The parameters' top-level parts in `without` are left out."""
-        return self._initialise(seed, without)
+    def losses(self, task: Task, params: Params, batch: Batch, keys_B: Array | None) -> Losses:
+        """The forward pass. With no `keys_B` there is no dropout."""
+        if self.model.compute.unroll:
+            params = unstack(params)
+        model = self.model.bind({"params": params})
+        x_BLD = model(batch, keys_B)
+        return task.loss(model, x_BLD, batch)
 
-    @functools.cached_property
-    def _initialise(self) -> Any:
-        def initialise(seed: Array, without: tuple[str, ...]) -> State:
-            boxed = self.model.new_params(_key(seed, 0))
-            params, frozen = nn.unbox(lora.split(self.adapter, self.model.arch, boxed, _key(seed, 2)))
-            state = State(params, optimizer.direction(self.optim).init(params), frozen)
-            state = jax.lax.with_sharding_constraint(state, sharding.of(self.abstract_state))
-            params, frozen = ({name: part for name, part in tree.items() if name not in without} for tree in state[::2])
-            return State(params, state.optimizer, frozen)
+    def _accumulate_gradients(
+        self, grad_fn: Any, params: Params, frozen: Params, batch: Batch, keys_B: Array
+    ) -> tuple[Params, Losses]:
+        """Gradient accumulation. Each replica of the model sums over its own micro-batches, and they meet once."""
+        replica_axes = tuple(axis for axis in self.model.compute.replica_axes if self.mesh.shape[axis] > 1)
+        replicas = math.prod(self.mesh.shape[axis] for axis in replica_axes)
+        abstract = self.abstract_state
 
-        return jax.jit(initialise, static_argnums=1)
+        def whole_in_each_replica(tree: Params, like: Params) -> Params:
+            specs = jax.tree.map(lambda leaf: sharding.without(replica_axes, leaf.sharding.spec), like)
+            return jax.lax.with_sharding_constraint(tree, specs)
 
-    @functools.cached_property
-    def step(self) -> Any:
-        """`(state, batch, seed, step, lr) -> (state, result)`. The old state's buffers are reused."""
-        state, whole = sharding.of(self.abstract_state), sharding.whole(self.mesh)
-        inputs = state, sharding.by_rows(self.mesh), whole, whole, whole
-        return jax.jit(self.train_step, in_shardings=inputs, out_shardings=(state, whole), donate_argnums=0)
+        params = whole_in_each_replica(params, abstract.params)
+        frozen = whole_in_each_replica(frozen, abstract.frozen)
 
-    def trace(self, batch: Batch) -> Any:
-        """`step`, for batches of these shapes. It needs no state, and so no real device."""
-        scalars = (jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.uint32, jnp.uint32, jnp.float32))
-        return self.step.trace(self.abstract_state, batch, *scalars)
+        def add_micro_batch(summed: Params, micro_batch: tuple[Batch, Array]) -> tuple[Params, Losses]:
+            grads, losses = grad_fn(params, frozen, *micro_batch)
+            summed = jax.tree.map(jnp.add, summed, grads)
+            return whole_in_each_replica(summed, abstract.params), losses
 
-    def compile(self, batch: Batch) -> Any:
-        return self.trace(batch).lower().compile()
+        def one_replica(micro_batches: tuple[Batch, Array]) -> tuple[Params, Losses]:
+            with sharding.using(self.mesh, but=replica_axes):
+                zeros = jax.tree.map(jnp.zeros_like, params)
+                return jax.lax.scan(add_micro_batch, zeros, micro_batches)
+
+        def to_micro_batches(x_B: Array) -> Array:
+            """`[replicas, accumulate, rows, ...]`. A micro-batch takes every n-th row, so no row changes device."""
+            return x_B.reshape(replicas, -1, self.accumulate, *x_B.shape[1:]).swapaxes(1, 2)
+
+        micro_batches = jax.tree.map(to_micro_batches, (batch, keys_B))
+        grads, losses = partition.map_shards(one_replica, replica_axes)(micro_batches)
+        grads = jax.tree.map(lambda by_replica: by_replica.sum(0), grads)
+        grads = jax.lax.with_sharding_constraint(grads, sharding.of(abstract.params))
+        return grads, jax.tree.map(jnp.sum, losses)
+
+    # Compiling the step for the mesh.
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
+        """Inside, the layers' sharding constraints and the matmul precision take effect."""
         with sharding.using(self.mesh), matmul_precision(self.model.compute.dtype):
             yield
+
+    @functools.cached_property
+    def step(self) -> Any:
+        """`(state, batch, seed, step, lr) -> (state, result)`. The old state's buffers are donated."""
+        state = sharding.of(self.abstract_state)
+        batch = sharding.by_rows(self.mesh)
+        replicated = sharding.whole(self.mesh)
+        return jax.jit(
+            self.train_step,
+            in_shardings=(state, batch, replicated, replicated, replicated),
+            out_shardings=(state, replicated),
+            donate_argnums=0,
+        )
+
+    def trace(self, batch: Batch) -> Any:
+        """`step`, for batches of these shapes. It needs no state, and so no real device."""
+        seed = jax.ShapeDtypeStruct((), jnp.uint32)
+        step = jax.ShapeDtypeStruct((), jnp.uint32)
+        lr = jax.ShapeDtypeStruct((), jnp.float32)
+        return self.step.trace(self.abstract_state, batch, seed, step, lr)
+
+    def compile(self, batch: Batch) -> Any:
+        return self.trace(batch).lower().compile()
 
     @functools.cached_property
     def evaluate(self) -> Any:
@@ -123,66 +174,65 @@ class Trainer:
 
         def eval_step(params: Params, batch: Batch) -> Result:
             with self.tracing():
-                return Result(self.losses(self.task.for_validation(), params, batch, None), _weights(batch))
+                losses = self.losses(self.task.for_validation(), params, batch, None)
+                return Result(losses, _total_weights(batch))
 
         return jax.jit(eval_step, out_shardings=sharding.whole(self.mesh))
 
-    def train_step(self, state: State, batch: Batch, seed: Array, step: Array, lr: Array) -> tuple[State, Result]:
-        with self.tracing():
-            rows = jnp.arange(len(batch.last.ids))
-            keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(_key(seed, 1), step), rows)
-            grads, losses = self.gradients(state.params, batch, keys_B, state.frozen)
-            shardings = sharding.of(self.abstract_state.params)
-            with jax.named_scope("optimizer"):
-                params, moments, grad_norm = optimizer.update(
-                    self.optim, state.params, state.optimizer, grads, lr, self.model.compute.dtype, shardings
-                )
-            return State(params, moments, state.frozen), Result(losses, _weights(batch), grad_norm)
+    # The state.
 
-    def gradients(
-        self, params: Params, batch: Batch, keys_B: Array, frozen: Params | None = None
-    ) -> tuple[Params, dict[str, Array]]:
-        """Of the whole batch's loss. Each micro-batch is divided by the whole batch's weights, so they just add."""
-        totals = {name: jnp.where(weight > 0, weight, 1) for name, weight in _weights(batch).items()}
+    @functools.cached_property
+    def abstract_state(self) -> State:
+        """Shapes and shardings. Optimizer state of a parameter's shape is sharded like it, and the rest is small."""
+        (params, frozen), _ = sharding.place(self.mesh, lora.abstract_parts(self.model, self.adapter))
+        params_by_path = dict(jax.tree.leaves_with_path(params))
 
-        @functools.partial(jax.grad, has_aux=True)
-        def gradient(params: Params, frozen: Params, batch: Batch, keys_B: Array) -> tuple[Array, dict[str, Array]]:
-            losses = self.losses(self.task, lora.merge(self.adapter, params, frozen), batch, keys_B)
-            return sum((loss / totals[name] for name, loss in losses.items()), jnp.zeros(())), losses
+        def sharding_for(path: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
+            for start in range(len(path)):  # The path of a parameter's state ends with the parameter's own.
+                param = params_by_path.get(path[start:])
+                if param is not None and param.shape == shape:
+                    return param.sharding
+            return sharding.whole(self.mesh)
 
-        if self.accumulate == 1:
-            return gradient(params, frozen or {}, batch, keys_B)
-        return self._accumulated(gradient, params, frozen or {}, (batch, keys_B))
+        def sharded(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding_for(path, leaf.shape))
 
-    def _accumulated(self, gradient: Any, params: Params, frozen: Params, rows: Any) -> tuple[Params, dict[str, Array]]:
-        """Replicas of the model each add up the gradients of their own rows, and their sums meet once, at the end."""
-        across = tuple(axis for axis in self.model.compute.replica_axes if self.mesh.shape[axis] > 1)
-        replicas = math.prod(self.mesh.shape[axis] for axis in across)
-        like = self.abstract_state
+        optimizer_state = jax.eval_shape(optimizer.direction(self.optim).init, params)
+        return State(params, jax.tree.map_with_path(sharded, optimizer_state), frozen)
 
-        def as_in_a_replica(tree: Params, like: Params) -> Params:
-            specs = jax.tree.map(lambda leaf: sharding.without(across, leaf.sharding.spec), like)
-            return jax.lax.with_sharding_constraint(tree, specs)
+    @property
+    def trained(self) -> int:
+        """The number of parameters that are trained."""
+        return sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state.params))
 
-        params = as_in_a_replica(params, like.params)
-        frozen = as_in_a_replica(frozen, like.frozen)
+    def new_state(self, seed: Any, without: tuple[str, ...] = ()) -> State:
+        """Each device makes only its own shard. The parameters' top-level parts in `without` are left out."""
+        return self._initialise(seed, without)
 
-        def add(so_far: Params, micro_batch: Any) -> tuple[Params, dict[str, Array]]:
-            grads, losses = gradient(params, frozen, *micro_batch)
-            return as_in_a_replica(jax.tree.map(jnp.add, so_far, grads), like.params), losses
+    @functools.cached_property
+    def _initialise(self) -> Any:
+        def initialise(seed: Array, without: tuple[str, ...]) -> State:
+            boxed = self.model.new_params(_key(seed, _INIT_STREAM))
+            params, frozen = nn.unbox(lora.split(self.adapter, self.model.arch, boxed, _key(seed, _LORA_STREAM)))
+            state = State(params, optimizer.direction(self.optim).init(params), frozen)
+            state = jax.lax.with_sharding_constraint(state, sharding.of(self.abstract_state))
+            params = {name: part for name, part in state.params.items() if name not in without}
+            frozen = {name: part for name, part in state.frozen.items() if name not in without}
+            return State(params, state.optimizer, frozen)
 
-        def one_replica(micro_batches: Any) -> tuple[Params, dict[str, Array]]:
-            with sharding.using(self.mesh, but=across):
-                return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, params), micro_batches)
+        return jax.jit(initialise, static_argnums=1)
 
-        def to_micro_batches(x_B: Array) -> Array:
-            """A micro-batch takes every n-th row, so no row changes device."""
-            return x_B.reshape(replicas, -1, self.accumulate, *x_B.shape[1:]).swapaxes(1, 2)
 
-        grads, losses = partition.map_shards(one_replica, across)(jax.tree.map(to_micro_batches, rows))
-        grads = jax.tree.map(lambda each: each.sum(0), grads)
-        return jax.lax.with_sharding_constraint(grads, sharding.of(like.params)), jax.tree.map(jnp.sum, losses)
+def _key(seed: Array, stream: int) -> Array:
+    # Unlike `rbg`, threefry gives the same bits however an array is sharded.
+    return jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), stream)
 
-    def losses(self, task: Task, params: Params, batch: Batch, keys_B: Array | None) -> dict[str, Array]:
-        model = self.model.bind({"params": unstack(params) if self.model.compute.unroll else params})
-        return task.loss(model, model(batch, keys_B), batch)
+
+def _dropout_keys(seed: Array, step: Array, rows: int) -> Array:
+    """One for each row, so that neither the mesh nor accumulation changes what is dropped."""
+    step_key = jax.random.fold_in(_key(seed, _DROPOUT_STREAM), step)
+    return jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(rows))
+
+
+def _total_weights(batch: Batch) -> dict[str, Array]:
+    return {name: target.weights.sum() for name, target in batch.targets.items()}
