@@ -10,6 +10,10 @@ from pathlib import Path
 _SKIPPED = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "lib2to3", "pydoc_data"}
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
+# What a paragraph needs to count as prose.
+_FEWEST_WORDS = 4
+_LEAST_SHARE_OF_LETTERS = 0.72
+
 
 def documents() -> Iterator[str]:
     """One document for each topic of the language reference and each module. Repeated paragraphs are dropped."""
@@ -27,29 +31,32 @@ def _texts() -> Iterator[str]:
     yield from topics.values()
     root = Path(sysconfig.get_path("stdlib"))
     for directory in sorted({root, *root.glob("*/"), *root.glob("*/*/")}):
-        parts = directory.relative_to(root).parts
-        if not _SKIPPED.intersection(parts) and all(map(str.isidentifier, parts)):
-            yield from map(_docstrings, sorted(directory.glob("*.py")))
+        packages = directory.relative_to(root).parts
+        if _SKIPPED.isdisjoint(packages) and all(map(str.isidentifier, packages)):
+            yield from map(_module_text, sorted(directory.glob("*.py")))
 
 
-def _docstrings(path: Path) -> str:
-    def walk(node: ast.AST) -> Iterator[str]:
-        if isinstance(node, _DOCUMENTED):
-            yield ast.get_docstring(node) or ""
-            for child in node.body:
-                yield from walk(child)
-
+def _module_text(path: Path) -> str:
+    """All of a module's docstrings, or nothing if it cannot be parsed."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return "\n\n".join(walk(ast.parse(path.read_bytes())))
+            return "\n\n".join(_docstrings(ast.parse(path.read_bytes())))
     except (OSError, SyntaxError, ValueError):
         return ""
 
 
+def _docstrings(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, _DOCUMENTED):
+        yield ast.get_docstring(node) or ""
+        for child in node.body:
+            yield from _docstrings(child)
+
+
 def _prose(text: str) -> Iterator[str]:
-    """Paragraphs on one line each, without code, tables and headings."""
+    """The text's paragraphs, on one line each, without code, tables and headings."""
     for block in re.split(r"\n\s*\n", text):
         paragraph = " ".join(block.split())
         words = re.findall(r"[A-Za-z]+", paragraph)
-        if len(words) >= 4 and ">>>" not in paragraph and sum(map(len, words)) > 0.72 * len(paragraph):
+        is_mostly_letters = sum(map(len, words)) > _LEAST_SHARE_OF_LETTERS * len(paragraph)
+        if len(words) >= _FEWEST_WORDS and is_mostly_letters and ">>>" not in paragraph:
             yield paragraph

@@ -8,21 +8,36 @@ from typing import Any
 
 import numpy as np
 
-from bertgpt.data import tokenizers
+from bertgpt.data import readers, tokenizers
 from bertgpt.utils import console, records, storage
 from bertgpt.utils.errors import Failed, require
 
 FORMAT = 1
-BEGUN, MANIFEST = "bertgpt-corpus.json", "corpus.json"  # Written first and last.
+BEGUN = "bertgpt-corpus.json"  # Written first.
+MANIFEST = "corpus.json"  # Written last.
 SIDES = ("train", "valid")
 SHARD = {"file": str, "documents": int, "tokens": int, "bytes": int, "hash": str}
-_SHAPE = {"dtype": str, "hashes": dict.fromkeys(SIDES, str), **{side: [SHARD] for side in SIDES}}
-_PRIME, _BASE = 2**127 - 1, 0x9E3779B97F4A7C15F39CC0605CEDC835
+_MANIFEST_SHAPE = {"dtype": str, "hashes": {"train": str, "valid": str}, "train": [SHARD], "valid": [SHARD]}
+_HASH_PRIME = 2**127 - 1
+_HASH_BASE = 0x9E3779B97F4A7C15F39CC0605CEDC835
 
 
 def extend_hash(so_far: int, document: np.ndarray) -> int:
-    """A polynomial in the documents' hashes, so that a stream's does not depend on where its shards end."""
-    return (so_far * _BASE + int.from_bytes(hashlib.sha256(document.data).digest()[:16])) % _PRIME
+    """The hash of a run of documents, with one more.
+
+    It is a polynomial in the documents' own hashes, so that a stream's hash does not depend on where its shards end.
+    """
+    document_hash = int.from_bytes(hashlib.sha256(document.data).digest()[:16])
+    return (so_far * _HASH_BASE + document_hash) % _HASH_PRIME
+
+
+def join_hashes(shards: Sequence[dict[str, Any]]) -> str:
+    """The hash of all the shards' documents, as `extend_hash` would give it, from the shards' own hashes."""
+    total = 0
+    for shard in shards:
+        shifted = total * pow(_HASH_BASE, shard["documents"], _HASH_PRIME)
+        total = (shifted + int(shard["hash"], 16)) % _HASH_PRIME
+    return f"{total:032x}"
 
 
 def split(ids: np.ndarray, end: int) -> list[np.ndarray]:
@@ -31,81 +46,94 @@ def split(ids: np.ndarray, end: int) -> list[np.ndarray]:
 
 
 class Stream:
-    """Shards as a single run of tokens, in which the end token closes each document."""
+    """Shards as a single run of tokens, in which the end token (EOS) closes each document."""
 
     def __init__(self, directory: Path, dtype: str, shards: list[dict[str, Any]], fingerprint: str) -> None:
-        self._store, self.fingerprint = storage.key_values(directory), fingerprint
-        self._directory, self._dtype, self._files = (directory, np.dtype(dtype), [shard["file"] for shard in shards])
-        self._starts = np.cumsum([0] + [shard["tokens"] for shard in shards])
-        self.tokens = int(self._starts[-1])
+        self._directory = directory
+        self._store = storage.key_values(directory)
+        self._dtype = np.dtype(dtype)
+        self._files = [shard["file"] for shard in shards]
+        self._shard_starts = np.cumsum([0] + [shard["tokens"] for shard in shards])
+        self.fingerprint = fingerprint
+        self.tokens = int(self._shard_starts[-1])
         self.documents = sum(shard["documents"] for shard in shards)
         self.bytes = sum(shard["bytes"] for shard in shards)
 
     def read(self, starts: Iterable[int], length: int) -> list[np.ndarray]:
         """`length` tokens from each start, or as many as there are. All the reads run at once."""
-        pending = [self._request(int(start), min(int(start) + length, self.tokens)) for start in starts]
-        return [np.frombuffer(b"".join(map(self._receive, reads)), self._dtype) for reads in pending]
+        pending = [self._request(start, min(start + length, self.tokens)) for start in map(int, starts)]
+        return [np.frombuffer(b"".join(map(self._receive, futures)), self._dtype) for futures in pending]
 
     def _request(self, start: int, end: int) -> list[Any]:
-        reads, shard = [], int(self._starts.searchsorted(start, "right")) - 1
+        """Starts one range read for each shard that holds some of these tokens."""
+        futures = []
+        width = self._dtype.itemsize
+        shard = int(self._shard_starts.searchsorted(start, "right")) - 1
         while start < end:
-            first, stop = int(self._starts[shard]), min(end, int(self._starts[shard + 1]))
-            span = slice((start - first) * self._dtype.itemsize, (stop - first) * self._dtype.itemsize)
-            reads.append(self._store.read(self._files[shard], byte_range=span))
-            start, shard = stop, shard + 1
-        return reads
+            shard_start = int(self._shard_starts[shard])
+            stop = min(end, int(self._shard_starts[shard + 1]))
+            byte_range = slice((start - shard_start) * width, (stop - shard_start) * width)
+            futures.append(self._store.read(self._files[shard], byte_range=byte_range))
+            start = stop
+            shard += 1
+        return futures
 
-    def _receive(self, read: Any) -> bytes:
-        fault = str(read.exception() or "")
+    def _receive(self, future: Any) -> bytes:
+        fault = str(future.exception() or "")
         if fault and "OUT_OF_RANGE" not in fault:
-            raise Failed(f"cannot read the corpus in {self._directory}: {' '.join(fault.split())[:160]}")
+            raise Failed(f"cannot read the corpus in {self._directory}: {readers.one_line(fault)}")
         advice = "run again to rebuild it, or run its `bertgpt prepare` again"
-        require(not fault and read.result().value, f"a shard in {self._directory} is missing or short: {advice}")
-        return read.result().value
+        require(not fault and future.result().value, f"a shard in {self._directory} is missing or short: {advice}")
+        return future.result().value
 
 
 class Corpus:
-    """Opening it reads the manifest and no shard."""
+    """A finished corpus. Opening it reads the manifest and no shard."""
 
     def __init__(self, directory: Path) -> None:
         remedy = "Its `bertgpt prepare` line rebuilds it"
-        self.directory, self.manifest = directory, records.read(directory / MANIFEST, FORMAT, _SHAPE, remedy)
-        shards = [shard for side in SIDES for shard in self.manifest[side]]
-        sound = all(
-            0 < s["documents"] <= s["tokens"] < 2**32 and re.fullmatch(r"[\d-]+\.\w+", s["file"]) for s in shards
-        )
-        if not sound or self.manifest["dtype"] not in ("<u2", "<u4"):
+        self.directory = directory
+        self.manifest = records.read(directory / MANIFEST, FORMAT, _MANIFEST_SHAPE, remedy)
+        if not all(map(_is_plausible, self.shards(*SIDES))) or self.manifest["dtype"] not in ("<u2", "<u4"):
             raise records.Damaged(f"{directory / MANIFEST} is damaged. {remedy}")
 
+    def shards(self, *sides: str) -> list[dict[str, Any]]:
+        """The manifest's entries for the shards of these sides, in order."""
+        shards = []
+        for side in sides:
+            shards += self.manifest[side]
+        return shards
+
     def stream(self, *sides: str) -> Stream:
-        shards = [shard for side in sides for shard in self.manifest[side]]
         fingerprint = storage.fingerprint([self.manifest["hashes"][side] for side in sides if self.manifest[side]])
-        return Stream(self.directory, self.manifest["dtype"], shards, fingerprint)
+        return Stream(self.directory, self.manifest["dtype"], self.shards(*sides), fingerprint)
 
     def tokenizer(self) -> tokenizers.Tokenizer:
         return tokenizers.load(self.directory / "tokenizer")
 
     def is_whole(self) -> bool:
+        """Whether the tokenizer is there, and every shard at its full size."""
         sizes = {file.path.name: file.size for file in storage.files(self.directory)}
         width = np.dtype(self.manifest["dtype"]).itemsize
-        shards = (sizes.get(s["file"]) == s["tokens"] * width for side in SIDES for s in self.manifest[side])
-        return all(shards) and tokenizers.exists(self.directory / "tokenizer")
+        has_all_shards = all(sizes.get(shard["file"]) == shard["tokens"] * width for shard in self.shards(*SIDES))
+        return has_all_shards and tokenizers.exists(self.directory / "tokenizer")
 
 
-def join_hashes(shards: Sequence[dict[str, Any]]) -> str:
-    total = 0
-    for shard in shards:
-        total = (total * pow(_BASE, shard["documents"], _PRIME) + int(shard["hash"], 16)) % _PRIME
-    return f"{total:032x}"
+def _is_plausible(shard: dict[str, Any]) -> bool:
+    has_our_name = re.fullmatch(r"[\d-]+\.\w+", shard["file"]) is not None
+    return has_our_name and 0 < shard["documents"] <= shard["tokens"] < 2**32
 
 
 def documents(directory: Path) -> Iterator[str]:
-    """Decoded, to be tokenized in another way."""
-    found = Corpus(directory)
-    tokenizer, stream, start = found.tokenizer(), found.stream(*SIDES), 0
+    """A corpus's documents, decoded, so that another tokenizer can read them."""
+    corpus = Corpus(directory)
+    tokenizer = corpus.tokenizer()
+    stream = corpus.stream(*SIDES)
     if not tokenizer.lossless:
         console.say_once(f"warning: the tokenizer of {directory} is lossy, so this is not all of the original text")
-    for size in (shard["tokens"] for side in SIDES for shard in found.manifest[side]):
-        (ids,), start = stream.read([start], size), start + size
+    start = 0
+    for shard in corpus.shards(*SIDES):
+        (ids,) = stream.read([start], shard["tokens"])
+        start += shard["tokens"]
         for document in split(ids, tokenizer.special.end):
             yield tokenizer.decode(document.tolist())

@@ -4,60 +4,88 @@ import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bertgpt.data import writing
 from bertgpt.data.sources import Source
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.utils import figures
 
+_BATCH_DOCUMENTS = 16
+_MARKERS = "osD^vP"
+
 
 class Cost(NamedTuple):
+    """What one source costs under one tokenizer."""
+
     tokens: int
     bytes_per_token: float
     ratio: float
-    """Of `tokens` to the first source's."""
+    """`tokens`, over the first source's."""
     unknown: int | None
-    """None for a lossy tokenizer that has no such token, and may drop text instead."""
+    """The number of unknown tokens. None for a lossy tokenizer that has no such token, and may drop text instead."""
 
 
 def measure(tokenizer: Tokenizer, sources: Sequence[Source]) -> list[Cost]:
-    """With no special token, not even at a document's end."""
-    costs, counted = list[Cost](), tokenizer.lossless or tokenizer.special.unknown >= 0
+    """The cost of each source. No special token is counted, not even the one at a document's end."""
+    shows_its_losses = tokenizer.lossless or tokenizer.special.unknown >= 0
+    costs: list[Cost] = []
     for source in sources:
-        tokens, size, unknown, documents = 0, 0, 0, source.documents()
-        while batch := list(itertools.islice(documents, 16)):
-            for text, ids in zip(batch, writing.encode(tokenizer, batch), strict=True):
-                tokens, size = tokens + len(ids) - 1, size + len(text.encode(errors="surrogatepass"))
-                unknown += int((ids[:-1] == tokenizer.special.unknown).sum())
-        first = costs[0].tokens if costs else tokens
-        costs.append(
-            Cost(tokens, size / (tokens or math.nan), tokens / (first or math.nan), unknown if counted else None)
+        tokens, text_bytes, unknown = _count(tokenizer, source)
+        first_source_tokens = costs[0].tokens if costs else tokens
+        cost = Cost(
+            tokens=tokens,
+            bytes_per_token=text_bytes / (tokens or math.nan),
+            ratio=tokens / (first_source_tokens or math.nan),
+            unknown=unknown if shows_its_losses else None,
         )
+        costs.append(cost)
     return costs
 
 
+def _count(tokenizer: Tokenizer, source: Source) -> tuple[int, int, int]:
+    """A source's tokens, UTF-8 bytes and unknown tokens."""
+    tokens = text_bytes = unknown = 0
+    documents = source.documents()
+    while batch := list(itertools.islice(documents, _BATCH_DOCUMENTS)):
+        for text, ids in zip(batch, writing.encode(tokenizer, batch), strict=True):
+            without_end = ids[:-1]
+            tokens += len(without_end)
+            text_bytes += writing.utf8_size(text)
+            unknown += int((without_end == tokenizer.special.unknown).sum())
+    return tokens, text_bytes, unknown
+
+
 def plot(table: list[list[Cost]], tokenizers: list[str], files: list[str], path: Path) -> None:
-    """A row for each file and a mark for each tokenizer. A hollow mark is cheap only because it loses text."""
+    """Draws a row for each file, with a mark for each tokenizer. A hollow mark is cheap only because it loses text."""
     from matplotlib import ticker
     from matplotlib.figure import Figure
 
     with figures.styled():
         figure = Figure(figsize=(8, 1.8 + 0.3 * len(files)), layout="constrained")
-        panel, marks = figure.subplots(), []
-        for number, (row, shape) in enumerate(zip(table, itertools.cycle("osD^vP"))):
-            colour, shift = f"C{number % 10}", 0.5 * ((number + 0.5) / len(table) - 0.5)
-            faces = ["white" if (cost.unknown or 0) > 0.01 * cost.tokens else colour for cost in row]
-            places = [place + shift for place in range(len(row))]
-            panel.scatter(
-                [cost.tokens for cost in row], places, 28, marker=shape, facecolors=faces, edgecolors=colour, zorder=3
-            )
-            marks += panel.plot([], [], shape, color=colour)
+        panel = figure.subplots()
+        legend_handles = []
+        for number, (costs, marker) in enumerate(zip(table, itertools.cycle(_MARKERS))):
+            colour = f"C{number % 10}"
+            shift = 0.5 * ((number + 0.5) / len(table) - 0.5)  # So that equal counts do not hide each other.
+            _draw_marks(panel, costs, marker, colour, shift)
+            legend_handles += panel.plot([], [], marker, color=colour)
         panel.set(xscale="log", xlabel="tokens (a hollow mark: over 1% unknown)", ylim=(len(files) - 0.5, -0.5))
         panel.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 3, 5)))
         panel.xaxis.set_major_formatter("{x:,.0f}")
         panel.xaxis.set_minor_formatter(ticker.NullFormatter())
         panel.set_yticks(range(len(files)), files)
         panel.grid(alpha=0.3)
-        figure.legend(marks, tokenizers, loc="outside upper center", ncols=min(3, len(table)), frameon=False)
+        figure.legend(legend_handles, tokenizers, loc="outside upper center", ncols=min(3, len(table)), frameon=False)
     figures.save(figure, path)
+
+
+def _draw_marks(panel: Any, costs: list[Cost], marker: str, colour: str, shift: float) -> None:
+    tokens = [cost.tokens for cost in costs]
+    rows = [row + shift for row in range(len(costs))]
+    faces = ["white" if _loses_text(cost) else colour for cost in costs]
+    panel.scatter(tokens, rows, s=28, marker=marker, facecolors=faces, edgecolors=colour, zorder=3)
+
+
+def _loses_text(cost: Cost) -> bool:
+    return cost.unknown is not None and cost.unknown > writing.TOLERATED_UNKNOWN * cost.tokens

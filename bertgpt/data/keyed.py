@@ -7,37 +7,56 @@ import numpy as np
 
 Key = int | np.ndarray
 
+# SplitMix64's constants.
+_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_FIRST_MULTIPLIER = np.uint64(0xBF58476D1CE4E5B9)
+_SECOND_MULTIPLIER = np.uint64(0x94D049BB133111EB)
+
+_MANTISSA_BITS = 53  # Of a float64.
+_FEISTEL_ROUNDS = 6
+
 
 def mix(*keys: Key) -> np.ndarray:
-    """A 64-bit hash of the keys, which broadcast. Each round is SplitMix64's finaliser."""
+    """A 64-bit hash of the keys, which broadcast against each other. Each round is SplitMix64's finaliser."""
     state = np.zeros(1, np.uint64)
     for key in keys:
-        state = (state ^ np.asarray(key).astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
-        state = (state ^ state >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ state >> 27) * np.uint64(0x94D049BB133111EB)
+        state = (state ^ np.asarray(key).astype(np.uint64)) + _GOLDEN_GAMMA
+        state = (state ^ (state >> 30)) * _FIRST_MULTIPLIER
+        state = (state ^ (state >> 27)) * _SECOND_MULTIPLIER
         state ^= state >> 31
     return state
 
 
 def uniform(keys_B: np.ndarray, purpose: int, count: int) -> np.ndarray:
-    """`[B, count]` numbers in [0, 1). Each `purpose` gives independent ones."""
-    return (mix(keys_B[:, None], purpose, np.arange(count)) >> 11) * 2.0**-53
+    """`[B, count]` uniform numbers in [0, 1). Different values of `purpose` give independent numbers."""
+    hashes_BN = mix(keys_B[:, None], purpose, np.arange(count))
+    return (hashes_BN >> (64 - _MANTISSA_BITS)) * 2.0**-_MANTISSA_BITS
 
 
 def permute(indices: np.ndarray, size: int, keys: Key) -> np.ndarray:
-    """Where a keyed permutation of range(size) sends each index, in constant memory.
+    """Where a keyed permutation of `range(size)` sends each index. The permutation itself is never stored.
 
-    A Feistel network permutes the next power of four, and results out of range go through again.
+    A Feistel network permutes the next power of four. A result that is out of range goes through the network again
+    until it is in range (cycle walking).
     """
-    half = max(2, ((size - 1).bit_length() + 1) // 2)
-    low_bits = 2**half - 1
-    result: np.ndarray = indices.astype(np.uint64)
-    keys = np.broadcast_to(keys, result.shape)
-    walking = np.arange(len(result))
+    index_bits = (size - 1).bit_length()
+    half_bits = max(2, (index_bits + 1) // 2)
+    permuted: np.ndarray = indices.astype(np.uint64)
+    keys = np.broadcast_to(keys, permuted.shape)
+    walking = np.arange(len(permuted))
     while len(walking):
-        left, right = result[walking] >> half, result[walking] & low_bits
-        for round_key in mix(keys[walking], np.arange(6)[:, None]):
-            left, right = right, left ^ (mix(round_key ^ right) & low_bits)
-        result[walking] = left << half | right
-        walking = walking[result[walking] >= size]
-    return result.astype(np.int64)
+        permuted[walking] = _feistel(permuted[walking], half_bits, keys[walking])
+        walking = walking[permuted[walking] >= size]
+    return permuted.astype(np.int64)
+
+
+def _feistel(values: np.ndarray, half_bits: int, keys: np.ndarray) -> np.ndarray:
+    """A keyed permutation of the integers of `2 * half_bits` bits."""
+    half_mask = 2**half_bits - 1
+    left = values >> half_bits
+    right = values & half_mask
+    for round_keys in mix(keys, np.arange(_FEISTEL_ROUNDS)[:, None]):
+        scrambled = left ^ (mix(round_keys ^ right) & half_mask)
+        left = right
+        right = scrambled
+    return (left << half_bits) | right

@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
-from bertgpt.data import corpus, tokenizers, writing
+from bertgpt.data import corpus, tfds, tokenizers, writing
 from bertgpt.data.sources import Source, training_text
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.settings import Data, TokenizerSettings
@@ -14,86 +14,127 @@ from bertgpt.utils.errors import require
 
 
 class Streams(NamedTuple):
-    """By each source's short name."""
+    """A run's token streams, by each source's short name."""
 
     train: dict[str, corpus.Stream]
     valid: dict[str, corpus.Stream]
 
 
 class Text:
-    """The sources that `data` names."""
+    """The training and validation sources that `data` names."""
 
     def __init__(self, data: Data, shared_cache: Path | None = None) -> None:
-        held_out, own = 0.0 if data.valid else data.held_out, storage.default_cache()
+        held_out = 0.0 if data.valid else data.held_out
         self._train = [Source(name, data.text, data.encoding, held_out, data.tfds_dir) for name in data.train]
         self._valid = [Source(name, data.text, data.encoding, 0.0, data.tfds_dir) for name in data.valid]
-        self._cache = own if storage.is_remote(own) else shared_cache or own
-        self._cache = storage.to_path(data.cache) if data.cache else self._cache
+        self._sources = self._train + self._valid
+        self._cache = _cache_folder(data, shared_cache)
 
     @property
     def is_prepared(self) -> bool:
-        return all(source.prepared for source in self._train + self._valid)
+        """Whether every source is a prepared corpus."""
+        return all(source.prepared for source in self._sources)
 
     @functools.cached_property
     def carried(self) -> Tokenizer | None:
         """The tokenizer of the first source that is a prepared corpus."""
-        folder = next(filter(None, (source.prepared for source in self._train + self._valid)), None)
-        return corpus.Corpus(folder).tokenizer() if folder else None
+        for source in self._sources:
+            if source.prepared:
+                return corpus.Corpus(source.prepared).tokenizer()
+        return None
 
     def check(self, tokenizer: Tokenizer | None) -> None:
         """Refuses a source that is missing, or is in another tokenizer's ids, before any work is done."""
         require(self._train, "data.train is not set: name your text, as in --config.data.train=corpus/")
-        for source in self._train + self._valid:
+        for source in self._sources:
             if not source.prepared:
                 source.checked()
             elif tokenizer:
-                found = corpus.Corpus(source.prepared)
-                advice = "was prepared with another tokenizer than this run's: prepare it with that one"
-                require(tokenizer.extends(found.tokenizer()), f"{source.name} {advice}")
-                advice = "has no held-out text: set data.valid, or prepare it with --held-out"
-                require(found.manifest["valid"] or not self._is_halved(source), f"{source.name} {advice}")
-
-    def _is_halved(self, source: Source) -> bool:
-        """With validation text of its own, a run uses all of each source, unless both keys name one corpus."""
-        sides = [{other.prepared.resolve() for other in side if other.prepared} for side in (self._train, self._valid)]
-        return not self._valid or bool(source.prepared and source.prepared.resolve() in sides[0] & sides[1])
+                prepared = corpus.Corpus(source.prepared)
+                require(
+                    tokenizer.extends(prepared.tokenizer()),
+                    f"{source.name} was prepared with another tokenizer than this run's: prepare it with that one",
+                )
+                require(
+                    prepared.manifest["valid"] or not self._uses_split(source),
+                    f"{source.name} has no held-out text: set data.valid, or prepare it with --held-out",
+                )
 
     def tokenizer(self, settings: TokenizerSettings) -> Tokenizer:
+        """A tokenizer trained on the training text."""
         self.check(None)
         key = [tokenizers.TRAINER, [source.key for source in self._train], dataclasses.asdict(settings)]
         directory = self._cache / "tokenizers" / storage.fingerprint(key)
         if not tokenizers.exists(directory):
             tokenizer = tokenizers.train(training_text(self._train), settings)
             console.say(f"Trained a {settings.kind} tokenizer of {tokenizer.vocab_size:,} pieces.")
-            self._make(directory)
+            _make_cache_folder(directory)
             tokenizer.save(directory)
         return tokenizers.load(directory)
 
     def streams(self, tokenizer: Tokenizer) -> Streams:
+        """Every source, tokenized."""
         self.check(tokenizer)
-        opened = {source: self._open(source, tokenizer) for source in self._train + self._valid}
+        corpora = {source: self._open(source, tokenizer) for source in self._sources}
+        return Streams(
+            train=self._streams_of("train", self._train, corpora),
+            valid=self._streams_of("valid", self._valid or self._train, corpora),
+        )
 
-        def side(sources: list[Source], name: str) -> dict[str, corpus.Stream]:
-            streams: dict[str, corpus.Stream] = {}
-            for index, source in enumerate(sources):
-                stream = opened[source].stream(*[name] if self._is_halved(source) else corpus.SIDES)
-                require(stream.tokens, f"{source.name} is too short to hold some out: add text, or set data.valid")
-                path = Path(
-                    source.name.replace("tfds:", "").replace("/", "-" if source.name.startswith("tfds:") else "/")
-                )
-                short = path.parent.name if "*" in path.name else path.name
-                streams[f"{short}-{index + 1}" if short in streams else short] = stream
-            return streams
+    def _streams_of(
+        self, side: str, sources: list[Source], corpora: dict[Source, corpus.Corpus]
+    ) -> dict[str, corpus.Stream]:
+        streams: dict[str, corpus.Stream] = {}
+        for number, source in enumerate(sources, 1):
+            sides = (side,) if self._uses_split(source) else corpus.SIDES
+            stream = corpora[source].stream(*sides)
+            require(stream.tokens, f"{source.name} is too short to hold some out: add text, or set data.valid")
+            name = _short_name(source)
+            if name in streams:
+                name = f"{name}-{number}"
+            streams[name] = stream
+        return streams
 
-        return Streams(side(self._train, "train"), side(self._valid or self._train, "valid"))
+    def _uses_split(self, source: Source) -> bool:
+        """Whether the run trains on the source's training split, and validates on its validation split.
+
+        With validation text of its own, a run uses all of each source, unless both keys name one corpus.
+        """
+        if not self._valid:
+            return True
+        named_by_both = _prepared_folders(self._train) & _prepared_folders(self._valid)
+        return source.prepared is not None and source.prepared.resolve() in named_by_both
 
     def _open(self, source: Source, tokenizer: Tokenizer) -> corpus.Corpus:
         if source.prepared:
             return corpus.Corpus(source.prepared)
         directory = self._cache / "corpora" / writing.key([source], tokenizer)
         if not storage.exists(directory / corpus.MANIFEST):
-            self._make(directory)
+            _make_cache_folder(directory)
         return writing.write(directory, [source], tokenizer)
 
-    def _make(self, directory: Path) -> None:
-        storage.make_directory(directory, "set data.cache to a folder that you can write to")
+
+def _cache_folder(data: Data, shared_cache: Path | None) -> Path:
+    default = storage.default_cache()
+    if data.cache:
+        return storage.to_path(data.cache)
+    if shared_cache and not storage.is_remote(default):
+        return shared_cache
+    return default
+
+
+def _make_cache_folder(directory: Path) -> None:
+    storage.make_directory(directory, "set data.cache to a folder that you can write to")
+
+
+def _prepared_folders(sources: list[Source]) -> set[Path]:
+    return {source.prepared.resolve() for source in sources if source.prepared}
+
+
+def _short_name(source: Source) -> str:
+    """What the metrics call a source: its file or folder, or for a glob, the folder that it is in."""
+    name = source.name.replace(tfds.PREFIX, "")
+    if source.name.startswith(tfds.PREFIX):
+        name = name.replace("/", "-")
+    path = Path(name)
+    return path.parent.name if "*" in path.name else path.name

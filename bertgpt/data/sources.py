@@ -1,11 +1,7 @@
-"""Turns a SOURCE into documents."""
+"""Turns a SOURCE (a file, folder, glob, TFDS set, prepared corpus or `builtin`) into documents."""
 
 import contextlib
-import fnmatch
 import functools
-import glob
-import os
-import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,39 +9,47 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from bertgpt.data import builtin, corpus, readers, tfds, validation_split
+from bertgpt.data import builtin, corpus, listing, readers, tfds, validation_split
 from bertgpt.settings import Data
-from bertgpt.utils import console, storage
+from bertgpt.utils import storage
 from bertgpt.utils.errors import UserError, require
 from bertgpt.utils.storage import File
 
 BUILTIN = "builtin"
-_READING = 1  # Part of every cache key. Raise it when the same files would give other documents.
+_READER_VERSION = 1  # Part of every cache key. Raise it when the same files would give other documents.
 _SETTLED_SECONDS = 3  # A newer file could change again within one tick of the disk's clock.
-_LITTER = ("__MACOSX", "Thumbs.db", "desktop.ini")
-_OURS = {"run.json", corpus.BEGUN, "bertgpt-tokenizer.json"}  # A folder with one of these is a result, not text.
 
 
 class Unit(NamedTuple):
-    """What can be read by itself, on any machine."""
+    """A piece of a source that any machine can read by itself. It is usually one file."""
 
     file: File | None
     read: Callable[[], Iterable[str]]
 
+    @property
+    def size(self) -> int:
+        return self.file.size if self.file else 0
+
 
 @dataclass(frozen=True)
 class Source:
+    """A source's name, with the options for reading it. Nothing is opened until it is needed."""
+
     name: str
-    field: str | None = None
+    field: str | None = None  # The one that holds a record's text.
     encoding: str | None = None
-    held_out: float = 0.0
+    held_out: float = 0.0  # The share that goes to the validation split.
     tfds_dir: str | None = None
-    trim: bool = True
+    trim: bool = True  # Whether to drop the blank lines around a document of plain text.
+
+    @property
+    def _is_tfds(self) -> bool:
+        return self.name.startswith(tfds.PREFIX)
 
     @functools.cached_property
     def prepared(self) -> Path | None:
-        """Its folder, if it is a corpus that `prepare` wrote."""
-        if self.name == BUILTIN or self.name.startswith(tfds.PREFIX):
+        """The source's folder, if it is a corpus that `prepare` wrote."""
+        if self.name == BUILTIN or self._is_tfds:
             return None
         path = storage.to_path(self.name)
         if storage.exists(path / corpus.MANIFEST) and storage.exists(path / corpus.BEGUN):
@@ -55,62 +59,72 @@ class Source:
 
     @functools.cached_property
     def units(self) -> list[Unit]:
-        """In a fixed order."""
+        """The source's pieces, in a fixed order."""
         if self.name == BUILTIN:
             return [Unit(None, _builtin)]  # Unread: that takes seconds, and a cached corpus does not need it.
-        if self.name.startswith(tfds.PREFIX):
+        if self._is_tfds:
             shards = tfds.shards(self.name, self.tfds_dir)
             units = [Unit(shard.file, functools.partial(tfds.documents, shard, self.field)) for shard in shards]
         elif self.prepared:
-            units = [
-                Unit(
-                    storage.describe(self.prepared / corpus.MANIFEST),
-                    functools.partial(corpus.documents, self.prepared),
-                )
-            ]
+            manifest = storage.describe(self.prepared / corpus.MANIFEST)
+            units = [Unit(manifest, functools.partial(corpus.documents, self.prepared))]
         else:
             read = functools.partial(readers.documents, field=self.field, encoding=self.encoding, trim=self.trim)
-            units = [Unit(file, functools.partial(read, file.path)) for file in _files(self.name)]
-        require(any(text.strip() for unit in units for text in unit.read()), f"{self.name} holds no text")
+            units = [Unit(file, functools.partial(read, file.path)) for file in listing.files(self.name)]
+        require(any(map(str.strip, read_all(units))), f"{self.name} holds no text")
         return units
 
     @functools.cached_property
     def key(self) -> str:
-        """Changes whenever the documents or their split might."""
+        """A cache key, which changes whenever the documents or their validation split might."""
         files = [unit.file for unit in self.units if unit.file]
-        split = self.name.startswith(tfds.PREFIX) and self.name
-        content = _content(files) if files else sys.version
-        return storage.fingerprint([_READING, content, split, self.field, self.encoding, self.held_out])
+        content = _content_fingerprint(files) if files else sys.version
+        tfds_name = self.name if self._is_tfds else False  # It may choose a slice of the files.
+        return storage.fingerprint([_READER_VERSION, content, tfds_name, self.field, self.encoding, self.held_out])
 
     @functools.cached_property
     def hold_out(self) -> validation_split.HoldOut:
         return validation_split.choose(self.documents(), self.held_out)
 
     def checked(self) -> "Source":
-        """Refuses one that is missing or empty now, before any work."""
+        """The source itself. One that is missing or empty is refused now, before any work."""
         _ = self.units
         return self
 
     def documents(self) -> Iterator[str]:
-        """Without the blank ones."""
-        return (text for unit in self.units for text in unit.read() if text.strip())
+        """The documents that are not blank."""
+        return filter(str.strip, read_all(self.units))
 
     def split(self) -> Iterator[tuple[str, str]]:
-        """Each document, with "train" or "valid"."""
-        return (part for document in self.documents() for part in self.hold_out.split(document))
+        """Each document, or each part of a long one, after its side: "train" or "valid"."""
+        for document in self.documents():
+            yield from self.hold_out.split(document)
+
+
+def read_all(units: Iterable[Unit]) -> Iterator[str]:
+    """The documents of each unit in turn, blank ones included."""
+    for unit in units:
+        yield from unit.read()
 
 
 def training_text(sources: Sequence[Source]) -> Iterator[str]:
-    return (text for source in sources for side, text in source.split() if side == "train")
+    """The documents of the sources' training splits."""
+    for source in sources:
+        yield from _text_of_side(source, "train")
 
 
 def held_out_text(data: Data) -> Iterator[str]:
     """A run's validation documents."""
-    sources = [
-        Source(name, data.text, data.encoding, 0 if data.valid else data.held_out, data.tfds_dir, not data.valid)
-        for name in data.valid or data.train
-    ]
-    return (text for source in sources for side, text in source.split() if data.valid or side == "valid")
+    if data.valid:
+        for name in data.valid:
+            yield from Source(name, data.text, data.encoding, 0, data.tfds_dir, trim=False).documents()
+    else:
+        for name in data.train:
+            yield from _text_of_side(Source(name, data.text, data.encoding, data.held_out, data.tfds_dir), "valid")
+
+
+def _text_of_side(source: Source, wanted: str) -> Iterator[str]:
+    return (text for side, text in source.split() if side == wanted)
 
 
 @functools.cache
@@ -118,78 +132,19 @@ def _builtin() -> list[str]:
     return list(builtin.documents())
 
 
-def _files(name: str) -> list[File]:
-    path = storage.to_path(name)
-    if storage.is_remote(path):
-        with storage.reaching(path):
-            files = _objects(path)
-        require(files, f"{name}: no such file or folder, and no file matches it")
-        return files
-    fixed = _fixed_part(path)
-    pattern = Path(glob.escape(str(fixed)), path.relative_to(fixed))
-    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(pattern), recursive=True)))
-    require(matches, f"{name}: no such file or folder, and no file matches it")
-
-    def is_in_result(match: Path) -> bool:
-        folders = (folder for folder in match.parents if fixed in folder.parents)
-        return any((folder / marker).exists() for folder in folders for marker in _OURS)
-
-    matches = [match for match in matches if not is_in_result(match)]
-    with readers.reading(name):
-        return [storage.describe(file) for file in dict.fromkeys(file for match in matches for file in _walk(match))]
-
-
-def _fixed_part(path: Path) -> Path:
-    """The start of a path that is no pattern. What exists under its literal name is never one."""
-    return next(part for part in (path, *path.parents) if not re.search(r"[*?[]", str(part)) or part.exists())
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _LITTER
-
-
-def _walk(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        require(path.is_file(), f"{path} is not a regular file")  # A pipe could not be read twice.
-        yield path
-        return
-    with readers.reading(path):
-        names = sorted(os.listdir(path))
-    if marker := min(_OURS.intersection(names), default=None):
-        console.say_once(f"Not reading {path} as text: it has a {marker}.")
-    else:
-        yield from (file for name in names if not _is_hidden(name) for file in _walk(path / name))
-
-
-def _objects(pattern: Path) -> list[File]:
-    """The same choice as on a disk, from one listing of all below the pattern's fixed part."""
-    fixed = str(_fixed_part(pattern))
-    wanted, found = str(pattern).removeprefix(fixed).split("/")[1:], storage.objects(storage.to_path(fixed))
-    results = tuple(f"{file.path.parent}/" for file in found if file.path.name in _OURS)
-
-    def matches(parts: list[str], wanted: list[str]) -> bool:
-        if not (wanted and parts):
-            return not wanted
-        if wanted[0] == "**":
-            return matches(parts, wanted[1:]) or matches(parts[1:], wanted)
-        return fnmatch.fnmatchcase(parts[0], wanted[0]) and matches(parts[1:], wanted[1:])
-
-    below = ((file, str(file.path).removeprefix(fixed).split("/")[1:]) for file in found)
-    shown = ((file, parts) for file, parts in below if not any(map(_is_hidden, parts)))
-    return [file for file, parts in shown if matches(parts, wanted) and not str(file.path).startswith(results)]
-
-
-def _content(files: list[File]) -> str:
-    """A name for the files' bytes. A bucket knows their checksums; on a disk they are read once for each change."""
+def _content_fingerprint(files: list[File]) -> str:
+    """A hash of the files' bytes. A bucket knows their checksums; on a disk they are read once for each change."""
     if storage.is_remote(files[0].path):
         return storage.fingerprint([(file.path.suffix, file.size, file.stamp) for file in files])
-    seen = storage.default_cache() / "sources" / storage.fingerprint([(str(f.path), f.size, f.stamp) for f in files])
-    if storage.exists(seen):
-        return seen.read_text()
+    stamps = storage.fingerprint([(str(file.path), file.size, file.stamp) for file in files])
+    cached = storage.default_cache() / "sources" / stamps
+    if storage.exists(cached):
+        return cached.read_text()
     with readers.reading(files[0].path.parent):
-        settled = time.time() - max(file.path.stat().st_ctime for file in files) > _SETTLED_SECONDS
-        content = storage.fingerprint([(file.path.suffix, storage.digest(file.path)) for file in files])
-    if settled:
-        with contextlib.suppress(OSError, UserError):  # With a read-only home, read them each time.
-            storage.write_whole(seen, content.encode())
-    return content
+        now = time.time()
+        last_change = max(file.path.stat().st_ctime for file in files)
+        fingerprint = storage.fingerprint([(file.path.suffix, storage.digest(file.path)) for file in files])
+    if now - last_change > _SETTLED_SECONDS:
+        with contextlib.suppress(OSError, UserError):  # With a read-only home, the files are read each time.
+            storage.write_whole(cached, fingerprint.encode())
+    return fingerprint

@@ -1,50 +1,66 @@
-"""Holds some text out for validation. A document's own text decides, so copies land together."""
+"""The validation split. A hash of a document's own text decides its side, so duplicates land together."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 LONG = 2**16  # A document of this many characters gives a passage to validation, and is never held out whole.
+_RANK_BYTES = 6
 
 
 class HoldOut(NamedTuple):
+    """The rule that splits one source."""
+
     share: float
     threshold: float | None
-    """Documents that rank up to this are held out. With None, each gives a passage."""
+    """Documents that rank up to this are held out. With None, every document gives a passage."""
 
     def split(self, document: str) -> Iterable[tuple[str, str]]:
-        """Its parts, each with "train" or "valid"."""
+        """The document's parts, each after its side: "train" or "valid"."""
         if not self.share:
             return [("train", document)]
         if len(document) >= LONG or self.threshold is None:
             return _hold_out_passage(document, self.share)
-        return [("valid" if rank(document) <= self.threshold else "train", document)]
+        side = "valid" if rank(document) <= self.threshold else "train"
+        return [(side, document)]
 
 
 def choose(documents: Iterable[str], share: float) -> HoldOut:
-    """The threshold is `share`, moved just enough to leave a document on each side. It reads only until it knows."""
-    low, high = 1.0, 0.0
+    """The rule whose threshold is `share`, moved just enough to leave a document on each side.
+
+    It stops reading as soon as it knows that the threshold need not move.
+    """
+    lowest = 1.0
+    highest = 0.0
     for document in documents:
-        low, high = min(low, place := rank(document)), max(high, place)
-        if not share or len(document) >= LONG or low <= share < high:
-            return HoldOut(share, share)
-    return HoldOut(share, low if low < high else None)
+        document_rank = rank(document)
+        lowest = min(lowest, document_rank)
+        highest = max(highest, document_rank)
+        if not share or len(document) >= LONG or lowest <= share < highest:
+            return HoldOut(share, threshold=share)
+    return HoldOut(share, threshold=lowest if lowest < highest else None)
 
 
 def rank(document: str) -> float:
-    """Uniform in [0, 1)."""
-    return int.from_bytes(hashlib.sha256(document.encode(errors="surrogatepass")).digest()[:6]) / 2**48
+    """A hash of the text, uniform in [0, 1)."""
+    digest = hashlib.sha256(document.encode(errors="surrogatepass")).digest()
+    return int.from_bytes(digest[:_RANK_BYTES]) / 256**_RANK_BYTES
 
 
-def _hold_out_passage(document: str, share: float) -> Iterator[tuple[str, str]]:
-    """From a random place, since the ends of books and dumps are seldom typical."""
+def _hold_out_passage(document: str, share: float) -> list[tuple[str, str]]:
+    """Holds out a passage from a random place, since the ends of books and dumps are seldom typical."""
     size = max(1, int(share * len(document)))
+    random_place = int(rank(document) * (len(document) - size))
+    start = _next_break(document, random_place, within=size // 2)
+    end = _next_break(document, start + size, within=size // 2)
+    parts = [("train", document[:start]), ("valid", document[start:end]), ("train", document[end:])]
+    return [(side, text) for side, text in parts if text]
 
-    def cut(near: int) -> int:
-        found = (document.find(space, near, near + size // 2) for space in "\n ")
-        return next((place + 1 for place in found if place >= 0), near)
 
-    start = cut(int(rank(document) * (len(document) - size)))
-    end = cut(start + size)
-    parts = ("train", document[:start]), ("valid", document[start:end]), ("train", document[end:])
-    return ((side, text) for side, text in parts if text)
+def _next_break(document: str, place: int, within: int) -> int:
+    """The start of the next line if that is near, or else of the next word, or else `place` itself."""
+    for separator in "\n ":
+        index = document.find(separator, place, place + within)
+        if index >= 0:
+            return index + 1
+    return place

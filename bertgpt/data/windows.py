@@ -12,51 +12,60 @@ from bertgpt.data.keyed import mix
 
 @dataclass(frozen=True)
 class Windows:
-    """One stretch of a token stream per row. Past its length, a window holds the end token."""
+    """One stretch of a token stream for each row. Past its length, a window holds the end token (EOS)."""
 
     ids_BW: np.ndarray
     lengths_B: np.ndarray
-    """0 for the rows that fill out the last validation batch."""
+    """The number of real tokens. It is 0 for the rows that fill out the last validation batch."""
     before_B: np.ndarray
     """The token before each window."""
     keys_B: np.ndarray
-    """For `keyed.uniform`: new at every step."""
+    """Random keys for `keyed.uniform`, new at every step."""
     static_keys_B: np.ndarray
-    """Likewise, but the same whenever this window comes round."""
+    """Random keys that are the same in every epoch for one window, as static masking needs."""
     reader: "Reader"
     sources_B: np.ndarray
+    """The index of each row's source."""
     block_keys_B: np.ndarray | None = None
-    """In a large corpus, these stay the same for as many steps as a row stays in one block."""
+    """In a large corpus, random keys that stay the same for as many steps as a row stays in one block."""
 
     @property
     def real_BW(self) -> np.ndarray:
+        """Whether each token is within its window's length."""
         return np.arange(self.ids_BW.shape[1]) < self.lengths_B[:, None]
 
     def elsewhere(self, keys_B: np.ndarray, length: int) -> "Windows":
         """For each row, `length` tokens from a random place in the same source."""
-        tokens_B = np.array([stream.tokens for stream in self.reader.streams])[self.sources_B]
-        first_B: np.ndarray | int = 0
-        if self.block_keys_B is not None:  # Then in one other block, which costs one request.
+        source_tokens_B = np.array([stream.tokens for stream in self.reader.streams])[self.sources_B]
+        if self.block_keys_B is None:
+            starts_B = _random_below(keys_B, source_tokens_B - length)
+        else:  # A row keeps to one other block, which costs one request.
             spans_B = np.array(self.reader.spans)[self.sources_B]
-            first_B, tokens_B = _below(self.block_keys_B, tokens_B // spans_B) * spans_B, np.minimum(tokens_B, spans_B)
-        starts_B = first_B + _below(keys_B, tokens_B - length)
-        return self.reader.read(self.sources_B, starts_B, [length] * len(self.reader.streams), keys_B, keys_B)
+            blocks_B = _random_below(self.block_keys_B, source_tokens_B // spans_B)
+            block_tokens_B = np.minimum(source_tokens_B, spans_B)
+            starts_B = blocks_B * spans_B + _random_below(keys_B, block_tokens_B - length)
+        sizes = [length] * len(self.reader.streams)
+        return self.reader.read(self.sources_B, starts_B, sizes, keys_B, static_keys_B=keys_B)
 
 
-def _below(keys_B: np.ndarray, limits_B: np.ndarray) -> np.ndarray:
-    return (mix(keys_B) % np.maximum(1, limits_B).astype(np.uint64)).astype(np.int64)
+def _random_below(keys_B: np.ndarray, limits_B: np.ndarray) -> np.ndarray:
+    """A random integer in [0, limit) for each key, or 0 where that range is empty."""
+    limits_B = np.maximum(1, limits_B).astype(np.uint64)
+    return (mix(keys_B) % limits_B).astype(np.int64)
 
 
 @dataclass
 class Reader:
+    """Reads windows from the token streams of a run's sources."""
+
     streams: Sequence[Stream]
     end: int  # The id that closes a document.
     spans: Sequence[int] = ()
     """For a large corpus, the tokens in each source's blocks. A block is read whole, and kept as long as the reader."""
 
     def __post_init__(self) -> None:
-        self._blocks: dict[tuple[int, int], np.ndarray] = {}
-        self._fetching = threading.Lock()  # Threads that build successive batches want the same blocks.
+        self._blocks: dict[tuple[int, int], np.ndarray] = {}  # By source and block number.
+        self._blocks_lock = threading.Lock()  # Threads that build successive batches want the same blocks.
 
     def read(
         self,
@@ -66,27 +75,47 @@ class Reader:
         keys_B: np.ndarray,
         static_keys_B: np.ndarray,
     ) -> Windows:
-        """`sizes` has each source's window length."""
-        ids = np.full((len(sources_B), 1 + max(sizes)), self.end, np.int32)
-        lengths_B = np.zeros(len(ids), np.int64)
+        """The window at each start. `sizes` has each source's window length."""
+        fetch = self._from_blocks if self.spans else self._with_previous
+        ids = np.full((len(sources_B), 1 + max(sizes)), self.end, np.int32)  # Column 0 is the token before.
+        lengths_B = np.zeros(len(sources_B), np.int64)
         for source in np.unique(sources_B).tolist():
             rows = np.flatnonzero(sources_B == source)
-            fetch = self._from_blocks if self.spans else self._with_previous
-            for row, tokens in zip(rows, fetch(source, starts_B[rows].tolist(), sizes[source]), strict=True):
-                ids[row, : len(tokens)], lengths_B[row] = tokens, max(0, len(tokens) - 1)
-        return Windows(ids[:, 1:], lengths_B, ids[:, 0], keys_B, static_keys_B, self, sources_B)
+            fetched = fetch(source, starts_B[rows].tolist(), sizes[source])
+            for row, tokens in zip(rows, fetched, strict=True):
+                ids[row, : len(tokens)] = tokens
+                lengths_B[row] = max(0, len(tokens) - 1)
+        return Windows(
+            ids_BW=ids[:, 1:],
+            lengths_B=lengths_B,
+            before_B=ids[:, 0],
+            keys_B=keys_B,
+            static_keys_B=static_keys_B,
+            reader=self,
+            sources_B=sources_B,
+        )
 
     def _with_previous(self, source: int, starts: list[int], size: int) -> list[np.ndarray]:
         """The token before each start, and `size` more. The end token stands for what precedes a stream."""
-        found = self.streams[source].read([max(0, start - 1) for start in starts], size + 1)
-        return [ids if start else np.append(self.end, ids[:size]) for start, ids in zip(starts, found, strict=True)]
+        stretches = self.streams[source].read([max(0, start - 1) for start in starts], size + 1)
+        for index, start in enumerate(starts):
+            if start == 0:
+                stretches[index] = np.append(self.end, stretches[index][:size])
+        return stretches
 
     def _from_blocks(self, source: int, starts: list[int], size: int) -> list[np.ndarray]:
+        """The same tokens as `_with_previous` gives, cut from whole blocks that are each read once."""
         span = self.spans[source]
         if any(start % span + size > span for start in starts):  # A task of the user's asks for more than a block.
             return self._with_previous(source, starts, size)
-        keys = [(source, start // span) for start in starts]
-        with self._fetching:
-            new = [key for key in dict.fromkeys(keys) if key not in self._blocks]
-            self._blocks |= zip(new, self._with_previous(source, [block * span for _, block in new], span), strict=True)
-        return [self._blocks[key][start % span :][: size + 1] for key, start in zip(keys, starts, strict=True)]
+        with self._blocks_lock:
+            wanted = dict.fromkeys(start // span for start in starts)
+            missing = [block for block in wanted if (source, block) not in self._blocks]
+            fetched = self._with_previous(source, [block * span for block in missing], span)
+            for block, tokens in zip(missing, fetched, strict=True):
+                self._blocks[source, block] = tokens
+        stretches = []
+        for start in starts:
+            block, offset = divmod(start, span)
+            stretches.append(self._blocks[source, block][offset : offset + size + 1])
+        return stretches

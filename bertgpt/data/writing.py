@@ -10,16 +10,17 @@ import pickle
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertgpt.data import corpus, tokenizers
+from bertgpt.data import corpus, readers, tokenizers
 from bertgpt.data.corpus import FORMAT, SIDES
-from bertgpt.data.sources import Source, Unit
+from bertgpt.data.packing import ceil_div
+from bertgpt.data.sources import Source, Unit, read_all
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.data.validation_split import HoldOut
 from bertgpt.utils import console, records, storage
@@ -27,12 +28,20 @@ from bertgpt.utils.errors import UserError, require
 
 PART_BYTES = 2**26  # Small files are grouped into parts of about this size.
 SHARD_CHARACTERS = 2**24
-_PASSAGE = 2**14  # Characters. A longer document is tokenized in passages, to share it among cores in little memory.
+TOLERATED_UNKNOWN = 0.01  # A greater share of unknown tokens gets a warning.
+
 _CORES = os.cpu_count() or 1
+_BATCH_CHARACTERS = 2**18 * _CORES
+_PASSAGES_PER_CALL = 256 * _CORES
+_CALLS_IN_FLIGHT = 2
+_PASSAGE = 2**14  # Characters. A longer document is tokenized in passages, to share it among cores in little memory.
 _WORD_END = re.compile(r"(?<=[^\s]) (?=[^\s])")
+_MEGABYTE = 10**6
+_QUIET_MEGABYTES = 10  # Up to this much text gets no progress line.
+
 _COUNTS = ("documents", "tokens", "bytes", "skipped", "unknown")
-_SHAPE = dict.fromkeys(_COUNTS, int) | {"last": bool, "train?": corpus.SHARD, "valid?": corpus.SHARD}
-Record = dict[str, Any]
+_RECORD_SHAPE = dict.fromkeys(_COUNTS, int) | {"last": bool, "train?": corpus.SHARD, "valid?": corpus.SHARD}
+Record = dict[str, Any]  # What a shard's JSON file holds, in `_RECORD_SHAPE`.
 
 
 class Part(NamedTuple):
@@ -44,13 +53,13 @@ class Part(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(unit.file.size for unit in self.units if unit.file)
+        return sum(unit.size for unit in self.units)
 
 
 def key(sources: Sequence[Source], tokenizer: Tokenizer) -> str:
-    return storage.fingerprint(
-        [[source.key for source in sources], tokenizer.fingerprint, PART_BYTES, SHARD_CHARACTERS]
-    )
+    """A fingerprint of everything that decides a corpus's bytes."""
+    source_keys = [source.key for source in sources]
+    return storage.fingerprint([source_keys, tokenizer.fingerprint, PART_BYTES, SHARD_CHARACTERS])
 
 
 def write(
@@ -58,64 +67,107 @@ def write(
 ) -> corpus.Corpus:
     """Makes whatever the corpus lacks. Two processes may do so at once, since they write the same bytes.
 
-    `beam` is a command line of Apache Beam's pipeline options. `verify` reads the shards that are there.
+    `beam` is a command line of Apache Beam's pipeline options. `verify` checks the hash of each shard that is there.
     """
-    wanted, begun = key(sources, tokenizer), directory / corpus.BEGUN
-    earlier = records.read(begun, FORMAT, {"key": str})["key"] if storage.exists(begun) else None
-    if earlier is None:
-        require(storage.is_vacant(directory), f"{directory} is not empty and holds no corpus: name a new folder")
-    elif earlier != wanted:  # A start that failed before its first shard has left nothing to lose.
-        left = {name for name in storage.names(directory) if not name.startswith(".")} - {corpus.BEGUN, "tokenizer"}
-        require(
-            not left, f"{directory} holds a corpus of other text, options or tokenizer: name a new folder, or delete it"
-        )
+    wanted_key = key(sources, tokenizer)
+    stored_key = _stored_key(directory)
+    if stored_key != wanted_key:
+        _require_nothing_to_lose(directory, stored_key)
     elif storage.exists(directory / corpus.MANIFEST):
-        with contextlib.suppress(records.Damaged):  # It is made again from the shards' records.
-            if (found := corpus.Corpus(directory)).is_whole() and not verify:
-                return found
-    parts = [Part(number, *part) for number, part in enumerate(_group(sources))]
+        with contextlib.suppress(records.Damaged):  # The manifest is made again from the shards' records.
+            finished = corpus.Corpus(directory)
+            if finished.is_whole() and not verify:
+                return finished
+
+    parts = _split_into_parts(sources)
     pipeline = None if beam is None else _pipeline(beam)
-    if earlier != wanted:
-        for unit in (
-            unit for part in parts for unit in part.units if unit.file and not storage.is_remote(unit.file.path)
-        ):
-            next(iter(unit.read()), None)  # So that a binary file is refused now, and not hours from now.
-        if earlier:
+    if stored_key != wanted_key:
+        _try_each_local_file(parts)
+        if stored_key:
             storage.remove_tree(directory / "tokenizer")
-        records.write(begun, FORMAT, {"key": wanted})
+        records.write(directory / corpus.BEGUN, FORMAT, {"key": wanted_key})
     if not tokenizers.exists(directory / "tokenizer"):
         tokenizer.save(directory / "tokenizer")
     if pipeline:
         _run_on_beam(pipeline, directory, parts)
-
-    written, done, megabytes = list[Record](), 0, -(-sum(part.size for part in parts) // 10**6) or 1
-    with console.progress(0, megabytes, "MB") as show:
-        for part in parts:  # After Beam, this only reads each shard's record.
-            size = 0
-            for record in write_part(directory, tokenizer, part, verify):
-                written.append(record)
-                size += record["bytes"]
-                if megabytes > 10:
-                    show((done + (part.size if record["last"] else min(size, part.size))) // 10**6, "tokenized")
-            done += part.size
-    shards = {side: [record[side] for record in written if side in record] for side in SIDES}
-    manifest = {name: sum(record[name] for record in written) for name in _COUNTS}
-    if (lost := manifest["unknown"] / manifest["tokens"]) > 0.01:
-        console.warn(f"{lost:.0%} of the tokens are unknown to this tokenizer, and their text is lost")
-    manifest |= {"dtype": _dtype(tokenizer), "hashes": {side: corpus.join_hashes(shards[side]) for side in SIDES}}
-    records.write(directory / corpus.MANIFEST, FORMAT, manifest | shards)
+    written = _write_parts(directory, tokenizer, parts, verify)  # After Beam, this only reads each shard's record.
+    _write_manifest(directory, tokenizer, written)
     return corpus.Corpus(directory)
 
 
-def _group(sources: Sequence[Source]) -> Iterator[tuple[list[Unit], HoldOut]]:
+def _stored_key(directory: Path) -> str | None:
+    """The key of the corpus that was begun in the folder, if one was."""
+    if not storage.exists(directory / corpus.BEGUN):
+        return None
+    return records.read(directory / corpus.BEGUN, FORMAT, {"key": str})["key"]
+
+
+def _require_nothing_to_lose(directory: Path, stored_key: str | None) -> None:
+    """A new corpus may begin in an empty folder, or where another one failed before its first shard."""
+    if stored_key is None:
+        require(storage.is_vacant(directory), f"{directory} is not empty and holds no corpus: name a new folder")
+        return
+    visible = {name for name in storage.names(directory) if not name.startswith(".")}
+    require(
+        visible <= {corpus.BEGUN, "tokenizer"},
+        f"{directory} holds a corpus of other text, options or tokenizer: name a new folder, or delete it",
+    )
+
+
+def _split_into_parts(sources: Sequence[Source]) -> list[Part]:
+    parts: list[Part] = []
     for source in sources:
-        units, size = [], 0
+        units = []
+        size = 0
         for unit in source.units:
             units.append(unit)
-            size += unit.file.size if unit.file else 0
+            size += unit.size
             if size >= PART_BYTES or unit is source.units[-1]:
-                yield units, source.hold_out
-                units, size = [], 0
+                parts.append(Part(len(parts), units, source.hold_out))
+                units = []
+                size = 0
+    return parts
+
+
+def _try_each_local_file(parts: list[Part]) -> None:
+    """Reads each file's first document, so that a binary file is refused now, and not hours from now."""
+    for part in parts:
+        for unit in part.units:
+            if unit.file and not storage.is_remote(unit.file.path):
+                next(iter(unit.read()), None)
+
+
+def _write_parts(directory: Path, tokenizer: Tokenizer, parts: list[Part], verify: bool) -> list[Record]:
+    """Writes the parts in turn, showing the progress, and returns the records of all their shards."""
+    megabytes = max(1, ceil_div(sum(part.size for part in parts), _MEGABYTE))
+    written = []
+    earlier_parts_bytes = 0
+    with console.progress(0, megabytes, "MB") as show:
+        for part in parts:
+            text_bytes = 0
+            for record in write_part(directory, tokenizer, part, verify):
+                written.append(record)
+                text_bytes += record["bytes"]
+                part_bytes = part.size if record["last"] else min(text_bytes, part.size)
+                if megabytes > _QUIET_MEGABYTES:
+                    show((earlier_parts_bytes + part_bytes) // _MEGABYTE, "tokenized")
+            earlier_parts_bytes += part.size
+    return written
+
+
+def _write_manifest(directory: Path, tokenizer: Tokenizer, written: list[Record]) -> None:
+    manifest: Record = {}
+    for count in _COUNTS:
+        manifest[count] = sum(record[count] for record in written)
+    unknown_share = manifest["unknown"] / manifest["tokens"]
+    if unknown_share > TOLERATED_UNKNOWN:
+        console.warn(f"{unknown_share:.0%} of the tokens are unknown to this tokenizer, and their text is lost")
+    manifest["dtype"] = _dtype(tokenizer)
+    manifest["hashes"] = {}
+    for side in SIDES:
+        manifest[side] = [record[side] for record in written if side in record]
+        manifest["hashes"][side] = corpus.join_hashes(manifest[side])
+    records.write(directory / corpus.MANIFEST, FORMAT, manifest)
 
 
 def _dtype(tokenizer: Tokenizer) -> str:
@@ -123,114 +175,169 @@ def _dtype(tokenizer: Tokenizer) -> str:
 
 
 def write_part(directory: Path, tokenizer: Tokenizer, part: Part, verify: bool = False) -> Iterator[Record]:
-    """The shard function. It yields each shard's record, and tokenizes only the shards that are not there."""
-    documents, read, position = (text for unit in part.units for text in unit.read()), 0, 0
+    """Yields the record of each of the part's shards, and tokenizes only the shards that are not there."""
+    documents = read_all(part.units)
+    to_skip = 0  # The documents in the shards that were there already, which the reader has yet to pass.
     for number in itertools.count():
         name = f"{part.number:05}-{number:05}"
-        record = _written(directory, name, tokenizer)
+        record = _stored_record(directory, name, tokenizer)
         if record is None or (verify and not _is_unchanged(directory, record, tokenizer)):
-            record = _write_shard(directory, name, tokenizer, itertools.islice(documents, position - read, None), part)
-            read = position + record["documents"] + record["skipped"]
-        position += record["documents"] + record["skipped"]
+            unwritten = itertools.islice(documents, to_skip, None)
+            record = _write_shard(directory, name, tokenizer, unwritten, part.hold_out)
+            to_skip = 0
+        else:
+            to_skip += record["documents"] + record["skipped"]
         yield record
         if record["last"]:
             return
 
 
-def _written(directory: Path, name: str, tokenizer: Tokenizer) -> Record | None:
+def _token_files(record: Record) -> list[dict[str, Any]]:
+    """The entries for a shard's files: one for each side that has text."""
+    return [record[side] for side in SIDES if side in record]
+
+
+def _stored_record(directory: Path, name: str, tokenizer: Tokenizer) -> Record | None:
+    """A shard's record, or None if it or one of its files is missing, damaged or short."""
+    width = np.dtype(_dtype(tokenizer)).itemsize
     try:
-        record, width = records.read(directory / f"{name}.json", FORMAT, _SHAPE), np.dtype(_dtype(tokenizer)).itemsize
-        del record["format"]
-        record = records.unseal(record)
-        shards = (record[side] for side in SIDES if side in record)
-        return (
-            record if all(storage.describe(directory / s["file"]).size == s["tokens"] * width for s in shards) else None
-        )
+        sealed = records.read(directory / f"{name}.json", FORMAT, _RECORD_SHAPE)
+        del sealed["format"]
+        record = records.unseal(sealed)
+        for entry in _token_files(record):
+            if storage.describe(directory / entry["file"]).size != entry["tokens"] * width:
+                return None
     except (UserError, ValueError, FileNotFoundError):
         return None
+    return record
 
 
 def _is_unchanged(directory: Path, record: Record, tokenizer: Tokenizer) -> bool:
-    for shard in (record[side] for side in SIDES if side in record):
-        ids = np.frombuffer(storage.read(directory / shard["file"]) or b"", _dtype(tokenizer))
-        if functools.reduce(corpus.extend_hash, corpus.split(ids, tokenizer.special.end), 0) != int(shard["hash"], 16):
-            console.warn(f"{directory / shard['file']} has changed since it was written, so it is made again")
+    """Whether the shard's files still have the hashes in its record."""
+    for entry in _token_files(record):
+        path = directory / entry["file"]
+        ids = np.frombuffer(storage.read(path) or b"", _dtype(tokenizer))
+        documents = corpus.split(ids, tokenizer.special.end)
+        if functools.reduce(corpus.extend_hash, documents, 0) != int(entry["hash"], 16):
+            console.warn(f"{path} has changed since it was written, so it is made again")
             return False
     return True
 
 
 @dataclass
-class _Side:
+class _TokenFile:
+    """One side of a shard, while it is being filled."""
+
     content: bytearray = field(default_factory=bytearray)
     documents: int = 0
-    bytes: int = 0
+    tokens: int = 0
+    text_bytes: int = 0
     hash: int = 0
 
+    def add(self, text: str, ids: np.ndarray) -> None:
+        self.content += ids.data
+        self.documents += 1
+        self.tokens += len(ids)
+        self.text_bytes += utf8_size(text)
+        self.hash = corpus.extend_hash(self.hash, ids)
 
-def _write_shard(directory: Path, name: str, tokenizer: Tokenizer, documents: Iterator[str], part: Part) -> Record:
+
+def _write_shard(
+    directory: Path, name: str, tokenizer: Tokenizer, documents: Iterator[str], hold_out: HoldOut
+) -> Record:
+    """Tokenizes one shard's worth of the documents, and writes its files and then its record."""
+
+    def tokenize(batch: list[tuple[str, str]]) -> Iterable[tuple[tuple[str, str], np.ndarray]]:
+        return zip(batch, encode(tokenizer, [text for _, text in batch]), strict=True)
+
     record: Record = {"documents": 0, "skipped": 0, "unknown": 0, "last": True}
+    files = collections.defaultdict[str, _TokenFile](_TokenFile)
+    for tokenized in _map_ahead(tokenize, _batches(documents, hold_out, record)):
+        for (side, text), ids in tokenized:
+            files[side].add(text, ids)
 
-    def batches() -> Iterator[list[tuple[str, str]]]:
-        batch, size, total = list[tuple[str, str]](), 0, 0
-        for document in documents:
-            blank = not document or document.isspace()
-            record["skipped" if blank else "documents"] += 1
-            batch += [] if blank else part.hold_out.split(document)
-            size, total = size + len(document), total + len(document)
-            if total >= SHARD_CHARACTERS:
-                record["last"] = False
-                break
-            if size >= 2**18 * _CORES:
-                yield batch
-                batch, size = [], 0
-        yield batch
-
-    sides, dtype = collections.defaultdict[str, _Side](_Side), _dtype(tokenizer)
-    done = _ahead(lambda batch: zip(batch, encode(tokenizer, [text for _, text in batch]), strict=True), batches())
-    for (side, text), ids in itertools.chain.from_iterable(done):
-        own, size = sides[side], len(text if text.isascii() else text.encode(errors="surrogatepass"))
-        own.content += ids.data
-        own.documents, own.bytes, own.hash = own.documents + 1, own.bytes + size, corpus.extend_hash(own.hash, ids)
-    for side in sorted(sides):
-        own, file = sides[side], f"{name}.{side}"
-        record["unknown"] += int(np.count_nonzero(np.frombuffer(own.content, dtype) == tokenizer.special.unknown))
-        storage.write_whole(directory / file, bytes(own.content))
-        counts = {
-            "documents": own.documents,
-            "tokens": len(own.content) // np.dtype(dtype).itemsize,
-            "bytes": own.bytes,
+    for side, file in sorted(files.items()):
+        ids = np.frombuffer(file.content, _dtype(tokenizer))
+        record["unknown"] += int(np.count_nonzero(ids == tokenizer.special.unknown))
+        file_name = f"{name}.{side}"
+        storage.write_whole(directory / file_name, bytes(file.content))
+        record[side] = {
+            "file": file_name,
+            "documents": file.documents,
+            "tokens": file.tokens,
+            "bytes": file.text_bytes,
+            "hash": f"{file.hash:032x}",
         }
-        record[side] = {"file": file, **counts, "hash": f"{own.hash:032x}"}
-    record |= {count: sum(record[side][count] for side in sides) for count in ("tokens", "bytes")}
+    record["tokens"] = sum(file.tokens for file in files.values())
+    record["bytes"] = sum(file.text_bytes for file in files.values())
     records.write(directory / f"{name}.json", FORMAT, records.seal(record))
     return record
 
 
-def _ahead(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    """`map`, two calls at a time: the tokenizer's own threads stay busy while Python reads and stores."""
-    with ThreadPoolExecutor(2, "tokenize") as pool:
-        running = collections.deque[Any]()
+def _batches(documents: Iterator[str], hold_out: HoldOut, record: Record) -> Iterator[list[tuple[str, str]]]:
+    """Batches of (side, text), until the shard is full. It counts the documents in `record` as it goes."""
+    batch: list[tuple[str, str]] = []
+    batch_characters = 0
+    shard_characters = 0
+    for document in documents:
+        if not document or document.isspace():
+            record["skipped"] += 1
+        else:
+            record["documents"] += 1
+            batch += hold_out.split(document)
+        batch_characters += len(document)
+        shard_characters += len(document)
+        if shard_characters >= SHARD_CHARACTERS:
+            record["last"] = False
+            break
+        if batch_characters >= _BATCH_CHARACTERS:
+            yield batch
+            batch = []
+            batch_characters = 0
+    yield batch
+
+
+def _map_ahead(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """`map` with prefetch, so that the tokenizer's own threads stay busy while Python reads and stores."""
+    with ThreadPoolExecutor(_CALLS_IN_FLIGHT, "tokenize") as pool:
+        running = collections.deque[Future[Any]]()
         for item in items:
             running.append(pool.submit(function, item))
-            if len(running) > 2:
+            if len(running) > _CALLS_IN_FLIGHT:
                 yield running.popleft().result()
-        yield from (future.result() for future in running)
+        for future in running:
+            yield future.result()
+
+
+def utf8_size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
 
 
 def encode(tokenizer: Tokenizer, documents: Sequence[str]) -> list[np.ndarray]:
-    """As a corpus holds them: each with the end token."""
-    cut = [_passages(text) if len(text) > _PASSAGE and tokenizer.splits_at_spaces else [text] for text in documents]
-    passages = (passage for passages in cut for passage in passages)
-    groups = iter(lambda: list(itertools.islice(passages, 256 * _CORES)), [])
-    encoded = itertools.chain.from_iterable(map(tokenizer.encode_all, groups))
-    end, dtype = np.array([tokenizer.special.end], np.int32), _dtype(tokenizer)
-    return [np.concatenate([*itertools.islice(encoded, len(own)), end], dtype=dtype, casting="unsafe") for own in cut]
+    """The ids of each document as a corpus holds them: in its dtype, and closed by the end token."""
+    passages_by_document = [
+        _passages(text) if len(text) > _PASSAGE and tokenizer.splits_at_spaces else [text] for text in documents
+    ]
+    encoded = _encode_in_groups(tokenizer, itertools.chain.from_iterable(passages_by_document))
+    end = np.array([tokenizer.special.end], np.int32)
+    dtype = _dtype(tokenizer)
+    ids_by_document = []
+    for passages in passages_by_document:
+        passage_ids = itertools.islice(encoded, len(passages))
+        ids_by_document.append(np.concatenate([*passage_ids, end], dtype=dtype, casting="unsafe"))
+    return ids_by_document
+
+
+def _encode_in_groups(tokenizer: Tokenizer, passages: Iterator[str]) -> Iterator[np.ndarray]:
+    while group := list(itertools.islice(passages, _PASSAGES_PER_CALL)):
+        yield from tokenizer.encode_all(group)
 
 
 def _passages(text: str) -> list[str]:
+    """The text, cut before a space about every `_PASSAGE` characters."""
     starts = [0]
-    while found := _WORD_END.search(text, starts[-1] + _PASSAGE):
-        starts.append(found.start())
+    while space := _WORD_END.search(text, starts[-1] + _PASSAGE):
+        starts.append(space.start())
     return [text[start:end] for start, end in itertools.pairwise([*starts, len(text)])]
 
 
@@ -241,19 +348,20 @@ def _pipeline(options: str) -> Any:
     try:
         return apache_beam.Pipeline(argv=shlex.split(options))
     except (ValueError, SystemExit) as error:
-        raise UserError(f"--apache-beam: {' '.join(str(error).split())[:300]}") from None
+        raise UserError(f"--apache-beam: {readers.one_line(error, 300)}") from None
 
 
 def _run_on_beam(pipeline: Any, directory: Path, parts: list[Part]) -> None:
     import apache_beam
 
-    work = pipeline | apache_beam.Create([pickle.dumps(part) for part in parts]) | apache_beam.Reshuffle()
-    _ = work | apache_beam.Map(_work_on_beam, str(directory))
+    pickled_parts = pipeline | apache_beam.Create([pickle.dumps(part) for part in parts]) | apache_beam.Reshuffle()
+    _ = pickled_parts | apache_beam.Map(_work_on_beam, str(directory))
     pipeline.run().wait_until_finish()
 
 
-def _work_on_beam(part: bytes, name: str) -> None:
-    directory = storage.to_path(name)
+def _work_on_beam(pickled_part: bytes, folder: str) -> None:
+    directory = storage.to_path(folder)
     # A user's error is raised when the caller comes to this part, where Beam would bury it in a traceback.
     with contextlib.suppress(UserError):
-        list(write_part(directory, tokenizers.load(directory / "tokenizer"), pickle.loads(part)))
+        tokenizer = tokenizers.load(directory / "tokenizer")
+        list(write_part(directory, tokenizer, pickle.loads(pickled_part)))

@@ -13,25 +13,48 @@ _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's contractions and empty node
 
 
 def read(lines: Sequence[str], name: str, known: Collection[str]) -> tuple[list[str] | None, list[tuple[int, list]]]:
-    """The columns' names if it has any, and each sentence's first line and columns."""
-    tabbed = 2 * sum("\t" in line.strip() for line in lines) > sum(bool(line.strip()) for line in lines) / 2
-    split = [line.rstrip().split("\t") if tabbed else re.split("[ \t]+", line.strip(" \t\n")) for line in lines]
-    counts = collections.Counter(len(cells) for cells in split if any(cells) and not cells[0].startswith("#"))
-    width = max(counts, key=counts.__getitem__, default=0)
-    names = list(CONLLU) if width == len(CONLLU) else None
+    """The columns' names if the file has any, and for each sentence, the number of its first line and its columns.
+
+    `known` are the names, as `plain_name` gives them, by which a header is recognised.
+    """
+    rows = _split_cells(lines)
+    widths = collections.Counter(len(cells) for cells in rows if any(cells) and not cells[0].startswith("#"))
+    width = max(widths, key=widths.__getitem__, default=0)
+    is_conllu = width == len(CONLLU)
+    header = list(CONLLU) if is_conllu else None
 
     sentences: list[tuple[int, list[list[str]]]] = []
-    ended = True
-    for number, (line, cells) in enumerate(zip(lines, split, strict=True), 1):
+    words: list[list[str]] = []  # Of the current sentence.
+    for number, (line, cells) in enumerate(zip(lines, rows, strict=True), 1):
+        if not line.strip() or line.startswith("-DOCSTART-"):
+            words = []
+            continue
         # A hashtag is a word, and has its tag beside it.
         is_comment = line.startswith("#") and (len(cells) != width or _COMMENT.match(line))
-        if not line.strip() or line.startswith("-DOCSTART-"):
-            ended = True
-        elif not (sentences or is_comment) and sum(plain_name(cell) in known for cell in cells) > 1:
-            names = cells if len(cells) == width else names
-        elif not (is_comment or (width == len(CONLLU) and _NOT_A_WORD.fullmatch(cells[0]))):
-            require(len(cells) == width, f"{name}, line {number}: {len(cells)} column(s), where the rest have {width}")
-            sentences += [(number, [])] * ended
-            sentences[-1][1].append([cell.strip() for cell in cells])
-            ended = False
-    return names, [(number, [list(column) for column in zip(*words, strict=True)]) for number, words in sentences]
+        if is_comment:
+            continue
+        is_header = not sentences and sum(plain_name(cell) in known for cell in cells) > 1
+        if is_header:
+            if len(cells) == width:
+                header = cells
+            continue
+        if is_conllu and _NOT_A_WORD.fullmatch(cells[0]):
+            continue
+        require(len(cells) == width, f"{name}, line {number}: {len(cells)} column(s), where the rest have {width}")
+        if not words:
+            sentences.append((number, words))
+        words.append([cell.strip() for cell in cells])
+    return header, [(number, _transpose(sentence)) for number, sentence in sentences]
+
+
+def _split_cells(lines: Sequence[str]) -> list[list[str]]:
+    """Splits at tabs if over a quarter of the filled lines have one, and otherwise at any run of spaces or tabs."""
+    filled = [line.strip() for line in lines if line.strip()]
+    with_tabs = sum("\t" in line for line in filled)
+    if with_tabs > len(filled) / 4:
+        return [line.rstrip().split("\t") for line in lines]
+    return [re.split("[ \t]+", line.strip(" \t\n")) for line in lines]
+
+
+def _transpose(rows: list[list[str]]) -> list[list[str]]:
+    return [list(column) for column in zip(*rows, strict=True)]

@@ -14,147 +14,225 @@ from bertgpt.utils.errors import UserError, require
 DELIMITERS = "\t;,"  # The first wins a tie: decimal commas make a semicolon's file look regular under both.
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 _HEADER_WITHIN = 12  # Rows.
+_SAMPLE_ROWS = 2000  # That a possible header is compared with.
+_NEARLY_REGULAR = 0.9  # The share of rows of one width at which a TSV file's unclosed quote is a plain character.
 
 
 class Record(NamedTuple):
+    """One row, and the number of the line on which it starts."""
+
     line: int
     cells: list[str]
 
 
 class Split(NamedTuple):
+    """A file's rows under one delimiter, without the blank ones."""
+
     records: list[Record]
     delimiter: str
     width: int
     """The commonest number of cells."""
     share: float
-    """Of the records that have that many."""
+    """The share of the records that have that many."""
     fault: str = ""
+    """What to report if this split is chosen."""
 
 
 def plain_name(name: str) -> str:
-    """Without letter case, spaces and punctuation."""
+    """A column's name without letter case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
 def is_number(value: object) -> bool:
+    """Whether it is written as a number, with a decimal point or a decimal comma."""
     return bool(_NUMBER.fullmatch(str(value).strip()))
 
 
 def split(lines: Sequence[str], delimiters: str) -> Split:
-    """By the delimiter that makes the most regular table. With none that does, each record is one cell."""
-    if lines and (declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's hint.
-        lines, delimiters = ["", *lines[1:]], declared[1]
-    splits = [_split_at(lines, delimiter) for delimiter in delimiters]
-    return max(splits, key=lambda found: (found.width > 1, found.share))
+    """Splits by the delimiter that makes the most regular table. With none that does, each record is one cell."""
+    hint = _EXCEL_HINT.fullmatch(lines[0]) if lines else None
+    if hint:
+        delimiters = hint[1]
+        lines = ["", *lines[1:]]  # A blank line in its place keeps the line numbers.
+    candidates = [_split_at(lines, delimiter) for delimiter in delimiters]
+    return max(candidates, key=lambda candidate: (candidate.width > 1, candidate.share))
 
 
 def _split_at(lines: Sequence[str], delimiter: str) -> Split:
-    bare = _measure([Record(n, line.rstrip("\n").split(delimiter)) for n, line in enumerate(lines, 1)], delimiter)
-    marked = [cell for record in bare.records for cell in record.cells if '"' in cell]
-    if not marked:
-        return bare
+    """Splits by one delimiter. Quotes are read as CSV's, unless the file shows that they are plain characters."""
+    records = [Record(number, line.rstrip("\n").split(delimiter)) for number, line in enumerate(lines, 1)]
+    literal = _measure(records, delimiter)
+    cells = itertools.chain.from_iterable(record.cells for record in literal.records)
+    cells_with_quotes = [cell for cell in cells if '"' in cell]
+    if not cells_with_quotes:
+        return literal
+    is_tsv = delimiter == "\t"
+    is_regular = _is_regular(literal)
     # A writer that quotes would have quoted every cell with a quote in it. GLUE's files have them as plain characters.
-    body = list(itertools.dropwhile(lambda record: len(record.cells) < bare.width, bare.records))
-    regular = bare.width > 1 and all(len(record.cells) == bare.width for record in body)
-    if regular and delimiter == "\t" and not all(map(_QUOTED.fullmatch, marked)):
-        return bare
+    if is_regular and is_tsv and not all(map(_QUOTED.fullmatch, cells_with_quotes)):
+        return literal
 
     csv.field_size_limit(readers.LONGEST_RECORD)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
-    records, spans, start = [], [], 1
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=not is_tsv, strict=True)
+    records = []
+    multiline_spans = []
+    start = 1
     try:
-        for cells in reader:
-            records.append(Record(start, cells))
-            spans += [range(start, reader.line_num + 1)] * (reader.line_num > start)
+        for row in reader:
+            records.append(Record(start, row))
+            if reader.line_num > start:
+                multiline_spans.append(range(start, reader.line_num + 1))
             start = reader.line_num + 1
     except csv.Error:
+        if is_regular or (is_tsv and literal.share > _NEARLY_REGULAR):
+            return literal
         fault = f"line {start}: a quote is not closed where its cell ends; inside quotes, write a quote twice"
-        return bare if regular or (delimiter == "\t" and bare.share > 0.9) else bare._replace(fault=fault)
-    whole = _like_rows(bare) if spans else set()
-    return bare if any(len(whole.intersection(span)) > 1 for span in spans) else _measure(records, delimiter)
+        return literal._replace(fault=fault)
+    if multiline_spans:
+        whole_rows = _lines_with_labels(literal)
+        has_stray_quotes = any(len(whole_rows.intersection(span)) > 1 for span in multiline_spans)
+        if has_stray_quotes:
+            return literal
+    return _measure(records, delimiter)
 
 
-def _like_rows(bare: Split) -> set[int]:
-    """The lines that have a label where others have one. Quotes around two such lines are stray ones."""
-    full = [record for record in bare.records if len(record.cells) == bare.width > 1]
-    seen = collections.Counter(place for record in full for place in enumerate(record.cells))
+def _is_regular(candidate: Split) -> bool:
+    """Whether all the records below any title rows have the same number of cells, and more than one."""
+    body = itertools.dropwhile(lambda record: len(record.cells) < candidate.width, candidate.records)
+    return candidate.width > 1 and all(len(record.cells) == candidate.width for record in body)
 
-    def is_label(column: int, cell: str) -> bool:
-        return cell.isalnum() and (is_number(cell) or seen[column, cell] > 1)
 
-    columns = [n for n in range(bare.width) if 2 * sum(is_label(n, r.cells[n]) for r in full) > len(bare.records)]
-    return {record.line for record in full if columns and all(is_label(n, record.cells[n]) for n in columns)}
+def _lines_with_labels(literal: Split) -> set[int]:
+    """The lines that have a label where most lines have one. Quotes around two such lines are stray ones."""
+    if literal.width < 2:
+        return set()
+    full_rows = [record for record in literal.records if len(record.cells) == literal.width]
+    labelled_lines_by_column = []
+    for column in range(literal.width):
+        counts = collections.Counter(record.cells[column] for record in full_rows)
+        labels = {cell for cell, count in counts.items() if cell.isalnum() and (is_number(cell) or count > 1)}
+        labelled_lines = {record.line for record in full_rows if record.cells[column] in labels}
+        if 2 * len(labelled_lines) > len(literal.records):
+            labelled_lines_by_column.append(labelled_lines)
+    return set.intersection(*labelled_lines_by_column) if labelled_lines_by_column else set()
 
 
 def _measure(records: list[Record], delimiter: str) -> Split:
     records = [record for record in records if any(map(str.strip, record.cells))]
-    widths = collections.Counter(len(record.cells) for record in records)
-    width = max(widths, key=lambda width: (widths[width], width), default=0)
-    return Split(records, delimiter, width, widths[width] / max(1, len(records)))
+    counts = collections.Counter(len(record.cells) for record in records)
+    commonest = max(counts, key=lambda width: (counts[width], width), default=0)
+    return Split(records, delimiter, width=commonest, share=counts[commonest] / max(1, len(records)))
 
 
-def table(found: Split, name: str, known: Collection[str]) -> tuple[list[str] | None, list[Record]]:
+def table(chosen: Split, name: str, known: Collection[str]) -> tuple[list[str] | None, list[Record]]:
     """The header, if there is one, and the records below it, all of one width. `known` are likely column names."""
-    require(not found.fault, f"{name}, {found.fault}")
-    records, wanted = found.records, set(map(plain_name, known))
-    start = next((n for n in range(min(_HEADER_WITHIN, len(records))) if _names_a_column(records, n, wanted)), None)
+    require(not chosen.fault, f"{name}, {chosen.fault}")
+    records = chosen.records
+    known_names = set(map(plain_name, known))
+    start = _find_known_header(records, known_names)
     header = None
-    if start is None and records and len(records[0].cells) == 1 and plain_name(records[0].cells[0]) in wanted:
-        return records[0].cells, [Record(line, [found.delimiter.join(cells)]) for line, cells in records[1:]]
-    if start is None:
-        filled = (n for n, record in enumerate(records) if sum(map(bool, record.cells)) >= min(2, found.width))
-        start = next(filled, 0)
-        header = records[start].cells if found.width > 1 and _stands_out(records[start:]) else None
-        if header:
-            console.say(f"{name}: taking line {records[start].line} for the header.")
-    else:
+    if start is not None:
         header = records[start].cells
+    elif records and len(records[0].cells) == 1 and plain_name(records[0].cells[0]) in known_names:
+        # The table has one column, so a delimiter is part of its text.
+        return records[0].cells, [Record(line, [chosen.delimiter.join(cells)]) for line, cells in records[1:]]
+    else:
+        start = _first_row_below_titles(chosen)
+        if chosen.width > 1 and _stands_out(records[start:]):
+            header = records[start].cells
+            console.say(f"{name}: taking line {records[start].line} for the header.")
     if start:
         console.say(f"{name}: skipped {start} title row(s) above line {records[start].line}.")
-    width, body = len(header or ()) or found.width, [record for record in records[start:] if record.cells != header]
-    if spanning := [line for line, cells in body if any("\n" in cell for cell in cells)]:
-        console.say(f"{name}: {len(spanning):,} row(s) go on over several lines, in quotes (from line {spanning[0]}).")
-    for line, cells in body:
-        if any(map(str.strip, cells[width:])):
-            raise UserError(
-                f"{name}, line {line}: {len(cells)} cells, where the table has {width} columns; "
-                "put quotes around a text that holds the delimiter"
-            )
-    return header, [Record(line, (cells + [""] * width)[:width]) for line, cells in body]
+
+    body = [record for record in records[start:] if record.cells != header]
+    multiline = [record.line for record in body if "\n" in "".join(record.cells)]
+    if multiline:
+        console.say(
+            f"{name}: {len(multiline):,} row(s) go on over several lines, in quotes (from line {multiline[0]})."
+        )
+    width = len(header) if header else chosen.width
+    return header, [_to_width(record, width, name) for record in body]
 
 
-def _elsewhere(records: list[Record], row: int, column: int) -> list[str]:
-    """A column's cells in the other records."""
-    cells = (record.cells for record in records[:2000] if record.cells != records[row].cells)
-    return [others[column].strip() for others in cells if column < len(others) and others[column].strip()]
+def _to_width(record: Record, width: int, name: str) -> Record:
+    """Pads a short record with blank cells, and drops a long one's extra cells, which must be blank."""
+    line, cells = record
+    if any(map(str.strip, cells[width:])):
+        raise UserError(
+            f"{name}, line {line}: {len(cells)} cells, where the table has {width} columns; "
+            "put quotes around a text that holds the delimiter"
+        )
+    padded = cells + [""] * width
+    return Record(line, padded[:width])
 
 
-def _names_a_column(records: list[Record], row: int, wanted: set[str]) -> bool:
-    """A class may be called "question" or "review" too, but then the word comes again, or stands beside a text."""
+def _find_known_header(records: list[Record], known_names: set[str]) -> int | None:
+    for row in range(min(_HEADER_WITHIN, len(records))):
+        if _is_known_header(records, row, known_names):
+            return row
+    return None
+
+
+def _first_row_below_titles(chosen: Split) -> int:
+    """A title row fills only one cell of a wider table."""
+    for row, record in enumerate(chosen.records):
+        if _filled_cells(record) >= min(2, chosen.width):
+            return row
+    return 0
+
+
+def _filled_cells(record: Record) -> int:
+    return sum(map(bool, record.cells))
+
+
+def _most_words(cells: list[str]) -> int:
+    return max((len(cell.split()) for cell in cells), default=0)
+
+
+def _rest_of_column(records: list[Record], row: int, column: int) -> list[str]:
+    """A column's filled cells, outside the given row and its repeats."""
+    rest = []
+    for _, cells in records[:_SAMPLE_ROWS]:
+        if cells != records[row].cells and column < len(cells) and cells[column].strip():
+            rest.append(cells[column].strip())
+    return rest
+
+
+def _is_known_header(records: list[Record], row: int, known_names: set[str]) -> bool:
+    """Whether the row is a header with a usual name in it.
+
+    A class may be called "question" or "review" too, but then the word comes again, or stands beside a text.
+    """
     cells = records[row].cells
-    following = max((len(record.cells) for record in records[row + 1 : row + 3]), default=0)
-    if sum(map(bool, cells)) < min(2, following) or any(len(cell.split()) > 6 for cell in cells):
+    width_below = max((len(record.cells) for record in records[row + 1 : row + 3]), default=0)
+    is_title = _filled_cells(records[row]) < min(2, width_below)
+    if is_title or _most_words(cells) > 6:
         return False
-    named = [
-        n for n, cell in enumerate(cells) if plain_name(cell) in wanted and cell not in _elsewhere(records, row, n)
-    ]
-    return len(named) > 1 or (bool(named) and not any(is_number(cell) or len(cell.split()) > 2 for cell in cells))
+    names = 0
+    for column, cell in enumerate(cells):
+        if plain_name(cell) in known_names and cell not in _rest_of_column(records, row, column):
+            names += 1
+    looks_like_data = any(map(is_number, cells)) or _most_words(cells) > 2
+    return names > 1 or (names == 1 and not looks_like_data)
 
 
 def _stands_out(records: list[Record]) -> bool:
     """Whether the first record is unlike the rest, as a header of unusual names is."""
-    if len(records) < 3 or any(is_number(cell) or len(cell.split()) > 4 for cell in records[0].cells):
+    if len(records) < 3:
         return False
-    for column, cell in enumerate(records[0].cells):
-        below = _elsewhere(records, 0, column)
-        if cell.strip() in below:
-            return False
-    columns = [below for column in range(len(records[0].cells)) if (below := _elsewhere(records, 0, column))]
-    one_word_each = all(len(cell.split()) <= 1 for cell in records[0].cells)
-    return any(
-        all(map(is_number, below))
-        or 4 * len(set(below)) <= len(below)
-        or (one_word_each and all(" " in cell for cell in below[:20]))
-        for below in columns
-    )
+    first = records[0].cells
+    if any(map(is_number, first)) or _most_words(first) > 4:
+        return False
+    columns = [_rest_of_column(records, 0, column) for column in range(len(first))]
+    if any(cell.strip() in below for cell, below in zip(first, columns, strict=True)):
+        return False
+    is_single_words = _most_words(first) <= 1
+    for below in filter(None, columns):
+        holds_numbers = all(map(is_number, below))
+        holds_classes = 4 * len(set(below)) <= len(below)
+        holds_phrases = all(" " in cell for cell in below[:20])
+        if holds_numbers or holds_classes or (is_single_words and holds_phrases):
+            return True
+    return False

@@ -1,41 +1,57 @@
-"""Templates such as `Question: {goal}\nAnswer:`. Only a name in braces is special, so no text can break one."""
+r"""Templates such as `Question: {goal}\nAnswer:`. Only a name in braces is special, so no text can break one."""
 
 import re
 from collections.abc import Sequence
 
 from bertgpt.data.tables.columns import Columns
 
-_FIELD = re.compile(r"\{\{|\}\}|\{([\w .#-]*)\}")
-_ANY_TEXT = ("", "text", "source", "input")
+_FIELD_OR_DOUBLED_BRACE = re.compile(r"\{\{|\}\}|\{(?P<name>[\w .#-]*)\}")
+_ANY_TEXT = ("", "text", "source", "input")  # As a template's only field, these stand for any column of text.
+_ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
 
 
 def unescape(template: str) -> str:
-    """A shell passes `\\n` on as two characters."""
-    return re.sub(r"\\([nt\\])", lambda found: {"n": "\n", "t": "\t"}.get(found[1], "\\"), template)
+    r"""Reads `\n`, `\t` and `\\`, which a shell passes on as two characters each."""
+    return re.sub(r"\\[nt\\]", lambda match: _ESCAPES[match.group()], template)
+
+
+def _field_matches(template: str) -> list[re.Match[str]]:
+    return [match for match in _FIELD_OR_DOUBLED_BRACE.finditer(template) if match["name"] is not None]
 
 
 def fields(template: str) -> list[str]:
-    return list(dict.fromkeys(found[1] for found in _FIELD.finditer(template) if found[1] is not None))
+    """The names in braces, each once, in order."""
+    return list(dict.fromkeys(match["name"] for match in _field_matches(template)))
 
 
 def fill(template: str, texts: Sequence[str]) -> str:
-    """`texts` has one for each of `fields`."""
+    """The template with its fields filled in. `texts` has one text for each of `fields(template)`."""
     values = dict(zip(fields(template), texts, strict=True))
-    return _FIELD.sub(lambda found: found[0][0] if found[1] is None else values[found[1]], template)
+
+    def replacement(match: re.Match[str]) -> str:
+        if match["name"] is None:
+            return "{" if match.group() == "{{" else "}"
+        return values[match["name"]]
+
+    return _FIELD_OR_DOUBLED_BRACE.sub(replacement, template)
 
 
 def ending(template: str) -> str:
-    """What follows the last field."""
-    last = [found.end() for found in _FIELD.finditer(template) if found[1] is not None][-1:]
-    return fill(template[sum(last) :], ())
+    """The text that follows the last field."""
+    matches = _field_matches(template)
+    start = matches[-1].end() if matches else 0
+    return fill(template[start:], ())
 
 
 def columns(template: str, found: Columns) -> list[str] | None:
-    """The column for each field. None if it has one field, which stands for whichever column holds the text."""
+    """The column for each field. None if there is one field, which stands for whichever column holds the text."""
     names = fields(template)
-    if found.wanted.text and len(found.asked_texts()) == len(names):
+    asked = found.asked_texts()
+    if asked and len(asked) == len(names):
         named = [found.named(name) for name in names]
-        return list(map(str, named)) if set(named) == set(found.asked_texts()) else found.asked_texts()
+        if set(named) == set(asked):  # The fields name the same columns, perhaps in another order.
+            return list(map(str, named))
+        return asked
     if len(names) == 1 and names[0] in _ANY_TEXT and not found.named(names[0]):
         return None
-    return list(map(found.exactly, names))
+    return [found.exactly(name) for name in names]

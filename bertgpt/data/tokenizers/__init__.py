@@ -11,30 +11,38 @@ from bertgpt.utils.errors import require
 
 __all__ = ["TRAINER", "Tokenizer", "exists", "find", "load", "plain_bytes", "train"]
 
+_KNOWN_FILES = (sentencepiece.FILE, huggingface.FILE, huggingface.ROLES, huggingface.MERGES)
+
 
 def exists(directory: Path) -> bool:
+    """Whether `Tokenizer.save` has finished writing to the folder."""
     with storage.reaching(directory):
         return (directory / RECORD).is_file()
 
 
 def find(name: str) -> Tokenizer | None:
-    """A tokenizer's file or folder, or the one in a run, corpus or export. None for any other name."""
+    """Loads a tokenizer's file or folder, or the tokenizer in a run, corpus or export. None for any other name."""
     if name.startswith("hf:"):
         return None
     path = storage.to_path(name)
-    if folder := next(filter(exists, (path, path / "tokenizer")), None):
-        return load(folder)
+    for folder in (path, path / "tokenizer"):
+        if exists(folder):
+            return load(folder)
     return foreign.read(path) if path.is_file() else None
 
 
 def load(directory: Path) -> Tokenizer:
+    """Loads what `Tokenizer.save` wrote, and checks its fingerprint."""
     require(exists(directory), f"{directory} holds no tokenizer")
     record = records.read(directory / RECORD, FORMAT, {"files": [str], "fingerprint": str})
-    known = (sentencepiece.FILE, huggingface.FILE, huggingface.ROLES, huggingface.MERGES)
-    files = {name: storage.read(directory / name) or b"" for name in record["files"] if name in known}
-    intact = files and storage.fingerprint(b"".join(files.values())) == record["fingerprint"]
-    require(intact, f"the tokenizer in {directory} is damaged: {' or '.join(record['files'])} has changed")
+    files = {name: storage.read(directory / name) or b"" for name in record["files"] if name in _KNOWN_FILES}
+    fingerprint = storage.fingerprint(b"".join(files.values()))
+    require(
+        files and fingerprint == record["fingerprint"],
+        f"the tokenizer in {directory} is damaged: {' or '.join(record['files'])} has changed",
+    )
     if sentencepiece.FILE in files:
         return sentencepiece.SentencePiece(files[sentencepiece.FILE])
-    roles, merges = json.loads(files[huggingface.ROLES]), json.loads(files.get(huggingface.MERGES, "[]"))
+    roles = json.loads(files[huggingface.ROLES])
+    merges = json.loads(files.get(huggingface.MERGES, "[]"))
     return huggingface.HuggingFace(files[huggingface.FILE].decode(), roles, merges)

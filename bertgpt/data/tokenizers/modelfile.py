@@ -8,8 +8,14 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-NORMAL, UNKNOWN, CONTROL = 1, 2, 3  # Of pieces.
-UNIGRAM, BPE = 1, 2  # Of models.
+# Types of piece.
+NORMAL = 1
+UNKNOWN = 2
+CONTROL = 3
+
+# Types of model.
+UNIGRAM = 1
+BPE = 2
 
 # Each field's number, type and default.
 _MESSAGES: dict[str, dict[str, tuple[int, str, str | None]]] = {
@@ -35,16 +41,17 @@ _MESSAGES: dict[str, dict[str, tuple[int, str, str | None]]] = {
 @functools.cache
 def _model_class() -> Any:
     file: Any = descriptor_pb2.FileDescriptorProto(name="model.proto")
-    for title, fields in _MESSAGES.items():
-        message = file.message_type.add(name=title)
+    for message_name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=message_name)
         for name, (number, kind, default) in fields.items():
-            typed = {"type_name": kind} if kind in _MESSAGES else {"type": f"TYPE_{kind.upper()}"}
+            field_type = {"type_name": kind} if kind in _MESSAGES else {"type": f"TYPE_{kind.upper()}"}
             label = "LABEL_REPEATED" if name == "pieces" else "LABEL_OPTIONAL"
-            message.field.add(name=name, number=number, label=label, default_value=default, **typed)
+            message.field.add(name=name, number=number, label=label, default_value=default, **field_type)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))
 
 
 def parse(content: bytes) -> Any:
+    """The file as a protobuf message."""
     return _model_class().FromString(content)

@@ -1,4 +1,4 @@
-"""What the rest of the code asks of a tokenizer."""
+"""The interface that every kind of tokenizer offers, and the special tokens."""
 
 import abc
 import functools
@@ -14,22 +14,23 @@ from bertgpt.utils import records, storage
 FORMAT = 1
 RECORD = "bertgpt-tokenizer.json"
 SENTINELS = [f"<extra_id_{index}>" for index in range(100)]
-# What a trained tokenizer begins with. The first four are at RoBERTa's ids, since in `transformers` its positions
+# A trained tokenizer begins with these. The first four are at RoBERTa's ids, since in `transformers` its positions
 # count on from the pad token's.
 ROLES = {"start": "<s>", "pad": "<pad>", "end": "</s>", "unknown": "<unk>", "separator": "<sep>", "mask": "<mask>"}
 SPECIALS = [*ROLES.values(), *SENTINELS]
-GAPS = [ROLES["mask"], *SENTINELS]  # Each includes the space before it.
+GAPS = [ROLES["mask"], *SENTINELS]  # These stand for hidden text. Each includes the space before it.
 
-_WORD = r"[^\W_\u3040-\u30ff\u3400-\u9fff]"  # Kana and Han have no spaces, so each piece counts as a word.
+# A letter or a digit. Kana and Han have no spaces, so each of their pieces counts as a word.
+_WORD_CHARACTER = re.compile(r"[^\W_\u3040-\u30ff\u3400-\u9fff]")
 _SENTENCE_END = re.compile("[.!?\u3002\uff01\uff1f][\"')\\]\u2019\u201d]*\\s*$|\n\n$")
 
 
 class Special(NamedTuple):
-    """Ids by role. No text encodes to one of them. In an imported tokenizer, one id may have several roles."""
+    """The special tokens' ids. No text encodes to one. In an imported tokenizer, one id may have several roles."""
 
     pad: int
-    start: int
-    end: int
+    start: int  # BOS.
+    end: int  # EOS.
     separator: int
     mask: int  # -1 if there is none.
     sentinels: tuple[int, ...]
@@ -37,8 +38,11 @@ class Special(NamedTuple):
 
 
 class Tokenizer(abc.ABC):
+    """Turns text into token ids, and ids into text."""
+
     kind: str
     lossless: bool
+    """Whether every string decodes to itself."""
     special: Special
     pieces: list[bytes]
     """The UTF-8 text of each id. It is empty for special tokens."""
@@ -61,14 +65,14 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def merges(self) -> list[tuple[str, str]] | None:
-        """In the order learnt. None if it has no such list."""
+        """The merges in the order learnt, or None if the tokenizer has no such list."""
 
     @abc.abstractmethod
     def files(self) -> dict[str, bytes]:
         """All that defines the tokenizer, by file name."""
 
     def having(self, needs: Sequence[str]) -> "Tokenizer":
-        """With a "mask", "sentinels", or a "start" other than its end token appended, if it lacks them."""
+        """The tokenizer, with any missing `needs` appended: "mask", "sentinels", or a "start" that is not EOS."""
         return self
 
     def between(self, prefix: tuple[int, ...], suffix: tuple[int, ...]) -> tuple[int, ...]:
@@ -78,23 +82,34 @@ class Tokenizer(abc.ABC):
     def extends(self, other: "Tokenizer") -> bool:
         """Whether it is `other`, perhaps with special tokens appended."""
         probe = "The  E\u0301lan \u00c9 \ufb01ve\n\u732b, 1234567"  # Tells normalisers and word splits apart.
-        same = self.pieces[: other.vocab_size] == other.pieces and self.special.end == other.special.end
-        return same and self.encode(probe) == other.encode(probe)
+        has_same_pieces = self.pieces[: other.vocab_size] == other.pieces
+        has_same_end = self.special.end == other.special.end
+        return has_same_pieces and has_same_end and self.encode(probe) == other.encode(probe)
 
     def encode(self, text: str) -> list[int]:
-        return self.encode_all([text])[0].tolist()
+        """The ids of one text, with no special token added."""
+        (ids,) = self.encode_all([text])
+        return ids.tolist()
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, and the `text[start:end]` of each. Tokens that hold parts of one character all point at it."""
         assert self.lossless, "its pieces do not add up to the text"
-        ids, raw = self.encode(text), np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
-        character, ends = np.cumsum(raw & 0xC0 != 0x80) - 1, np.cumsum(self.byte_lengths[ids])
-        starts = character[ends - self.byte_lengths[ids]]
-        return ids, list(zip(starts.tolist(), (character[ends - 1] + 1).tolist(), strict=True))
+        ids = self.encode(text)
+        utf8 = np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
+        starts_character = (utf8 & 0xC0) != 0x80  # UTF-8's continuation bytes are 10xxxxxx.
+        character_of_byte = np.cumsum(starts_character) - 1
+        token_lengths = self.byte_lengths[ids]
+        byte_ends = np.cumsum(token_lengths)
+        starts = character_of_byte[byte_ends - token_lengths]
+        ends = character_of_byte[byte_ends - 1] + 1
+        return ids, list(zip(starts.tolist(), ends.tolist(), strict=True))
 
     def decode(self, ids: Iterable[int], specials: bool = False) -> str:
         """The text, with special tokens spelt out or left out. Part of a character becomes U+FFFD."""
-        text = b"".join(self.pieces[token] or (self.spelling(token).encode() if specials else b"") for token in ids)
+        if specials:
+            text = b"".join(self.pieces[token] or self.spelling(token).encode() for token in ids)
+        else:
+            text = b"".join(self.pieces[token] for token in ids)
         try:
             return text.decode(errors="surrogatepass")
         except UnicodeDecodeError:
@@ -126,49 +141,71 @@ class Tokenizer(abc.ABC):
 
     @functools.cached_property
     def byte_lengths(self) -> np.ndarray:
-        """Per id; 0 marks a special token."""
+        """For each id, the length of its UTF-8 text. It is 0 for a special token."""
         return np.array([len(piece) for piece in self.pieces])
 
     def word_starts(self, ids_BL: np.ndarray) -> np.ndarray:
         """Whether each token starts a word: a run of letters and digits, or anything between two."""
-        joins_left, joins_right, inside_character = self._word_tables
-        joined = joins_left[ids_BL[:, 1:]] & joins_right[ids_BL[:, :-1]] | inside_character[ids_BL[:, 1:]]
-        return np.pad(~joined, [(0, 0), (1, 0)], constant_values=True)
+        begins_with_letter, ends_with_letter, begins_inside_character = self._word_tables
+        previous_ids = ids_BL[:, :-1]
+        next_ids = ids_BL[:, 1:]
+        joins_letters = ends_with_letter[previous_ids] & begins_with_letter[next_ids]
+        continues_word = joins_letters | begins_inside_character[next_ids]
+        return np.pad(~continues_word, [(0, 0), (1, 0)], constant_values=True)
 
     @functools.cached_property
     def _word_tables(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         # A lone byte of a longer character is taken for a letter, and a lone space joins the word after it.
         texts = [piece.decode(errors="replace").replace("\ufffd", "a") for piece in self.pieces]
-        return (
-            np.array([bool(re.match(_WORD, text)) for text in texts]),
-            np.array([text == " " or bool(re.match(_WORD, text[-1:])) for text in texts]),
-            np.array([b"\x80" <= piece < b"\xc0" for piece in self.pieces]),
-        )
+        begins_with_letter = [bool(_WORD_CHARACTER.match(text)) for text in texts]
+        ends_with_letter = [text == " " or bool(_WORD_CHARACTER.match(text[-1:])) for text in texts]
+        begins_inside_character = [b"\x80" <= piece < b"\xc0" for piece in self.pieces]
+        return np.array(begins_with_letter), np.array(ends_with_letter), np.array(begins_inside_character)
 
     @functools.cached_property
     def ends_sentence(self) -> np.ndarray:
-        """Per id."""
+        """For each id, whether its text ends a sentence or a paragraph."""
         return np.array([bool(_SENTENCE_END.search(piece.decode(errors="replace"))) for piece in self.pieces])
+
+
+def byte_of_piece(name: str) -> bytes:
+    """The byte that a byte-fallback piece such as `<0x41>` stands for."""
+    return bytes.fromhex(name.removeprefix("<0x").removesuffix(">"))
 
 
 def encode_around(
     texts: Sequence[str], awkward: re.Pattern[str], byte_ids: np.ndarray, encode: Callable[[list[str]], Iterable[Any]]
 ) -> list[np.ndarray]:
-    """Spells in bytes the characters that a library would refuse or misread. `awkward` captures one of them."""
+    """Encodes the texts with `encode`, but spells in bytes the characters that its library would refuse or misread.
+
+    `awkward` captures one such character, and `byte_ids` has the token for each byte.
+    """
     if not any(map(_may_be_awkward, texts)):
         return [np.asarray(ids, np.int32) for ids in encode(list(texts))]
-    split = [awkward.split(text) for text in texts]
-    plain = iter(encode([part for parts in split for part in parts[::2]]))
+    parts_by_text = [awkward.split(text) for text in texts]  # Plain stretches alternate with awkward characters.
+    plain_stretches = []
+    for parts in parts_by_text:
+        plain_stretches += parts[::2]
+    plain_ids = iter(encode(plain_stretches))
 
-    def ids(index: int, part: str) -> np.ndarray:
-        return byte_ids[list(part.encode(errors="surrogatepass"))] if index % 2 else np.asarray(next(plain), np.int32)
-
-    return [np.concatenate([ids(*part) for part in enumerate(parts)]) for parts in split]
+    ids_by_text = []
+    for parts in parts_by_text:
+        ids_by_part = []
+        for index, part in enumerate(parts):
+            if index % 2 == 0:
+                ids_by_part.append(np.asarray(next(plain_ids), np.int32))
+            else:
+                ids_by_part.append(byte_ids[list(part.encode(errors="surrogatepass"))])
+        ids_by_text.append(np.concatenate(ids_by_part))
+    return ids_by_text
 
 
 def _may_be_awkward(text: str) -> bool:
-    """Whether it has U+2581 or a lone surrogate. This is several times faster than a regular expression."""
+    """Whether the text has U+2581 or a lone surrogate. This is several times faster than a regular expression."""
+    if text.isascii():
+        return False
     try:
-        return not text.isascii() and bool(text.encode("utf-16")) and "\u2581" in text
-    except UnicodeError:
+        text.encode("utf-16")
+    except UnicodeError:  # Only a lone surrogate cannot be encoded.
         return True
+    return "\u2581" in text

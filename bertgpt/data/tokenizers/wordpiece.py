@@ -6,80 +6,116 @@ That gain is about c(ab) log(N c(ab) / (c(a) c(b))), for counts c of N tokens (S
 import collections
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from bertgpt.data.tokenizers.huggingface import INSIDE
 
-Pair = tuple[int, int]
+Pair = tuple[int, int]  # The ids of two neighbouring pieces.
+_FIRST_CAPACITY = 1024  # Of the candidates' arrays, which double when they are full.
 
 
 def merges(words: Mapping[str, int], alphabet: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Best first, until no pair is left. `alphabet` has each character of the counted words, with and without `##`."""
+    """The merges, best first, until no pair is left.
+
+    `words` has each word's count, and `alphabet` has each of their characters, with and without `##`.
+    """
     text = _Text(words, alphabet)
-    contenders = _Contenders(text)
-    while (best := contenders.best()) is not None:
-        yield text.pieces[best[0]], text.pieces[best[1]]
-        contenders.update(text.merge(best))
+    candidates = _Candidates(text)
+    while best := candidates.best():
+        left, right = best
+        yield text.pieces[left], text.pieces[right]
+        changed_pairs = text.merge(best)
+        candidates.update(changed_pairs)
 
 
 class _Text:
-    """Distinct words as lists of piece ids, with the counts that a merge changes."""
+    """The distinct words as lists of piece ids, with the counts that a merge changes."""
 
     def __init__(self, words: Mapping[str, int], alphabet: Sequence[str]) -> None:
-        self.pieces, self.ids = list(alphabet), {piece: index for index, piece in enumerate(alphabet)}
-        self.words = [[self.ids[word[0]], *(self.ids[INSIDE + c] for c in word[1:])] for word in words]
-        self.weights, self.counts = list(words.values()), [0] * len(alphabet)
-        self.pairs: dict[Pair, int] = collections.defaultdict(int)
-        self.homes: dict[Pair, list[int]] = collections.defaultdict(list)  # Words that hold the pair, or once did.
-        for index, (word, weight) in enumerate(zip(self.words, self.weights, strict=True)):
+        self.pieces = list(alphabet)
+        self._ids = {piece: index for index, piece in enumerate(alphabet)}
+        self._words = [self._spell(word) for word in words]
+        self._word_counts = list(words.values())
+        self._piece_counts = [0] * len(alphabet)
+        self.pair_counts: dict[Pair, int] = collections.defaultdict(int)
+        self._words_with: dict[Pair, list[int]] = collections.defaultdict(list)  # That hold the pair, or once did.
+        for index, (word, count) in enumerate(zip(self._words, self._word_counts, strict=True)):
             for piece in word:
-                self.counts[piece] += weight
+                self._piece_counts[piece] += count
             for pair in itertools.pairwise(word):
-                self.pairs[pair] += weight
-                self.homes[pair].append(index)
-        self.total = sum(self.counts)
-        self.logs = np.array([math.log(count or 1) for count in self.counts])
+                self.pair_counts[pair] += count
+                self._words_with[pair].append(index)
+        self.tokens = sum(self._piece_counts)
+        self.log_piece_counts = np.array([math.log(count or 1) for count in self._piece_counts])
 
-    def merge(self, pair: Pair) -> Iterator[Pair]:
-        """Yields the pairs whose counts have changed."""
-        (a, b), name = pair, self.pieces[pair[0]] + self.pieces[pair[1]].removeprefix(INSIDE)
-        if (new := self.ids.setdefault(name, len(self.pieces))) == len(self.pieces):
-            self.pieces.append(name)
-            self.counts.append(0)
-            if new == len(self.logs):
-                self.logs = np.resize(self.logs, 2 * new)
-        changes, merged = collections.defaultdict[Pair, int](int), 0
-        for index in self.homes.pop(pair):
-            word, weight, place = self.words[index], self.weights[index], 0
-            while place < len(word) - 1:
-                if word[place] == a and word[place + 1] == b:
-                    word[place : place + 2], merged = [new], merged + weight
-                    if place:
-                        changes[word[place - 1], a] -= weight
-                        changes[word[place - 1], new] += weight
-                        self.homes[word[place - 1], new].append(index)
-                    if place + 1 < len(word):
-                        changes[b, word[place + 1]] -= weight
-                        changes[new, word[place + 1]] += weight
-                        self.homes[new, word[place + 1]].append(index)
-                place += 1
-        changes[pair] -= merged
-        self.total -= merged
-        for piece, change in ((a, -merged), (b, -merged), (new, merged)):
-            self.counts[piece] += change
-            self.logs[piece] = math.log(self.counts[piece] or 1)
-        for other, change in changes.items():
-            self.pairs[other] += change
-            if not self.pairs[other]:
-                del self.pairs[other]
-                self.homes.pop(other, None)
-        return iter(changes)
+    def _spell(self, word: str) -> list[int]:
+        return [self._ids[word[0]], *(self._ids[INSIDE + character] for character in word[1:])]
+
+    def merge(self, pair: Pair) -> Iterable[Pair]:
+        """Joins the pair wherever it occurs, and returns the pairs whose counts have changed."""
+        left, right = pair
+        joined = self._add_piece(self.pieces[left] + self.pieces[right].removeprefix(INSIDE))
+        changes = collections.defaultdict[Pair, int](int)
+        occurrences = 0
+        for index in self._words_with.pop(pair):
+            occurrences += self._merge_in_word(index, pair, joined, changes)
+        changes[pair] -= occurrences
+
+        self.tokens -= occurrences
+        self._change_piece_count(left, -occurrences)
+        self._change_piece_count(right, -occurrences)
+        self._change_piece_count(joined, occurrences)
+        for changed, change in changes.items():
+            self.pair_counts[changed] += change
+            if not self.pair_counts[changed]:
+                del self.pair_counts[changed]
+                self._words_with.pop(changed, None)
+        return changes.keys()
+
+    def _add_piece(self, piece: str) -> int:
+        """The piece's id. Another merge may have made the same piece already."""
+        if piece not in self._ids:
+            self._ids[piece] = len(self.pieces)
+            self.pieces.append(piece)
+            self._piece_counts.append(0)
+            capacity = len(self.log_piece_counts)
+            if len(self.pieces) > capacity:
+                self.log_piece_counts = np.resize(self.log_piece_counts, 2 * capacity)
+        return self._ids[piece]
+
+    def _merge_in_word(self, index: int, pair: Pair, joined: int, changes: dict[Pair, int]) -> int:
+        """Joins the pair in one word, notes in `changes` what that does to its neighbours, and counts the joins."""
+        left, right = pair
+        word = self._words[index]
+        count = self._word_counts[index]
+        occurrences = 0
+        place = 0
+        while place < len(word) - 1:
+            if word[place] == left and word[place + 1] == right:
+                word[place : place + 2] = [joined]
+                occurrences += count
+                if place > 0:
+                    before = word[place - 1]
+                    changes[before, left] -= count
+                    changes[before, joined] += count
+                    self._words_with[before, joined].append(index)
+                if place + 1 < len(word):
+                    after = word[place + 1]
+                    changes[right, after] -= count
+                    changes[joined, after] += count
+                    self._words_with[joined, after].append(index)
+            place += 1
+        return occurrences
+
+    def _change_piece_count(self, piece: int, change: int) -> None:
+        self._piece_counts[piece] += change
+        self.log_piece_counts[piece] = math.log(self._piece_counts[piece] or 1)
 
 
-class _Contenders:
-    """The pairs seen at least `least` times, in arrays.
+class _Candidates:
+    """The pairs whose count has reached a threshold, in arrays, so that NumPy can score them all at once.
 
     Since c(a) and c(b) are at least c(ab), a pair seen c times gains at most c log(N / c). So the rare pairs, which
     are most, need no score until the best of the others falls that low.
@@ -87,31 +123,47 @@ class _Contenders:
 
     def __init__(self, text: _Text) -> None:
         self._text = text
-        self._fill(max(text.pairs.values(), default=0))
+        self._refill(max(text.pair_counts.values(), default=0))
 
-    def _fill(self, least: int) -> None:
-        self._least, self._slots = max(1, least), dict[Pair, int]()
-        self._sides, self._counts = np.zeros((2, 1024), np.intp), np.zeros((2, 1024))  # Each count and its log.
-        self.update(pair for pair, count in self._text.pairs.items() if count >= least)
+    def _refill(self, threshold: int) -> None:
+        self._threshold = max(1, threshold)
+        self._slots: dict[Pair, int] = {}  # Each pair's column in the arrays.
+        self._pairs = np.zeros((2, _FIRST_CAPACITY), np.intp)
+        self._counts_and_logs = np.zeros((2, _FIRST_CAPACITY))
+        self.update(pair for pair, count in self._text.pair_counts.items() if count >= threshold)
 
-    def update(self, changed: Iterator[Pair]) -> None:
+    def update(self, changed: Iterable[Pair]) -> None:
+        """Takes the new counts of these pairs from the text."""
         for pair in changed:
-            count = self._text.pairs.get(pair, 0)
-            if count >= self._least or pair in self._slots:
-                if (slot := self._slots.setdefault(pair, len(self._slots))) == self._counts.shape[1]:
-                    self._sides, self._counts = np.tile(self._sides, 2), np.tile(self._counts, 2)
-                self._sides[:, slot] = pair
-                self._counts[:, slot] = (count, math.log(count)) if count else (1, -math.inf)
+            count = self._text.pair_counts.get(pair, 0)
+            if count < self._threshold and pair not in self._slots:
+                continue
+            slot = self._slots.setdefault(pair, len(self._slots))
+            if slot == self._pairs.shape[1]:
+                self._pairs = np.tile(self._pairs, 2)
+                self._counts_and_logs = np.tile(self._counts_and_logs, 2)
+            self._pairs[:, slot] = pair
+            # A pair that no longer occurs gets a gain of minus infinity.
+            self._counts_and_logs[:, slot] = (count, math.log(count)) if count else (1, -math.inf)
 
     def best(self) -> Pair | None:
+        """The pair with the greatest gain, or None if no pair is left."""
         text = self._text
-        while text.pairs:
-            (left, right), (counts, logs) = self._sides[:, : len(self._slots)], self._counts[:, : len(self._slots)]
-            gains = counts * (logs + math.log(text.total) - text.logs.take(left) - text.logs.take(right))
-            rare = min(self._least - 1, text.total / math.e)  # c log(N / c) peaks at N / e.
-            if len(gains) and gains[slot := gains.argmax()] >= (
-                rare * math.log(text.total / rare) if rare else -math.inf
-            ):
-                return int(left[slot]), int(right[slot])
-            self._fill(self._least * 4 // 5)
+        while text.pair_counts:
+            used = len(self._slots)
+            lefts, rights = self._pairs[:, :used]
+            counts, log_counts = self._counts_and_logs[:, :used]
+            log_lefts = text.log_piece_counts.take(lefts)
+            log_rights = text.log_piece_counts.take(rights)
+            gains = counts * (log_counts + math.log(text.tokens) - log_lefts - log_rights)
+            if used:
+                slot = gains.argmax()
+                if gains[slot] >= self._most_gain_below_threshold():
+                    return int(lefts[slot]), int(rights[slot])
+            self._refill(self._threshold * 4 // 5)
         return None
+
+    def _most_gain_below_threshold(self) -> float:
+        tokens = self._text.tokens
+        count = min(self._threshold - 1, tokens / math.e)  # c log(N / c) peaks at N / e.
+        return count * math.log(tokens / count) if count else -math.inf
