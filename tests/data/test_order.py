@@ -41,7 +41,7 @@ def test_a_large_corpus_is_read_in_blocks(monkeypatch):
     assert (windows // 64 == windows[:, :1] // 64).all()
     later = read(range(64 * 7, 64 * 8), windows=[2070]).reshape(64, 8)  # In the second epoch.
     assert (later // 64 == later[0] // 64).all()
-    uneven = read(range(1001 // 7 * 64), windows=[1001], batch_size=7)
+    uneven = read(range(7 * 64), windows=[1001], batch_size=143)  # 64 epochs.
     assert set(np.bincount(uneven)) <= {63, 64, 65}
 
 

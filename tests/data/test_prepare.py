@@ -125,7 +125,7 @@ def test_a_glob_leaves_out_the_corpus_that_it_is_prepared_into(prepare, tmp_path
 def test_lost_text_is_warned_of_and_a_normaliser_makes_another_tokenizer(cli, text, tmp_path):
     for name, options in {"wp": ["--kind=wordpiece"], "lower": ["--kind=byte-bpe", "--lowercase"]}.items():
         cli("tokenizer", "train", text, *options, "--merges=0", "--out", tmp_path / name)
-    (tmp_path / "a.txt").write_text("Кот cat " * 99)
+    (tmp_path / "a.txt").write_text("Кот cat " * 99, encoding="utf-8")
     assert (
         "25% of the tokens"
         in cli("prepare", tmp_path / "a.txt", "--tokenizer", tmp_path / "wp", "--out", tmp_path / "c").err

@@ -17,6 +17,7 @@ SAVED = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "no last newline": lambda text: text[:-1].encode(),
     "blank lines around": lambda text: f"\n \n{text}\n\n".encode(),
 }
@@ -41,6 +42,27 @@ def test_compressed_files(tmp_path, suffix, pack):
         read(tmp_path, f"b.jsonl{suffix}", packed + packed[:-9])
 
 
+@pytest.mark.parametrize("pack", [gzip.compress, zstandard.compress])
+def test_a_compressed_file_that_is_cut_anywhere_is_refused(tmp_path, pack):
+    packed = pack(JSONL.encode())
+    for size in range(4, len(packed)):
+        with pytest.raises(UserError, match="cannot read"):
+            read(tmp_path, "a.jsonl", packed[:size])
+
+
+def test_compression_is_recognised_by_content(tmp_path):
+    assert read(tmp_path, "unpacked.jsonl.gz", JSONL) == DOCUMENTS
+    assert read(tmp_path, "packed.jsonl", zstandard.compress(JSONL.encode())) == DOCUMENTS
+
+
+def test_zstandard_with_a_long_window(tmp_path):
+    options = zstandard.ZstdCompressionParameters(window_log=28)  # One bit more than decoders allow by default.
+    compressor = zstandard.ZstdCompressor(compression_params=options).compressobj()
+    packed = compressor.compress(JSONL.encode()) + compressor.flush()
+    assert zstandard.get_frame_parameters(packed).window_size == 2**28
+    assert read(tmp_path, "a.jsonl.zst", packed) == DOCUMENTS
+
+
 def test_another_encoding_is_read_only_when_named(tmp_path):
     content = ("fine\n" + PLAIN).encode("cp1252")
     assert read(tmp_path, "a.txt", content, encoding="cp1252")[0] == "fine\n" + DOCUMENTS[0]
@@ -55,6 +77,36 @@ def test_a_code_page_leaves_utf_8_files_alone(tmp_path):
     with pytest.raises(UserError, match="utf-16-le"):
         read(tmp_path, "a.txt", PLAIN.encode("utf-16-le"))
     assert read(tmp_path, "a.txt", PLAIN.encode("utf-16-le"), encoding="utf-16-le") == DOCUMENTS
+
+
+def test_a_stray_byte_of_a_code_page_does_not_garble_the_utf_8_around_it(tmp_path):
+    content = "Café\n".encode() + "naïve\n".encode("cp1252") + "Zoë".encode()
+    assert read(tmp_path, "a.txt", content, encoding="cp1252") == ["Café\nnaïve\nZoë"]
+
+
+@pytest.mark.parametrize("saved_as", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late_in_a_file(tmp_path, saved_as):
+    text = ("word " * 200 + "\n") * 2000 + "Café"
+    assert read(tmp_path, "a.txt", text.encode(saved_as), encoding="cp1252") == [text]
+
+
+@pytest.mark.parametrize(
+    "content, encoding, expected",
+    [
+        ("one\ntwo\n".encode("utf-8-sig") + b"\xe9", "cp1252", "utf-8"),
+        ("one\ntwo\n".encode("utf-16") + b"\x00\xdc", None, "utf-16"),
+        (b"one\r\xe9\r\x81", "cp1252", "cp1252"),
+    ],
+    ids=["the mark outranks the option", "utf-16", "a gap in the code page"],
+)
+def test_undecodable_bytes_are_refused_with_their_line(tmp_path, content, encoding, expected):
+    with pytest.raises(UserError, match=f"a.txt, line 3: this is not {expected} text"):
+        read(tmp_path, "a.txt", content, encoding=encoding)
+
+
+def test_an_unknown_encoding_is_refused(tmp_path):
+    with pytest.raises(UserError, match="no text encoding called 'utf-9'"):
+        read(tmp_path, "a.txt", PLAIN, encoding="utf-9")
 
 
 def test_a_broken_first_record_is_not_taken_for_plain_text(tmp_path):

@@ -1,7 +1,6 @@
 import pytest
 from helpers import make_job, stories, write_stories
 
-from bertgpt.data import builtin
 from bertgpt.data.sources import Source
 from bertgpt.data.validation_split import LONG
 
@@ -52,6 +51,6 @@ def test_the_tokenizer_never_sees_validation_text(tmp_path, monkeypatch):
 
 
 def test_builtin_is_prose():
-    text = "\n".join(builtin.documents())
+    text = "\n".join(Source("builtin").documents())
     assert len(text) > 500_000
     assert "Return the number of" in text and ">>>" not in text

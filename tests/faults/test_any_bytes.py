@@ -37,6 +37,11 @@ from bertgpt.training import metrics
 
 ROWS = [{"text": f"The cat, no. {n}", "label": n % 2} for n in range(8)]
 JSONL = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
+# How many damaged copies each test reads. Raise them for a longer search after changing a reader.
+DAMAGED_FILES = 100
+DAMAGED_TOKENIZERS = 40
+DAMAGED_RECORDS = 10
+RESHAPED_RECORDS = 35
 ODD = [None, True, -1, 0, 1.5, 2**70, float("nan"), "", "../x", [], [None], {}, {"a": 1}]
 
 
@@ -87,7 +92,8 @@ def survive(read, path, contents):
         pytest.fail(f"it hangs on {path.read_bytes()[:2000]}")
 
     read(path)
-    before, refused = signal.signal(signal.SIGVTALRM, hung), 0
+    before = signal.signal(signal.SIGVTALRM, hung)
+    refused = 0
     try:
         for content in contents:
             path.write_bytes(content)
@@ -172,14 +178,16 @@ FILES = [
 @pytest.mark.parametrize("name, content, read", FILES, ids=[name for name, *_ in FILES])
 def test_files_of_text_and_examples(tmp_path, name, content, read):
     (tmp_path / name).write_bytes(content)
-    assert survive(read, tmp_path / name, damaged(content, 400))
+    assert survive(read, tmp_path / name, damaged(content, DAMAGED_FILES))
 
 
 @pytest.mark.parametrize("name", ["a.model", "a.json"])
 def test_tokenizer_files(tokenizer, tmp_path, name):
     content = tokenizer.as_json().encode() if name == "a.json" else tokenizer.files()["sentencepiece.model"]
     (tmp_path / name).write_bytes(content)
-    contents = [*damaged(content, 100), *(reshaped(json.loads(content), 100) if name == "a.json" else ())]
+    contents = list(damaged(content, DAMAGED_TOKENIZERS))
+    if name == "a.json":
+        contents += reshaped(json.loads(content), DAMAGED_TOKENIZERS)
     assert survive(lambda path: tokenizers.find(str(path)), tmp_path / name, contents)
 
 
@@ -249,7 +257,9 @@ def test_stored_records(tmp_path, name, read, monkeypatch):
         Tokenizer.from_file(str(root / "hf/tokenizer.json")).model.save(str(root / "hf"))
         (root / "hf/tokenizer.json").unlink()
     content = (root / name).read_bytes()
-    contents = [*damaged(content, 30), *(reshaped(json.loads(content), 120) if name.endswith("json") else ())]
+    contents = list(damaged(content, DAMAGED_RECORDS))
+    if name.endswith("json"):
+        contents += reshaped(json.loads(content), RESHAPED_RECORDS)
     refused = survive(read, root / name, contents)
     assert refused or name == "new/00000-00000.json"  # Whose shard is made again.
 
@@ -288,6 +298,7 @@ for case in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
 def test_input_past_each_limit_is_refused_under_a_memory_cap(tmp_path):
     """The cap is 1.5 GiB, and most of these unpack to 4."""

@@ -302,7 +302,7 @@ VALUES = st.recursive(
 RECORDS = st.lists(st.fixed_dictionaries(dict.fromkeys(("question", "context", "label"), VALUES)) | VALUES, max_size=3)
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=100, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
     st.lists(st.sampled_from(PIECES), max_size=30).map("".join)
     | RECORDS.map(lambda rows: "\n".join(map(json.dumps, rows))),

@@ -155,6 +155,16 @@ def test_words_start_at_spaces_and_punctuation(tokenizer):
     ]
 
 
+def test_a_vocab_txt_is_decoded_as_other_text_is(tmp_path):
+    path = tmp_path / "vocab.txt"
+    pieces = "[UNK]\r\n[CLS]\r\n[SEP]\r\nCafé\r\n"
+    path.write_bytes(pieces.encode("utf-16"))
+    assert tokenizers.find(str(path)).encode("Café") == [3]
+    path.write_bytes(pieces.encode("cp1252"))
+    with pytest.raises(UserError, match="line 4: this is not utf-8 text"):
+        tokenizers.find(str(path))
+
+
 def test_a_damaged_file_is_refused(tokenizer, tmp_path):
     tokenizer.save(tmp_path)
     assert tokenizers.load(tmp_path).encode("The cat") == tokenizer.encode("The cat")
