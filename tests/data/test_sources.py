@@ -3,6 +3,7 @@ from helpers import make_job, stories, write_stories
 
 from bertgpt.data.sources import Source
 from bertgpt.data.validation_split import LONG
+from bertgpt.utils import storage
 
 
 def sides(path, share=0.02):
@@ -17,6 +18,14 @@ def test_folders_and_globs_are_sorted_and_skip_hidden_files(tmp_path):
     assert list(Source(str(tmp_path)).documents()) == ["[x].txt", "a.txt", "b.txt", "sub/c.md"]
     assert list(Source(f"{tmp_path}/**/*.md").documents()) == ["sub/c.md"]
     assert list(Source(f"{tmp_path}/[x].txt").documents()) == ["[x].txt"]
+
+
+def test_a_bucket_is_listed_as_a_disk_is(bucket):
+    for name in ("b.txt", "a.txt", "sub/c.md", ".git/d.txt", "run/run.json", "run/e.md"):
+        storage.write_whole(bucket / name, name.encode())
+    assert list(Source(str(bucket)).documents()) == ["a.txt", "b.txt", "sub/c.md"]
+    assert list(Source(f"{bucket}/**/*.md").documents()) == ["sub/c.md"]
+    assert list(Source(f"{bucket}/s*").documents()) == ["sub/c.md"]
 
 
 def test_held_out_documents_are_whole_and_never_trained_on(tmp_path):
