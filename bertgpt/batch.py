@@ -1,6 +1,8 @@
-"""All that crosses from data to model. Arrays are NumPy's on the host and JAX's on the devices.
+"""The batch, which is all that passes from the data to the model.
 
-Letters in names are shapes: B rows, L positions in a row, P predictions in a row, D model width,
+Arrays are NumPy's on the host and JAX's on the devices.
+
+The letters at the end of a name are its shape: B rows, L positions in a row, P predictions in a row, D model width,
 H heads, K head size, V vocabulary.
 """
 
@@ -15,32 +17,34 @@ class Tokens(NamedTuple):
 
     ids: Array
     positions: Array
-    """Restart at 0 in each segment."""
+    """Each token's position, which restarts at 0 in each segment."""
     segments: Array = None
-    """A token sees only its own segment; 0 is padding. None makes each row one segment."""
+    """Segment ids. A token attends only within its segment, and 0 is padding. None makes each row one segment."""
     types: Array | None = None
-    """BERT's sentence A (0) and sentence B (1). None is all 0."""
+    """Token type ids: BERT's sentence A (0) and sentence B (1). None is all 0."""
 
 
 class Target(NamedTuple):
     """What to predict. Each field is `[B, P]`."""
 
     at: Array | None
-    """The positions that predict. None is every position, in order."""
+    """The positions whose hidden states make the predictions. None is every position, in order."""
     labels: Array
     weights: Array
-    """A loss term is a weighted sum, divided by the total weight in the global batch."""
+    """The loss is the weighted sum over predictions, divided by the total weight in the global batch."""
 
 
 class Batch(NamedTuple):
+    """The input of each stack that the model has, and the targets by name."""
+
     encoder: Tokens | None = None
     decoder: Tokens | None = None
     targets: Mapping[str, Target] = {}
-    """`tokens` is scored by the language-model head; any other name by the head of that name."""
+    """The LM head predicts the target called `tokens`. Any other is predicted by the head of the same name."""
 
     @property
     def last(self) -> Tokens:
-        """The rows that targets point into."""
+        """The last stack's input, which the targets' positions refer to."""
         tokens = self.encoder if self.decoder is None else self.decoder
         assert tokens is not None, "a batch needs encoder or decoder rows"
         return tokens

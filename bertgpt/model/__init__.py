@@ -1,1 +1,5 @@
-"""The Transformer. Nothing here reads a file or knows a config, a tokenizer or a family name."""
+"""The Transformer. Nothing here reads a file or knows a config, a tokenizer or a family name.
+
+To read it from the outside in: `transformer`, `stack`, `block`, then `attention` and `mlp`. `arch` lists the options.
+Letters in names are shapes, as `bertgpt/batch.py` explains.
+"""

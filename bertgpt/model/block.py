@@ -1,31 +1,15 @@
-"""The one block that every family is built from."""
+"""The one Transformer block that every family is built from."""
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from bertgpt.model import partition
+from bertgpt.model import dropout, partition
 from bertgpt.model.arch import Compute, Filled
 from bertgpt.model.attention import Attention
 from bertgpt.model.context import AttentionContext
-from bertgpt.model.layers import ACTIVATIONS, Dense, Norm
-from bertgpt.model.matmul import as_rows
-
-
-class Mlp(nn.Module):
-    arch: Filled
-
-    @nn.compact
-    def __call__(self, x_BLD: Array, context: AttentionContext) -> Array:
-        arch = self.arch
-        x = partition.gather(as_rows(x_BLD))
-        hidden = Dense(arch, arch.mlp_width, ("embed", "mlp"), name="up")(x)
-        if arch.gated:
-            hidden *= ACTIVATIONS[arch.activation](Dense(arch, arch.mlp_width, ("embed", "mlp"), name="gate")(x))
-        else:
-            hidden = ACTIVATIONS[arch.activation](hidden)
-        hidden = partition.constrain(hidden, "batch", "length", "mlp")
-        return Dense(arch, arch.width, ("mlp", "embed"), residual=True, name="down")(hidden).reshape(x_BLD.shape)
+from bertgpt.model.layers import Norm
+from bertgpt.model.mlp import Mlp
 
 
 class Block(nn.Module):
@@ -36,18 +20,31 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x_BLD: Array, context: AttentionContext) -> Array:
-        x_BLD = self.residual(Attention(self.arch, self.compute, name="self"), x_BLD, context, site=1)
-        if context.memory:
-            x_BLD = self.residual(Attention(self.arch, self.compute, cross=True, name="cross"), x_BLD, context, site=3)
-        return self.residual(Mlp(self.arch, name="mlp"), x_BLD, context, site=2)
+        self_attention = Attention(self.arch, self.compute, name="self")
+        x_BLD = self.residual(self_attention, x_BLD, context, dropout.SELF_ATTENTION_OUTPUT)
 
-    def residual(self, sublayer: nn.Module, x_BLD: Array, context: AttentionContext, site: int) -> Array:
-        """Adds a sublayer's output to the stream, with a norm before the sublayer or after the sum."""
-        arch, norm = self.arch, Norm(self.arch, name=f"{sublayer.name}_norm")
-        y_BLD = norm(x_BLD) if arch.norm_position == "pre" else x_BLD
-        if arch.norm_position == "pre" and arch.embedding_norm and sublayer.name == "self":
-            y_BLD = jnp.where(context.layer == 0, x_BLD, y_BLD)
-        y_BLD = partition.constrain(y_BLD, "batch", "length", "stream")
-        x_BLD += context.dropout(sublayer(y_BLD, context), arch.dropout, site)
-        x_BLD = norm(x_BLD) if arch.norm_position == "post" else x_BLD
+        if context.memory is not None:
+            cross_attention = Attention(self.arch, self.compute, cross=True, name="cross")
+            x_BLD = self.residual(cross_attention, x_BLD, context, dropout.CROSS_ATTENTION_OUTPUT)
+
+        mlp = Mlp(self.arch, name="mlp")
+        return self.residual(mlp, x_BLD, context, dropout.MLP_OUTPUT)
+
+    def residual(self, sublayer: nn.Module, x_BLD: Array, context: AttentionContext, dropout_site: int) -> Array:
+        """Pre-norm is `x + dropout(sublayer(norm(x)))`, and post-norm is `norm(x + dropout(sublayer(x)))`."""
+        arch = self.arch
+        norm = Norm(arch, name=f"{sublayer.name}_norm")
+
+        input_BLD = x_BLD
+        if arch.norm_position == "pre":
+            input_BLD = norm(x_BLD)
+            if arch.embedding_norm and sublayer.name == "self":
+                # The embedding norm has already normalised the first layer's input.
+                input_BLD = jnp.where(context.layer == 0, x_BLD, input_BLD)
+        input_BLD = partition.constrain(input_BLD, "batch", "length", "stream")
+
+        output_BLD = sublayer(input_BLD, context)
+        x_BLD += context.dropout(output_BLD, arch.dropout, dropout_site)
+        if arch.norm_position == "post":
+            x_BLD = norm(x_BLD)
         return partition.constrain(x_BLD, "batch", "length", "stream")

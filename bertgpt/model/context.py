@@ -1,4 +1,4 @@
-"""What a layer needs to know besides its input."""
+"""What a layer needs to know besides its input: positions, the attention mask, dropout keys, the encoder's output."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,42 +9,45 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bertgpt.model.dropout import dropout, fold_in
+from bertgpt.model import dropout
 from bertgpt.model.positions import toeplitz
 
 
 class Memory(NamedTuple):
-    """The encoder's output, for the decoder to read."""
+    """The encoder's output, which the decoder's cross-attention reads."""
 
     x_BSD: Any
-    """As `partition.gather` gives it. None while decoding, once its keys and values are cached."""
+    """As `partition.gather` returns it. None while decoding, once its keys and values are in the KV cache."""
     segments_BS: Array | None
 
 
 @flax.struct.dataclass
 class AttentionContext:
-    """L counts queries and S keys. They differ while decoding, and in cross-attention."""
+    """L counts queries and S counts keys. They differ while decoding, and in cross-attention."""
 
     positions_BL: Array
     segments_BL: Array | None
+    """A query attends only to keys with the same segment id. None makes each row one segment."""
     key_segments_BS: Array | None
     causal: bool = flax.struct.field(pytree_node=False)
-    keys_B: Array | None = None
-    """For dropout, which None turns off."""
+    dropout_keys_B: Array | None = None
+    """One PRNG key for each row. None turns dropout off."""
     offset: int | Array = 0
-    """While decoding, the cache slot of the first query."""
+    """The index of the first query among the keys. While decoding, that is its slot in the KV cache."""
     bias_HR: Array | None = None
-    """T5's, for each head and each distance from -(R // 2) to R // 2. Keys that are farther take the last."""
+    """T5's relative position bias, for each head and each distance from -(R // 2) to R // 2.
+
+    Longer distances take the value at that end."""
     memory: Memory | None = None
     layer: int | Array = 0
-    """A Python int when layers are unrolled, and traced when they are scanned."""
+    """The layer's index: a Python int when layers are unrolled, and traced when they are scanned."""
     dropout_bits: str = flax.struct.field(pytree_node=False, default="threefry")
 
-    def at(self, layer: int | Array) -> "AttentionContext":
-        return dataclasses.replace(self, layer=layer, keys_B=fold_in(self.keys_B, layer))
+    def for_layer(self, layer: int | Array) -> "AttentionContext":
+        return dataclasses.replace(self, layer=layer, dropout_keys_B=dropout.fold_in(self.dropout_keys_B, layer))
 
-    def across(self) -> "AttentionContext":
-        """For cross-attention: each segment reads the encoder's segment of the same number."""
+    def for_cross_attention(self) -> "AttentionContext":
+        """Each of the decoder's segments attends to the whole of the encoder's segment with the same id."""
         assert self.memory is not None
         return dataclasses.replace(
             self,
@@ -52,43 +55,54 @@ class AttentionContext:
             causal=False,
             offset=0,
             bias_HR=None,
-            keys_B=fold_in(self.keys_B, 4),
+            dropout_keys_B=dropout.fold_in(self.dropout_keys_B, dropout.CROSS_ATTENTION),
         )
 
     def dropout(self, x: Array, rate: float, site: int) -> Array:
-        """Each `site` in a layer draws its own bits."""
-        return dropout(x, rate, fold_in(self.keys_B, site), self.dropout_bits)
+        """Applies dropout with the mask of `site`, one of those that `dropout.py` lists."""
+        keys_B = dropout.fold_in(self.dropout_keys_B, site)
+        return dropout.dropout(x, rate, keys_B, self.dropout_bits)
 
-    def pick(self, pattern: Sequence[float]) -> Array:
+    def for_this_layer(self, pattern: Sequence[float]) -> Array:
         """This layer's entry in a pattern that repeats over the layers."""
-        return jnp.asarray(pattern)[self.layer % len(pattern) if len(pattern) > 1 else 0]
+        values = jnp.asarray(pattern)
+        if len(pattern) == 1:
+            return values[0]
+        return values[self.layer % len(pattern)]
 
     def distances(self, queries: int, keys: int) -> Array:
         """`[L, S]`: how far each key lies behind each query."""
-        return (self.offset + jnp.arange(queries))[:, None] - jnp.arange(keys)
+        query_indices_L = self.offset + jnp.arange(queries)
+        return query_indices_L[:, None] - jnp.arange(keys)
 
     def bias(self, queries: int, keys: int) -> Array:
-        """`[H, L, S]`. It is the same along each diagonal, so only the diagonals are looked up."""
+        """`[H, L, S]`: T5's bias on the scores. It is constant along each diagonal, so only those are looked up."""
         assert self.bias_HR is not None
-        farthest = self.bias_HR.shape[1] // 2
-        distances = self.offset + queries - 1 - jnp.arange(queries + keys - 1)
-        return toeplitz(self.bias_HR[:, farthest + jnp.clip(distances, -farthest, farthest)], queries)
+        max_distance = self.bias_HR.shape[1] // 2
+        last_query = self.offset + queries - 1
+        distances_N = last_query - jnp.arange(queries + keys - 1)
+        diagonals_HN = self.bias_HR[:, max_distance + jnp.clip(distances_N, -max_distance, max_distance)]
+        return toeplitz(diagonals_HN, queries)
 
     def visible(self, window: int, queries: int, keys: int) -> Array:
-        """`[B or 1, L, S]`: which keys each query sees."""
+        """The attention mask, `[B or 1, L, S]`: true where a query may attend to a key."""
         distance = self.distances(queries, keys)[None]
         mask = distance >= 0 if self.causal else jnp.ones_like(distance, bool)
         if window:
             mask &= jnp.abs(distance) < window
         if self.key_segments_BS is not None:
-            mask &= self.key_segments_BS[:, None] == (1 if self.segments_BL is None else self.segments_BL[..., None])
+            key_segments = self.key_segments_BS[:, None]
+            query_segments = 1 if self.segments_BL is None else self.segments_BL[..., None]
+            mask &= key_segments == query_segments
         return mask
 
 
 def self_attention_context(
     positions_BL: Array, segments_BS: Array | None, causal: bool, offset: int | Array = 0
 ) -> AttentionContext:
-    """While decoding, `segments_BS` spans the cache, and the queries are those from `offset` on."""
+    """While decoding, `segments_BS` spans the whole KV cache, and the queries are the L slots from `offset` on."""
     L = positions_BL.shape[1]
-    own = None if segments_BS is None else jax.lax.dynamic_slice_in_dim(segments_BS, offset, L, axis=1)
-    return AttentionContext(positions_BL, own, segments_BS, causal, offset=offset)
+    segments_BL = None
+    if segments_BS is not None:
+        segments_BL = jax.lax.dynamic_slice_in_dim(segments_BS, offset, L, axis=1)
+    return AttentionContext(positions_BL, segments_BL, segments_BS, causal, offset=offset)

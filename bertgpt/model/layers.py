@@ -1,4 +1,7 @@
-"""Projection and norm. Parameters are float32 and name their logical axes."""
+"""The basic layers: activations, embedding lookup, the linear projection and the norm.
+
+Parameters are float32, and name their logical axes so that they can be sharded.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,73 +28,96 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def normal(module: nn.Module, name: str, std: float, **axes: int) -> Any:
-    """A random parameter whose shape is given by logical axis: `embed=768, mlp=3072`."""
+def normal_param(module: nn.Module, name: str, std: float, **axes: int) -> Any:
+    """A parameter that starts as Gaussian noise. Its shape is given by logical axis: `embed=768, mlp=3072`."""
     init = nn.initializers.normal(std) if std else nn.initializers.zeros
-    return module.param(name, nn.with_logical_partitioning(init, tuple(axes)), tuple(axes.values()))
+    shape = tuple(axes.values())
+    return module.param(name, nn.with_logical_partitioning(init, tuple(axes)), shape)
 
 
-def vector(module: nn.Module, name: str, value: float, size: int, axis: str = "hidden") -> Any:
-    """A bias or a scale. These are small, so they are split only where the activations that they meet are."""
-    return module.param(name, nn.with_logical_partitioning(nn.initializers.constant(value), (axis,)), (size,))
+def vector_param(module: nn.Module, name: str, value: float, size: int, axis: str = "hidden") -> Any:
+    """A bias or a scale that starts at `value`. It is small, so it is sharded only as the activations it meets are."""
+    init = nn.initializers.constant(value)
+    return module.param(name, nn.with_logical_partitioning(init, (axis,)), (size,))
 
 
-def look_up(table_ND: Array, ids_BL: Array, rows: str = "table") -> Array:
-    """`rows` is the logical axis of the table's rows. The table travels, so that the far larger result need not."""
+def embedding_lookup(table_ND: Array, ids_BL: Array, row_axis: str = "table") -> Array:
+    """`table[ids]`, where `row_axis` is the logical axis of the table's rows."""
     if partition.shards("batch", "length") > 1 and partition.mesh_axes("embed"):
-        is_even = len(table_ND) % partition.shards(rows) == 0
-        table_ND = partition.constrain(table_ND, rows if is_even else None, None)
-    return partition.constrain(table_ND[partition.constrain(ids_BL, "batch", "length")], "batch", "length", "stream")
+        # The devices gather the table, so that they need not exchange the far larger result.
+        rows_split_evenly = len(table_ND) % partition.shards(row_axis) == 0
+        table_ND = partition.constrain(table_ND, row_axis if rows_split_evenly else None, None)
+    ids_BL = partition.constrain(ids_BL, "batch", "length")
+    return partition.constrain(table_ND[ids_BL], "batch", "length", "stream")
 
 
 class Dense(nn.Module):
+    """A linear projection, `x @ kernel + bias`."""
+
     arch: Filled
     features: int
-    axes: tuple[str, str]
+    axes: tuple[str, str]  # The logical axes of the kernel's input and output.
     residual: bool = False  # Whether it writes to the residual stream.
-    bias: bool | None = None
-    gain: float = 1.0  # On the size of the first weights.
+    bias: bool | None = None  # None follows `arch.bias`.
+    init_gain: float = 1.0  # Multiplies the standard deviation of the initial kernel.
 
     @nn.compact
     def __call__(self, x: Array | Gathered) -> Array:
-        arch = self.arch
-        fan_in = (x.x_TBLD if isinstance(x, Gathered) else x).shape[-1]
-        std = self.gain * (fan_in**-0.5 if arch.init_std is None else arch.init_std)
-        if self.residual:
-            std *= {"same": 1, "scaled": (2 * arch.layers) ** -0.5, "zero": 0}[arch.residual_init]
-        kernel = normal(self, "kernel", std, **{self.axes[0]: fan_in, self.axes[1]: self.features})
-        y = _by_shards(x.x_TBLD, kernel) if isinstance(x, Gathered) else project(x, kernel)
+        input_axis, output_axis = self.axes
+        fan_in = x.x_TBLD.shape[-1] if isinstance(x, Gathered) else x.shape[-1]
+        shape = {input_axis: fan_in, output_axis: self.features}
+        kernel = normal_param(self, "kernel", self.init_std(fan_in), **shape)
+
+        y = _project_gathered(x.x_TBLD, kernel) if isinstance(x, Gathered) else project(x, kernel)
         if self.residual:
             y = partition.scatter(y)
-        if arch.bias if self.bias is None else self.bias:
+
+        has_bias = self.arch.bias if self.bias is None else self.bias
+        if has_bias:
+            bias_axis = "stream" if output_axis == "embed" else output_axis
+            bias = vector_param(self, "bias", 0.0, self.features, bias_axis)
             # Added in float32, so that its gradient is summed in float32.
-            bias = vector(self, "bias", 0.0, self.features, self.axes[1].replace("embed", "stream"))
             y = (as_rows(y) + bias).astype(y.dtype).reshape(y.shape)
-        return checkpoint_name(y, str(self.name))
+        return checkpoint_name(y, str(self.name))  # Remat policies choose what to keep by this name.
+
+    @nn.nowrap
+    def init_std(self, fan_in: int) -> float:
+        arch = self.arch
+        std = fan_in**-0.5 if arch.init_std is None else arch.init_std
+        std *= self.init_gain
+        if self.residual:
+            factors = {"same": 1, "scaled": (2 * arch.layers) ** -0.5, "zero": 0}
+            std *= factors[arch.residual_init]
+        return std
 
 
-def _by_shards(x_TBLD: Array, kernel_DN: Array) -> Array:
-    """Each device multiplies its own copy of the input by its own columns."""
+def _project_gathered(x_TBLD: Array, kernel_DN: Array) -> Array:
+    """Tensor parallelism: each of the T devices multiplies its copy of the input by its columns of the kernel."""
     T, B, L, D = x_TBLD.shape
-    if kernel_DN.shape[1] % T:
+    columns_split_evenly = kernel_DN.shape[1] % T == 0
+    if not columns_split_evenly:
         return project(x_TBLD[0], kernel_DN)
     y_BLTN = matmul("tbld,dtn->bltn", x_TBLD, kernel_DN.reshape(D, T, -1))
     return partition.constrain(y_BLTN, "batch", "length", "stream").reshape(B, L, -1)
 
 
 class Norm(nn.Module):
-    """LayerNorm or RMSNorm over the last axis, in float32."""
+    """LayerNorm or RMSNorm over the last axis, computed in float32."""
 
     arch: Filled
-    axis: str = "stream"
+    axis: str = "stream"  # The logical name of that axis.
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
+        is_layer_norm = self.arch.norm == "layer"
+        size = x.shape[-1]
+
         y = x.astype(jnp.float32)
-        if self.arch.norm == "layer":
+        if is_layer_norm:
             y -= y.mean(-1, keepdims=True)
-        y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.arch.norm_eps)
-        y *= vector(self, "scale", 1.0, x.shape[-1], self.axis)
-        if self.arch.norm == "layer" and self.arch.bias:
-            y += vector(self, "bias", 0.0, x.shape[-1], self.axis)
+        mean_square = jnp.square(y).mean(-1, keepdims=True)
+        y *= jax.lax.rsqrt(mean_square + self.arch.norm_eps)
+        y *= vector_param(self, "scale", 1.0, size, self.axis)
+        if is_layer_norm and self.arch.bias:
+            y += vector_param(self, "bias", 0.0, size, self.axis)
         return y.astype(x.dtype)

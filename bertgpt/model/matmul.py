@@ -1,4 +1,4 @@
-"""Matrix products, in the form that the device is fast at."""
+"""Matmuls, each in the form that its device is fast at. All the special cases are for CPUs."""
 
 import functools
 from typing import Any
@@ -7,80 +7,110 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-# Before this, XLA's CPU kernels for bfloat16 took neither a transposed left operand nor a single row.
-_PICKY = jax.__version_info__ < (0, 12)
+# Before JAX 0.12, XLA's CPU kernels for bfloat16 took neither a transposed left operand nor a single row.
+_OLD_CPU_KERNELS = jax.__version_info__ < (0, 12)
 
 
 def matmul(spec: str, a: Array, b: Array, dtype: Any = None) -> Array:
-    """An einsum in `a`'s precision. On a lone CPU it must be of two matrices, or of two like stacks of them."""
+    """An einsum in `a`'s precision, with a result of `dtype`, which defaults to `a`'s.
+
+    On a single CPU device, the operands must be two matrices, or two stacks of matrices with the same leading axes.
+    """
     dtype = dtype or a.dtype
-    if a.dtype == jnp.bfloat16 and on_lone_cpu():
-        return _in_bfloat16(spec, dtype, a, b)
+    if a.dtype == jnp.bfloat16 and on_single_cpu():
+        return _cpu_bfloat16_matmul(spec, dtype, a, b)
+
     b = b.astype(a.dtype)
-    if a.dtype == jnp.bfloat16 and on_cpu():  # Its bfloat16 kernels take few layouts. The values are the same.
+    if a.dtype == jnp.bfloat16 and on_cpu():
+        # The CPU's bfloat16 kernels take few layouts. Widening the operands gives the same values.
         return jnp.einsum(spec, a.astype(jnp.float32), b.astype(jnp.float32)).astype(dtype)
-    if (
-        not _PICKY and a.shape[:-1] == (1,) and on_lone_cpu()
-    ):  # As in decoding, which is otherwise several times slower.
-        return jax.lax.optimization_barrier(jnp.einsum(spec, jax.lax.optimization_barrier(a), b))
-    precision = "highest" if a.dtype == jnp.float32 else None  # Or accelerators would round the operands.
+
+    is_single_row = a.shape[:-1] == (1,)
+    if is_single_row and on_single_cpu() and not _OLD_CPU_KERNELS:
+        # Decoding multiplies single rows, and without the barriers it is several times slower.
+        a = jax.lax.optimization_barrier(a)
+        return jax.lax.optimization_barrier(jnp.einsum(spec, a, b))
+
+    precision = "highest" if a.dtype == jnp.float32 else None  # Accelerators would otherwise round the operands.
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=dtype)
 
 
 def matmul_precision(dtype: str) -> Any:
-    """A context. Splash's products name no precision, so a TPU would otherwise round float32 operands to bfloat16."""
+    """A context manager for matmuls that name no precision, as Splash's do. A TPU would round float32 to bfloat16."""
     return jax.default_matmul_precision("highest" if dtype == "float32" else None)
 
 
 def project(x: Array, matrix: Array, dtype: Any = None, transposed: bool = False) -> Array:
-    """`x @ matrix`, for an `x` with any leading axes."""
+    """`x @ matrix`, or `x @ matrix.T` if `transposed`, for an `x` with up to four leading axes."""
     rows = as_rows(x)
-    leading = "abct"[1 - rows.ndim :] if rows.ndim > 1 else ""
-    y = matmul(f"{leading}i,{'oi' if transposed else 'io'}->{leading}o", rows, matrix, dtype)
+    letters = "abct"
+    leading_axes = letters[len(letters) - (rows.ndim - 1) :]
+    matrix_axes = "oi" if transposed else "io"
+    y = matmul(f"{leading_axes}i,{matrix_axes}->{leading_axes}o", rows, matrix, dtype)
     return y.reshape(*x.shape[:-1], -1)
 
 
 def as_rows(x: Array) -> Array:
-    """One row for each token on a lone CPU, whose products are much faster on two dimensions than on three.
+    """Flattens `x` to one row for each token on a single CPU device, where 2-D matmuls are much faster than 3-D ones.
 
-    Elsewhere the axes stay apart, since a mesh may split each of them.
+    Elsewhere the axes stay apart, since a mesh may shard each of them.
     """
-    return x.reshape(-1, x.shape[-1]) if on_lone_cpu() else x
+    return x.reshape(-1, x.shape[-1]) if on_single_cpu() else x
 
 
 def on_cpu() -> bool:
-    """Whether what is being traced will run on one."""
+    """Whether what is being traced will run on CPUs."""
     device = jax.sharding.get_abstract_mesh().abstract_device
-    return (device.device_kind if device else jax.default_backend()) == "cpu"
+    kind = device.device_kind if device else jax.default_backend()
+    return kind == "cpu"
 
 
-def on_lone_cpu() -> bool:
-    """A mesh of CPU devices gets the shapes that accelerators get, so that it is partitioned as they are."""
+def on_single_cpu() -> bool:
+    """False for a mesh of CPU devices, which gets an accelerator's shapes so that it is partitioned like one."""
     return on_cpu() and jax.sharding.get_abstract_mesh().size <= 1
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _in_bfloat16(spec: str, dtype: Any, a: Array, b: Array) -> Array:
-    """A CPU is fast only from two bfloat16 operands to float32, and JAX's own gradient of that has a float32 one."""
-    left, right, out = spec.replace("->", ",").split(",")
-    return _multiply(left, right, out, a, b.astype(a.dtype)).astype(dtype)
+def _cpu_bfloat16_matmul(spec: str, dtype: Any, a: Array, b: Array) -> Array:
+    """A CPU is fast only from two bfloat16 operands to float32, and JAX's own gradient has a float32 operand."""
+    a_axes, b_axes, out_axes = _parse(spec)
+    return _einsum_to_float32(a_axes, b_axes, out_axes, a, b.astype(a.dtype)).astype(dtype)
+
+
+def _forward(spec: str, dtype: Any, a: Array, b: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _cpu_bfloat16_matmul(spec, dtype, a, b), (a, b)
 
 
 def _backward(spec: str, dtype: Any, operands: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
-    (left, right, out), (a, b) = spec.replace("->", ",").split(","), operands
+    a_axes, b_axes, out_axes = _parse(spec)
+    a, b = operands
     d_out = d_out.astype(a.dtype)
-    d_a = _multiply(out, right, left, d_out, b.astype(a.dtype))
-    d_b = _multiply(left, out, right, a, d_out) if right[-2] in left else _multiply(out, left, right, d_out, a)
+    d_a = _einsum_to_float32(out_axes, b_axes, a_axes, d_out, b.astype(a.dtype))
+    # The operand that has b's rows goes on the left, so that the result needs no transpose.
+    if b_axes[-2] in a_axes:
+        d_b = _einsum_to_float32(a_axes, out_axes, b_axes, a, d_out)
+    else:
+        d_b = _einsum_to_float32(out_axes, a_axes, b_axes, d_out, a)
     return d_a.astype(a.dtype), d_b.astype(b.dtype)
 
 
-_in_bfloat16.defvjp(lambda spec, dtype, a, b: (_in_bfloat16(spec, dtype, a, b), (a, b)), _backward)
+_cpu_bfloat16_matmul.defvjp(_forward, _backward)
 
 
-def _multiply(left: str, right: str, out: str, a: Array, b: Array) -> Array:
-    # The barriers keep XLA from undoing these two.
-    if _PICKY and left[-1] in out:
-        a, left = jax.lax.optimization_barrier(a.mT), left[:-2] + left[-1] + left[-2]
-    if _PICKY and a.ndim == 2 and len(a) == 1:
-        return _multiply(left, right, out, jax.lax.optimization_barrier(a.repeat(2, 0)), b)[:1]
-    return jnp.einsum(f"{left},{right}->{out}", a, b, preferred_element_type=jnp.float32)
+def _parse(spec: str) -> list[str]:
+    """The three lists of axes in an einsum's "ab,bc->ac"."""
+    return spec.replace("->", ",").split(",")
+
+
+def _einsum_to_float32(a_axes: str, b_axes: str, out_axes: str, a: Array, b: Array) -> Array:
+    # The barriers keep XLA from undoing these two workarounds.
+    if _OLD_CPU_KERNELS:
+        is_transposed = a_axes[-1] in out_axes
+        if is_transposed:
+            a = jax.lax.optimization_barrier(a.mT)
+            a_axes = a_axes[:-2] + a_axes[-1] + a_axes[-2]
+        is_single_row = a.ndim == 2 and len(a) == 1
+        if is_single_row:
+            two_rows = jax.lax.optimization_barrier(a.repeat(2, 0))
+            return _einsum_to_float32(a_axes, b_axes, out_axes, two_rows, b)[:1]
+    return jnp.einsum(f"{a_axes},{b_axes}->{out_axes}", a, b, preferred_element_type=jnp.float32)

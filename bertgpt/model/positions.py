@@ -1,4 +1,7 @@
-"""Relative positions: rotary, and T5's buckets."""
+"""Relative positions: RoPE (rotary position embeddings), and the buckets of T5's relative position bias.
+
+Learned absolute positions are an embedding table, which `stack.py` adds to the tokens.
+"""
 
 import math
 
@@ -8,34 +11,54 @@ from jax import Array
 
 
 def apply_rope(x_BLHK: Array, positions_BL: Array, base: Array) -> Array:
-    """Rotary positions (Su et al. 2021), pairing dimension i with i + K/2."""
+    """RoPE (Su et al. 2021): rotates each pair of dimensions, i and i + K/2, by an angle that grows with position."""
     half = x_BLHK.shape[-1] // 2
-    angles = positions_BL[:, :, None, None] * (1 / base ** (jnp.arange(half) / half))
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    a, b = jnp.split(x_BLHK.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x_BLHK.dtype)
+    positions = positions_BL[:, :, None, None]
+    frequencies = 1 / base ** (jnp.arange(half) / half)
+    angles = positions * frequencies
+    cos = jnp.cos(angles)
+    sin = jnp.sin(angles)
+
+    x1, x2 = jnp.split(x_BLHK.astype(jnp.float32), 2, axis=-1)
+    rotated = jnp.concatenate([x1 * cos - x2 * sin, x2 * cos + x1 * sin], axis=-1)
+    return rotated.astype(x_BLHK.dtype)
 
 
-def buckets(distance: Array, count: int, farthest: int, causal: bool) -> Array:
-    """T5's bucket for each query-minus-key distance: one each when near, and widening logarithmically to `farthest`.
+def relative_position_buckets(distance: Array, count: int, max_distance: int, causal: bool) -> Array:
+    """T5's bucket, among `count`, for each distance: a query's position minus a key's.
 
-    Without a causal mask, the second half of the buckets is for keys that lie ahead.
+    Without a causal mask, the second half of the buckets is for keys that lie ahead of the query.
     """
-    side = count if causal else count // 2
-    near, steps = side // 2, np.arange(farthest + 1)
-    widening = np.log(np.maximum(steps, near) / near) / math.log(farthest / near) * (side - near)
-    table = jnp.asarray(np.where(steps < near, steps, np.minimum(near + (widening + 1e-9).astype(int), side - 1)))
+    per_direction = count if causal else count // 2
+    table = jnp.asarray(_bucket_table(per_direction, max_distance))
     if causal:
-        return table[jnp.clip(distance, 0, farthest)]
-    return table[jnp.minimum(jnp.abs(distance), farthest)] + side * (distance < 0)
+        return table[jnp.clip(distance, 0, max_distance)]
+    bucket = table[jnp.minimum(jnp.abs(distance), max_distance)]
+    is_ahead = distance < 0
+    return bucket + per_direction * is_ahead
+
+
+def _bucket_table(count: int, max_distance: int) -> np.ndarray:
+    """The bucket of each distance from 0 to `max_distance`.
+
+    Half of the buckets hold one short distance each. The others widen logarithmically.
+    """
+    distances = np.arange(max_distance + 1)
+    exact = count // 2
+    log_share = np.log(np.maximum(distances, exact) / exact) / math.log(max_distance / exact)
+    # The 1e-9 keeps rounding from moving a distance on a boundary into the bucket below.
+    log_buckets = exact + (log_share * (count - exact) + 1e-9).astype(int)
+    return np.where(distances < exact, distances, np.minimum(log_buckets, count - 1))
 
 
 def toeplitz(diagonals_HN: Array, rows: int) -> Array:
-    """`[H, rows, N - rows + 1]`, from each matrix's diagonals, the lowest first.
+    """H matrices of `[rows, N - rows + 1]`, each built from the values of its N diagonals, the lowest first.
 
     Copies of length N + 1 that are read back N at a time move one place in each row. The gradient is then a
     reshape and a sum, where indexing would need a scatter of every score.
     """
     H, N = diagonals_HN.shape
-    copies = jnp.broadcast_to(jnp.pad(diagonals_HN, [(0, 0), (0, 1)])[:, None], (H, rows, N + 1))
-    return copies.reshape(H, -1)[:, : rows * N].reshape(H, rows, N)[:, :, rows - 1 :]
+    padded = jnp.pad(diagonals_HN, [(0, 0), (0, 1)])
+    copies = jnp.broadcast_to(padded[:, None], (H, rows, N + 1))
+    shifted = copies.reshape(H, -1)[:, : rows * N].reshape(H, rows, N)
+    return shifted[:, :, rows - 1 :]
