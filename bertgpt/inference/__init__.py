@@ -1,1 +1,1 @@
-"""Asking a trained model about text."""
+"""Running a trained model on text: log-probabilities, embeddings and generation."""

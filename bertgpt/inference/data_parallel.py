@@ -7,35 +7,39 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from bertgpt.data import packing
 from bertgpt.devices import hardware, hosts, sharding
 from bertgpt.model.stack import Params
 from bertgpt.utils.errors import require
 
+_GATHERED_MEMORY_SHARE = 0.25  # The most of a device's memory that gathered parameters may take.
+
 
 def mesh_of(tree: Any) -> Mesh | None:
-    """None for arrays that are on one device, or on a mesh that is not ours."""
+    """The mesh that holds a tree's arrays. None if they are on one device, or on a mesh with other axes than ours."""
     for leaf in jax.tree.leaves(tree):
-        mesh = getattr(getattr(leaf, "sharding", None), "mesh", None)
+        leaf_sharding = getattr(leaf, "sharding", None)
+        mesh = getattr(leaf_sharding, "mesh", None)
         if isinstance(mesh, Mesh) and mesh.size > 1 and mesh.axis_names == sharding.AXES:
             return mesh
     return None
 
 
 def row_shards(params: Params) -> int:
+    """How many ways a batch's rows are split when it meets these parameters."""
     mesh = mesh_of(params)
     return sharding.row_shards(mesh) if mesh else 1
 
 
 def in_batches(params: Params, lengths: Sequence[int], tokens: int = 8192) -> Iterator[list[int]]:
-    """Indices of texts, in batches that give every device as many rows, of about `tokens` in all."""
+    """Indices of texts, in batches of about `tokens` in all that give every device the same number of rows."""
     return packing.in_batches(lengths, tokens, shards=row_shards(params))
 
 
 def over_mesh(jitted: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function of parameters and NumPy rows. Every host calls it with all the rows."""
+    """Runs a jitted function of parameters and NumPy rows on the parameters' mesh. Every host passes all the rows."""
 
     @functools.wraps(jitted)
     def call(*arguments: Any) -> Any:
@@ -58,15 +62,16 @@ def _require_same_rows(arguments: Any) -> None:
 
 
 def gathered(params: Params) -> Params:
-    """Decoding would gather the parameters for every token, so they are gathered once if they take little memory."""
+    """Undoes FSDP's sharding, if the parameters take little memory. Decoding would gather them for every token."""
     mesh = mesh_of(params)
     if mesh is None:
         return params
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(params)) / mesh.shape["tensor"]
-    if size > hardware.usable_bytes(sharding.device(mesh)) / 4:
+    total_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
+    bytes_per_device = total_bytes / mesh.shape["tensor"]
+    if bytes_per_device > _GATHERED_MEMORY_SHARE * hardware.usable_bytes(sharding.device(mesh)):
         return params
 
-    def whole_across_rows(split: Any) -> Any:
-        return split.update(spec=sharding.without(sharding.RULES["embed"], split.spec))
+    def without_fsdp(current: NamedSharding) -> NamedSharding:
+        return current.update(spec=sharding.without(sharding.RULES["embed"], current.spec))
 
-    return jax.device_put(params, jax.tree.map(whole_across_rows, sharding.of(params)))
+    return jax.device_put(params, jax.tree.map(without_fsdp, sharding.of(params)))

@@ -1,4 +1,4 @@
-"""How probable a model finds a text, and what it would put in a gap."""
+"""The log-probability that a model gives to a text, and its likeliest tokens for a mask."""
 
 import collections
 import functools
@@ -19,73 +19,115 @@ from bertgpt.inference import data_parallel
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
 
+# A batch with no more predictions in a row than this is padded only this far. The smallest `bucket` would waste logits.
+_FEW_PREDICTIONS = 2
+
+Rows = tuple[Sequence[int], ...]
+Candidates = list[dict[str, Any]]  # For one mask: {token, id, probability}, the likeliest first.
+
 
 class Case(NamedTuple):
-    """Tokens to look for at some positions of a row."""
+    """One input to score, and the tokens to predict at some of its positions."""
 
-    rows: tuple[Sequence[int], ...]
-    """One for each stack."""
+    rows: Rows
+    """Token ids: one row for each stack."""
     at: Sequence[int]
+    """Positions in the last row."""
     labels: Sequence[Any]
 
 
 class LabelScores(NamedTuple):
-    """Of each label."""
+    """For each of a case's labels: its log-probability, and whether it was the likeliest token."""
 
     log_p: np.ndarray
     likeliest: np.ndarray
 
 
+def continuation(ids: Sequence[int], first: int) -> Case:
+    """The case in which a decoder predicts the tokens from index `first` on."""
+    return Case(rows=(ids[:-1],), at=range(first - 1, len(ids) - 1), labels=ids[first:])
+
+
+def each_masked(ids: Sequence[int], places: Iterable[int], mask: int) -> list[Case]:
+    """The cases of an encoder's pseudo-log-likelihood (Salazar et al. 2020): each place is masked in turn, alone."""
+    cases = []
+    for place in places:
+        masked = list(ids)
+        masked[place] = mask
+        cases.append(Case(rows=(masked,), at=[place], labels=[ids[place]]))
+    return cases
+
+
 @data_parallel.over_mesh
 @functools.partial(jax.jit, static_argnums=0)
 def token_losses(model: Transformer, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    """`Transformer.token_losses` for the batch's `tokens` target."""
     bound = model.bind({"params": params})
     return bound.token_losses(bound(batch), batch.targets["tokens"])
 
 
 def score_cases(model: Transformer, params: Params, cases: Sequence[Case]) -> list[LabelScores]:
-    """Cases with the same rows, such as one prompt's one-token answers, share a pass through the model."""
-    shared = collections.defaultdict(list)
+    """Scores each case. Those with the same rows, such as one prompt's one-token answers, share a forward pass."""
+    indices_by_rows = collections.defaultdict(list)
     for index, case in enumerate(cases):
         if len(case.at):
-            shared[tuple(map(tuple, case.rows))].append(index)
-    inputs, found = list(shared), [LabelScores(np.zeros(0), np.zeros(0, bool))] * len(cases)
-    for group in data_parallel.in_batches(params, [max(map(len, rows)) for rows in inputs]):
-        members = [shared[inputs[index]] for index in group]
-        stacks = {name: pad_rows([inputs[index][n] for index in group], 0) for n, name in enumerate(model.arch.stacks)}
-        at = pad_rows([[place for n in own for place in cases[n].at] for own in members], 0)
-        labels = pad_rows([[label for n in own for label in cases[n].labels] for own in members], 0)
-        width = 2 if at.segments.sum(1).max() <= 2 else None
-        target = Target(at.ids[:, :width], labels.ids[:, :width], None)
-        batch = Batch(stacks.get("encoder"), stacks.get("decoder"), {"tokens": target})
-        for own, losses, right in zip(members, *sharding.to_host(token_losses(model, params, batch)), strict=True):
+            rows = tuple(tuple(row) for row in case.rows)
+            indices_by_rows[rows].append(index)
+    groups = list(indices_by_rows.values())
+    lengths = [max(map(len, rows)) for rows in indices_by_rows]
+
+    no_labels = LabelScores(np.zeros(0), np.zeros(0, bool))
+    scores = [no_labels] * len(cases)
+    for group_indices in data_parallel.in_batches(params, lengths):
+        batch_groups = [groups[index] for index in group_indices]
+        batch = _to_batch(model, [_merge([cases[index] for index in group]) for group in batch_groups])
+        losses_BP, is_likeliest_BP = sharding.to_host(token_losses(model, params, batch))
+        for row, group in enumerate(batch_groups):
             start = 0
-            for index in own:
-                part = slice(start, start := start + len(cases[index].at))
-                found[index] = LabelScores(-losses[part].astype(float), right[part])
-    return found
+            for index in group:
+                end = start + len(cases[index].at)
+                log_p = -losses_BP[row, start:end].astype(float)
+                scores[index] = LabelScores(log_p, is_likeliest_BP[row, start:end])
+                start = end
+    return scores
 
 
-def continuation(ids: Sequence[int], first: int) -> Case:
-    """For a decoder: the tokens from `first` on."""
-    return Case((ids[:-1],), range(first - 1, len(ids) - 1), ids[first:])
+def _merge(cases: Sequence[Case]) -> Case:
+    """One case with all the predictions, in order, of several that have the same rows."""
+    at: list[int] = []
+    labels: list[Any] = []
+    for case in cases:
+        at.extend(case.at)
+        labels.extend(case.labels)
+    return Case(cases[0].rows, at, labels)
 
 
-def each_masked(ids: Sequence[int], places: Iterable[int], mask: int) -> list[Case]:
-    """For an encoder's pseudo-log-likelihood (Salazar et al. 2020): each of the places is masked in turn, alone."""
-    return [Case(([*ids[:place], mask, *ids[place + 1 :]],), [place], [ids[place]]) for place in places]
+def _to_batch(model: Transformer, cases: Sequence[Case]) -> Batch:
+    """A padded batch with one row for each case."""
+    inputs = {}
+    for index, stack in enumerate(model.arch.stacks):
+        inputs[stack] = pad_rows([case.rows[index] for case in cases], 0)
+    at_BP = pad_rows([case.at for case in cases], 0).ids
+    labels_BP = pad_rows([case.labels for case in cases], 0).ids
+    if max(len(case.at) for case in cases) <= _FEW_PREDICTIONS:
+        at_BP = at_BP[:, :_FEW_PREDICTIONS]
+        labels_BP = labels_BP[:, :_FEW_PREDICTIONS]
+    target = Target(at_BP, labels_BP, weights=None)
+    return Batch(inputs.get("encoder"), inputs.get("decoder"), {"tokens": target})
 
 
 @data_parallel.over_mesh
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _likeliest(model: Transformer, pieces: int, top: int, params: Params, batch: Batch, at_BP: Any) -> Any:
+def _top_tokens(model: Transformer, vocab_size: int, top: int, params: Params, batch: Batch, at_BP: Any) -> Any:
+    """The probabilities and the ids, each `[B, P, top]`, of the likeliest of the tokenizer's `vocab_size` tokens."""
     bound = model.bind({"params": params})
-    return jax.lax.top_k(jax.nn.softmax(bound.logits(bound(batch), at_BP))[..., :pieces], top)
+    probabilities_BPV = jax.nn.softmax(bound.logits(bound(batch), at_BP))
+    return jax.lax.top_k(probabilities_BPV[..., :vocab_size], top)
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """Its methods take rows of ids that are already framed."""
+    """A model with its tokenizer. The methods take rows of ids that already have their special tokens."""
 
     model: Transformer
     params: Params
@@ -93,30 +135,46 @@ class Scorer:
     framing: TokenTemplate
 
     def totals(self, groups: Sequence[Sequence[Case]]) -> tuple[np.ndarray, np.ndarray]:
-        """For each group, its labels' summed log-probability, and whether every one was the likeliest."""
-        found = iter(score_cases(self.model, self.params, [case for group in groups for case in group]))
-        verdicts = [list(itertools.islice(found, len(group))) for group in groups]
-        log_p = [sum(verdict.log_p.sum() for verdict in own) for own in verdicts]
-        return np.array(log_p, float), np.array([all(verdict.likeliest.all() for verdict in own) for own in verdicts])
+        """For each group of cases, its labels' summed log-probability, and whether every one was the likeliest."""
+        cases = list(itertools.chain.from_iterable(groups))
+        remaining_scores = iter(score_cases(self.model, self.params, cases))
+        log_p = []
+        all_likeliest = []
+        for group in groups:
+            scores = list(itertools.islice(remaining_scores, len(group)))
+            log_p.append(sum(score.log_p.sum() for score in scores))
+            all_likeliest.append(all(score.likeliest.all() for score in scores))
+        return np.array(log_p, float), np.array(all_likeliest)
 
-    def fills(self, rows: Sequence[list[int]], top: int) -> list[list[list[dict[str, Any]]]]:
-        """For each row, for each of its masks, the likeliest tokens."""
-        tokenizer, start = self.tokenizer, self.framing.decoder_start
-        masks = [np.flatnonzero(np.array(row) == tokenizer.special.mask) for row in rows]
-        found: list[Any] = [None] * len(rows)
+    def fills(self, rows: Sequence[list[int]], top: int) -> list[list[Candidates]]:
+        """For each row, for each of its masks, the `top` likeliest tokens."""
+        fills = {}
         for indices in data_parallel.in_batches(self.params, [len(row) for row in rows]):
+            batch_fills = self._fill_batch([rows[index] for index in indices], top)
+            fills.update(zip(indices, batch_fills, strict=True))
+        return [fills[index] for index in range(len(rows))]
+
+    def _fill_batch(self, rows: list[list[int]], top: int) -> list[list[Candidates]]:
+        decoder = None
+        if self.framing.decoder_start is not None:
             # A decoder is given the text up to each mask, as if it had copied it.
-            decoder = None if start is None else pad_rows([[start, *rows[index][:-1]] for index in indices], 0)
-            batch = Batch(pad_rows([rows[index] for index in indices], 0), decoder)
-            most = max(len(masks[index]) for index in indices)
-            at = np.stack([np.resize(masks[index], 2 if most <= 2 else bucket(most)) for index in indices])
-            shares, ids = sharding.to_host(_likeliest(self.model, tokenizer.vocab_size, top, self.params, batch, at))
-            for row, index in enumerate(indices):
-                found[index] = [
-                    [
-                        {"token": tokenizer.show(token), "id": token, "probability": share}
-                        for token, share in zip(ids[row, mask].tolist(), shares[row, mask].tolist(), strict=True)
-                    ]
-                    for mask in range(len(masks[index]))
-                ]
-        return found
+            decoder = pad_rows([[self.framing.decoder_start, *row[:-1]] for row in rows], 0)
+        batch = Batch(pad_rows(rows, 0), decoder)
+
+        mask_positions = [np.flatnonzero(np.array(row) == self.tokenizer.special.mask) for row in rows]
+        most_masks = max(len(positions) for positions in mask_positions)
+        P = _FEW_PREDICTIONS if most_masks <= _FEW_PREDICTIONS else bucket(most_masks)
+        at_BP = np.stack([np.resize(positions, P) for positions in mask_positions])
+
+        top_tokens = _top_tokens(self.model, self.tokenizer.vocab_size, top, self.params, batch, at_BP)
+        probabilities, ids = sharding.to_host(top_tokens)
+        fills = []
+        for row, positions in enumerate(mask_positions):
+            fills.append([self._candidates(ids[row, mask], probabilities[row, mask]) for mask in range(len(positions))])
+        return fills
+
+    def _candidates(self, ids: np.ndarray, probabilities: np.ndarray) -> Candidates:
+        return [
+            {"token": self.tokenizer.show(token), "id": token, "probability": probability}
+            for token, probability in zip(ids.tolist(), probabilities.tolist(), strict=True)
+        ]

@@ -1,4 +1,4 @@
-"""One vector for each text, and the texts nearest to another."""
+"""Text embeddings: one vector for each text, and search by cosine similarity."""
 
 import functools
 from collections.abc import Sequence
@@ -13,35 +13,51 @@ from bertgpt.inference import data_parallel
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer, pool_parts
 
-_SHARING = 16  # The most texts in one row.
+_MAX_TEXTS_PER_ROW = 16
+_TOKENS_PER_BATCH = 4096
+
+
+def embed(model: Transformer, params: Params, rows: Sequence[list[int]], how: str, until: int | None) -> np.ndarray:
+    """`[texts, D]`: the first stack's hidden states, pooled as `how` says. Short texts are packed into one row."""
+    # Each distinct text is embedded once, so that its copies get exactly the same vector.
+    texts = list(dict.fromkeys(tuple(row) for row in rows))
+    packs = share_rows([len(text) for text in texts], _MAX_TEXTS_PER_ROW)  # The indices of each packed row's texts.
+    pack_lengths = [sum(len(texts[index]) for index in pack) for pack in packs]
+
+    vectors = np.zeros((len(texts), model.arch.width), np.float32)
+    for pack_indices in data_parallel.in_batches(params, pack_lengths, _TOKENS_PER_BATCH):
+        batch_packs = [packs[index] for index in pack_indices]
+        tokens = pack_rows([[texts[index] for index in pack] for pack in batch_packs])
+        pooled_BND = sharding.to_host(_embed_segments(model, how, until, params, tokens))
+        for pack, pooled_ND in zip(batch_packs, pooled_BND, strict=True):
+            vectors[pack] = pooled_ND[: len(pack)]
+
+    index_of_text = {text: index for index, text in enumerate(texts)}
+    return vectors[[index_of_text[tuple(row)] for row in rows]]
 
 
 @data_parallel.over_mesh
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _pooled(model: Transformer, how: str, until: int | None, params: Params, tokens: Tokens) -> jax.Array:
+def _embed_segments(model: Transformer, how: str, until: int | None, params: Params, tokens: Tokens) -> jax.Array:
+    """`[B, N, D]`: a vector for each of a row's N possible segments."""
     x_BLD = model.bind({"params": params}).run(model.arch.stacks[0], tokens, until=until)
-    return pool_parts(x_BLD, tokens.segments[:, None] == np.arange(1, _SHARING + 1)[:, None], how)
-
-
-def embed(model: Transformer, params: Params, rows: Sequence[list[int]], how: str, until: int | None) -> np.ndarray:
-    """`[texts, D]`, from the first stack: an encoder-decoder's encoder. Short texts share a row."""
-    numbers = {text: number for number, text in enumerate(dict.fromkeys(map(tuple, rows)))}  # So that copies tie.
-    texts, vectors = list(numbers), np.zeros((len(numbers), model.arch.width), np.float32)
-    shared = share_rows(list(map(len, texts)), _SHARING)
-    for group in data_parallel.in_batches(params, [sum(len(texts[n]) for n in own) for own in shared], tokens=4096):
-        tokens = pack_rows([[texts[n] for n in shared[index]] for index in group])
-        found = sharding.to_host(_pooled(model, how, until, params, tokens))
-        for index, row in zip(group, found, strict=True):
-            vectors[shared[index]] = row[: len(shared[index])]
-    return vectors[[numbers[tuple(row)] for row in rows]]
+    segment_ids_N = np.arange(1, _MAX_TEXTS_PER_ROW + 1)
+    inside_BNL = tokens.segments[:, None] == segment_ids_N[:, None]
+    return pool_parts(x_BLD, inside_BNL, how)
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    """Scales each row to length 1. A row of zeros stays as it is."""
+    norms = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return vectors / np.maximum(norms, 1e-12)
 
 
 def nearest(queries: np.ndarray, documents: np.ndarray, top: int) -> list[list[tuple[int, float]]]:
-    """For each query, the (index, cosine) of the nearest documents. Ties go to the earlier one."""
-    queries, documents = unit(queries), unit(documents)
-    cosines = (documents @ query for query in queries)
-    return [[(int(index), float(row[index])) for index in np.argsort(-row, kind="stable")[:top]] for row in cosines]
+    """For each query, the (index, cosine) of the `top` nearest documents. Ties go to the earlier one."""
+    documents = unit(documents)
+    hits = []
+    for query in unit(queries):
+        cosines = documents @ query
+        best = np.argsort(-cosines, kind="stable")[:top]
+        hits.append([(int(index), float(cosines[index])) for index in best])
+    return hits

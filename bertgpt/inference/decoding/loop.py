@@ -1,6 +1,7 @@
-"""Generation with a key/value cache: one compiled loop for decoders and encoder-decoders, beams or not.
+"""The compiled decoding loop, for decoders and encoder-decoders, with or without beams.
 
-R counts rows: one for each beam of each of the B prompts.
+`prefill` reads the prompts into a new KV cache, and `decode` then adds one token at a time.
+R counts rows, one for each beam of each of the B prompts. T counts a row's slots: the prompt's, then the new tokens'.
 """
 
 import functools
@@ -14,103 +15,155 @@ from bertgpt.batch import Batch, Tokens
 from bertgpt.inference import data_parallel
 from bertgpt.inference.decoding import beams, rules
 from bertgpt.inference.decoding.options import Generation
+from bertgpt.inference.decoding.rules import NO_TOKEN
 from bertgpt.inference.decoding.sampling import Sampling, sample
+from bertgpt.model import kv_cache
 from bertgpt.model.context import Memory
 from bertgpt.model.dropout import fold_in
+from bertgpt.model.kv_cache import KVCache
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
 
 
 class Plan(NamedTuple):
-    """What is compiled in."""
+    """The loop's static arguments. A new value compiles it again."""
 
     model: Transformer
-    rules: Generation
-    pieces: int  # The tokenizer's size. The model may have more rows.
-    ends: tuple[int, ...]
-    slots: int  # Room for new tokens.
+    settings: Generation
+    vocab_size: int  # The tokenizer's. The model's embedding may have more rows.
+    eos_ids: tuple[int, ...]
+    new_slots: int  # The KV cache's room for new tokens.
 
 
 class Request(NamedTuple):
-    batch: Batch  # The decoder's rows are padded on the left, so that all write to the same cache slot.
-    limits_B: Any
+    """The loop's traced arguments."""
+
+    batch: Batch  # The decoder's rows are padded on the left, so that all write to the same slot of the KV cache.
+    max_new_tokens_B: Any
     seeds_B: Any
-    sampling: Sampling | None
+    sampling: Sampling | None  # None is greedy decoding, or beam search.
 
 
 class State(NamedTuple):
     length: Array  # New tokens so far.
-    history_RT: Array  # The decoder's prompt, then the new tokens. -1 is padding.
+    history_RT: Array  # The decoder's prompt, then the new tokens, padded with NO_TOKEN.
     done_B: Array
-    variables: dict[str, Any]  # The model's caches.
+    kv_cache: KVCache
     beams: beams.Beams | None
 
     @property
-    def found_BT(self) -> Array:
+    def output_BT(self) -> Array:
+        """Each prompt with its best continuation so far."""
         return self.history_RT if self.beams is None else self.beams.best_BT
-
-
-def _next_logits(plan: Plan, params: Params, variables: Any, tokens: Tokens, memory: Any, offset: Any) -> Any:
-    def run(model: Transformer) -> Array:
-        return model.logits(model.run("decoder", tokens, memory=memory, offset=offset)[:, -1])[:, : plan.pieces]
-
-    return plan.model.apply({"params": params, **variables}, method=run, mutable=["cache", "memory"])
-
-
-def _segments(plan: Plan, request: Request) -> Array:
-    return jnp.pad(request.batch.last.segments, [(0, 0), (0, plan.slots)], constant_values=1)
-
-
-def _by_beam(plan: Plan, tree: Any) -> Any:
-    return jax.tree.map(lambda x_B: x_B.repeat(plan.rules.beams, axis=0), tree)
-
-
-def _choose(plan: Plan, request: Request, state: State, logits_RV: Array) -> State:
-    history, variables, end = state.history_RT, state.variables, request.batch.last.ids.shape[1] + state.length
-    last_B = state.length + 1 >= request.limits_B
-    scores = logits_RV if state.beams is None else jax.nn.log_softmax(logits_RV)
-    scores = rules.apply(scores, history, end, state.length, _by_beam(plan, last_B), plan.rules, plan.ends)
-    if state.beams is not None:
-        arguments = end, state.length + 1, state.done_B, last_B, plan.rules, plan.ends
-        found, parents, tokens, done_B = beams.step(state.beams, scores, history, *arguments)
-        history, cache = jax.tree.map(lambda x_R: x_R[parents], (history, variables["cache"]))
-        return State(state.length + 1, history.at[:, end].set(tokens), done_B, {**variables, "cache": cache}, found)
-    keys_B: Any = fold_in(jax.vmap(jax.random.wrap_key_data)(request.seeds_B), state.length)
-    tokens = sample(scores, keys_B, request.sampling) if request.sampling else scores.argmax(-1)
-    history = history.at[:, end].set(jnp.where(state.done_B, -1, tokens))
-    return State(
-        state.length + 1, history, state.done_B | last_B | jnp.isin(tokens, jnp.array(plan.ends)), variables, None
-    )
 
 
 @data_parallel.over_mesh
 @functools.partial(jax.jit, static_argnums=0)
-def begin(plan: Plan, params: Params, request: Request) -> State:
-    """Reads the prompts and chooses the first token. `params` are unstacked."""
-    source, prompts = request.batch.encoder, request.batch.last
-    memory = source and plan.model.bind({"params": params}).encode(source)
-    logits_BV, variables = _next_logits(
-        plan, params, {}, prompts._replace(segments=_segments(plan, request)), memory, 0
+def prefill(plan: Plan, params: Params, request: Request) -> State:
+    """Allocates the KV cache, fills it from the prompts, and chooses the first token. `params` are unstacked."""
+    memory = None
+    if request.batch.encoder is not None:
+        memory = plan.model.bind({"params": params}).encode(request.batch.encoder)
+
+    # Given no KV cache, each attention layer allocates its own, as long as the segments.
+    prompts = request.batch.last
+    tokens = prompts._replace(segments=_cache_segments(plan, request))
+    logits_BV, cache = _next_logits(plan, params, {}, tokens, memory, offset=0)
+
+    prompt_ids = jnp.where(prompts.segments, prompts.ids, NO_TOKEN)
+    history_BT = jnp.pad(prompt_ids, [(0, 0), (0, plan.new_slots)], constant_values=NO_TOKEN)
+    first_beams = None
+    if plan.settings.beams > 1:
+        first_beams = beams.Beams.start(history_BT, plan.settings.beams)
+    state = State(
+        length=jnp.int32(0),
+        history_RT=_repeat_for_beams(plan, history_BT),
+        done_B=request.max_new_tokens_B <= 0,
+        kv_cache=_repeat_for_beams(plan, cache),
+        beams=first_beams,
     )
-    history_BT = jnp.pad(jnp.where(prompts.segments, prompts.ids, -1), [(0, 0), (0, plan.slots)], constant_values=-1)
-    search = beams.Beams.start(history_BT, plan.rules.beams) if plan.rules.beams > 1 else None
-    history_RT, variables, logits_RV = _by_beam(plan, (history_BT, variables, logits_BV))
-    return _choose(plan, request, State(jnp.int32(0), history_RT, request.limits_B <= 0, variables, search), logits_RV)
+    return _add_token(plan, request, state, _repeat_for_beams(plan, logits_BV))
 
 
 @data_parallel.over_mesh
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
-def proceed(plan: Plan, params: Params, request: Request, state: State, until: int) -> State:
-    """Goes on until every prompt is done, or there are `until` new tokens."""
-    source, prompts = request.batch.encoder, request.batch.last
-    memory = source and Memory(None, source.segments)
-    segments, reached, memory = _by_beam(plan, (_segments(plan, request), prompts.positions[:, -1:], memory))
+def decode(plan: Plan, params: Params, request: Request, state: State, until: int) -> State:
+    """Adds tokens until every prompt is done, or there are `until` new ones."""
+    prompts = request.batch.last
+    segments_RT = _repeat_for_beams(plan, _cache_segments(plan, request))
+    last_prompt_position_R1 = _repeat_for_beams(plan, prompts.positions[:, -1:])
+    memory = None
+    if request.batch.encoder is not None:
+        # The encoder's keys and values are already in the KV cache.
+        memory = Memory(x_BSD=None, segments_BS=_repeat_for_beams(plan, request.batch.encoder.segments))
+
+    def is_unfinished(state: State) -> Array:
+        return ~state.done_B.all() & (state.length < until)
 
     def step(state: State) -> State:
-        offset = prompts.ids.shape[1] + state.length - 1
-        positions = jnp.minimum(reached + state.length, plan.model.arch.context - 1)
-        tokens = Tokens(jnp.maximum(state.history_RT[:, offset, None], 0), positions, segments)
-        logits_RV, variables = _next_logits(plan, params, state.variables, tokens, memory, offset)
-        return _choose(plan, request, state._replace(variables=variables), logits_RV)
+        """Feeds the model the latest token, and chooses the next."""
+        slot = prompts.ids.shape[1] + state.length - 1
+        # A row that is done still runs, so its position and its id are kept in range.
+        positions_R1 = jnp.minimum(last_prompt_position_R1 + state.length, plan.model.arch.context - 1)
+        ids_R1 = jnp.maximum(state.history_RT[:, slot, None], 0)
+        tokens = Tokens(ids_R1, positions_R1, segments_RT)
+        logits_RV, cache = _next_logits(plan, params, state.kv_cache, tokens, memory, offset=slot)
+        return _add_token(plan, request, state._replace(kv_cache=cache), logits_RV)
 
-    return jax.lax.while_loop(lambda state: ~state.done_B.all() & (state.length < until), step, state)
+    return jax.lax.while_loop(is_unfinished, step, state)
+
+
+def _next_logits(
+    plan: Plan, params: Params, cache: KVCache, tokens: Tokens, memory: Memory | None, offset: int | Array
+) -> Any:
+    """The logits that follow `tokens`, and the KV cache with their keys and values written from slot `offset` on."""
+
+    def run(model: Transformer) -> Array:
+        x_BLD = model.run("decoder", tokens, memory=memory, offset=offset)
+        logits_BV = model.logits(x_BLD[:, -1])
+        return logits_BV[:, : plan.vocab_size]
+
+    return plan.model.apply({"params": params, **cache}, method=run, mutable=kv_cache.COLLECTIONS)
+
+
+def _add_token(plan: Plan, request: Request, state: State, logits_RV: Array) -> State:
+    """Chooses each row's next token, and appends it to the history."""
+    column = request.batch.last.ids.shape[1] + state.length
+    length = state.length + 1
+    is_last_B = length >= request.max_new_tokens_B
+
+    scores_RV = logits_RV if state.beams is None else jax.nn.log_softmax(logits_RV)
+    is_last_R = _repeat_for_beams(plan, is_last_B)
+    scores_RV = rules.apply(scores_RV, state.history_RT, column, state.length, is_last_R, plan.settings, plan.eos_ids)
+
+    if state.beams is None:
+        tokens_B = _sample_or_argmax(request, scores_RV, state.length)
+        history_RT = state.history_RT.at[:, column].set(jnp.where(state.done_B, NO_TOKEN, tokens_B))
+        is_eos_B = jnp.isin(tokens_B, jnp.array(plan.eos_ids))
+        return State(length, history_RT, state.done_B | is_last_B | is_eos_B, state.kv_cache, None)
+
+    new_beams, parents_R, tokens_R, done_B = beams.step(
+        state.beams, scores_RV, state.history_RT, column, length, state.done_B, is_last_B, plan.settings, plan.eos_ids
+    )
+    # A new beam may continue any of the old ones, so the history and the KV cache are reordered to follow.
+    history_RT = state.history_RT[parents_R].at[:, column].set(tokens_R)
+    cache = kv_cache.reorder(state.kv_cache, parents_R)
+    return State(length, history_RT, done_B, cache, new_beams)
+
+
+def _sample_or_argmax(request: Request, scores_BV: Array, step: Array) -> Array:
+    if request.sampling is None:
+        return scores_BV.argmax(-1)
+    prompt_keys_B = jax.vmap(jax.random.wrap_key_data)(request.seeds_B)
+    step_keys_B: Any = fold_in(prompt_keys_B, step)
+    return sample(scores_BV, step_keys_B, request.sampling)
+
+
+def _cache_segments(plan: Plan, request: Request) -> Array:
+    """`[B, T]`: the segment id of each slot in the KV cache. New tokens join their prompt's segment."""
+    return jnp.pad(request.batch.last.segments, [(0, 0), (0, plan.new_slots)], constant_values=1)
+
+
+def _repeat_for_beams(plan: Plan, tree: Any) -> Any:
+    """From `[B, ...]` to `[R, ...]`."""
+    return jax.tree.map(lambda x_B: x_B.repeat(plan.settings.beams, axis=0), tree)
