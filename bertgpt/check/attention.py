@@ -1,4 +1,4 @@
-"""Attention kernels against the textbook formula: values and gradients."""
+"""Checks the attention kernels' values and gradients against the textbook formula."""
 
 import dataclasses
 import functools
@@ -17,12 +17,19 @@ from bertgpt.model.arch import Splash
 from bertgpt.model.context import AttentionContext
 from bertgpt.model.matmul import matmul_precision
 
-ROWS, HEADS, KV_HEADS, HEAD_SIZE = 2, 4, 2, 64
+ROWS = 2
+HEADS = 4
+KV_HEADS = 2
+HEAD_SIZE = 64
 SCALE = HEAD_SIZE**-0.5
-FARTHEST = 32  # The distance at which the bias stops changing.
+MAX_DISTANCE = 32  # Beyond this, the relative position bias stops changing.
+PADDING = 19  # Positions at the end of a packed row.
+CPU_LENGTH = 256
 
 
 class Case(NamedTuple):
+    """One kind of attention mask, with or without T5's relative position bias."""
+
     causal: bool
     packed: bool = True
     window: int = 0
@@ -42,32 +49,41 @@ CASES = {
 
 
 def run(blocks: Splash) -> Iterator[Outcome]:
-    """This hardware's fused kernel, and XLA's attention for what that cannot do. A CPU interprets Splash."""
+    """Checks this hardware's fused kernel, and XLA's attention on the cases that the fused one cannot serve."""
     device = jax.local_devices()[0]
     dtype = "bfloat16" if hardware.has_fast_bfloat16(device) else "float32"
-    fused = {"tpu": "splash", "cpu": "splash-interpreted"}.get(device.platform, "cudnn")
-    if fused == "cudnn" and dtype == "float32":
-        fused = "xla"
-    trials = []
+    fused = _fused_kernel(device.platform, dtype)
+    length = CPU_LENGTH
+    if device.platform != "cpu":
+        length = 2 * max(blocks.block_q, blocks.block_kv)  # More than one block.
+
+    def check(kernel: str, dtype: str, case_name: str) -> Outcome:
+        measure = functools.partial(kernel_error, kernels.named(kernel, blocks), dtype, CASES[case_name], length)
+        return attempt(f"{kernel} attention in {dtype}: {case_name}", TOLERANCES[dtype], measure)
+
     for name, case in CASES.items():
-        trials.append(("xla" if case.bias and fused != "cudnn" else fused, dtype, name))
+        is_unsupported = case.bias and fused != "cudnn"
+        yield check("xla" if is_unsupported else fused, dtype, name)
     if device.platform == "tpu":
-        trials.append((fused, "float32", "causal, packed"))
-
-    length = 256 if device.platform == "cpu" else 2 * max(blocks.block_q, blocks.block_kv)  # More than one block.
-    for kernel, dtype, name in trials:
-        measure = functools.partial(error, kernels.named(kernel, blocks), dtype, CASES[name], length)
-        yield attempt(f"{kernel} attention in {dtype}: {name}", TOLERANCES[dtype], measure)
+        yield check(fused, "float32", "causal, packed")
 
 
-def error(kernel: kernels.Kernel, dtype: str, case: Case, length: int) -> float:
-    """The worst of the output's and each gradient's."""
-    context = _view(case, length)
+def _fused_kernel(platform: str, dtype: str) -> str:
+    if platform == "tpu":
+        return "splash"
+    if platform == "cpu":
+        return "splash-interpreted"
+    return "cudnn" if dtype == "bfloat16" else "xla"
+
+
+def kernel_error(kernel: kernels.Kernel, dtype: str, case: Case, length: int) -> float:
+    """The largest relative error among the kernel's output and its gradients, on random inputs with `length` keys."""
+    context = _context(case, length)
     L = context.positions_BL.shape[1]
-    draw = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
 
     def random(*shape: int) -> Array:
-        return jnp.asarray(draw.standard_normal(shape, np.float32), dtype)
+        return jnp.asarray(rng.standard_normal(shape, np.float32), dtype)
 
     inputs = {
         "q": random(ROWS, HEADS, L, HEAD_SIZE),
@@ -75,47 +91,56 @@ def error(kernel: kernels.Kernel, dtype: str, case: Case, length: int) -> float:
         "v": random(ROWS, KV_HEADS, length, HEAD_SIZE),
     }
     if case.bias:
-        inputs["bias"] = random(HEADS, 2 * FARTHEST + 1).astype(jnp.float32)
+        inputs["bias"] = random(HEADS, 2 * MAX_DISTANCE + 1).astype(jnp.float32)
+    # The output of a query that sees no key means nothing, so it is left out.
     has_keys = context.visible(case.window, L, length).any(2)[:, None, :, None]
     d_out = random(ROWS, HEADS, L, HEAD_SIZE) * has_keys
 
     def with_kernel(inputs: dict[str, Array]) -> Array:
-        own = dataclasses.replace(context, bias_HR=inputs.get("bias"))
-        return kernel(inputs["q"], inputs["k"], inputs["v"], own, case.window, SCALE, 0.0)
+        with_bias = dataclasses.replace(context, bias_HR=inputs.get("bias"))
+        return kernel(inputs["q"], inputs["k"], inputs["v"], with_bias, case.window, SCALE, 0.0)
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
-    def differentiate(attend: Callable[..., Array], dtype: str, inputs: dict[str, Array]) -> dict[str, Array]:
+    def output_and_gradients(attend: Callable[..., Array], dtype: str, inputs: dict[str, Array]) -> dict[str, Array]:
         with matmul_precision(dtype):
             out, pull_back = jax.vjp(attend, inputs)
-            return {"out": out * has_keys, **pull_back(d_out.astype(out.dtype))[0]}
+            (gradients,) = pull_back(d_out.astype(out.dtype))
+            return {"out": out * has_keys, **gradients}
 
-    found = differentiate(with_kernel, dtype, inputs)
-    widened = {name: x.astype(jnp.float32) for name, x in inputs.items()}
-    expected = differentiate(functools.partial(_plain, context, case.window), "float32", widened)
-    return max(relative_error(found[name], expected[name]) for name in expected)
+    actual = output_and_gradients(with_kernel, dtype, inputs)
+    float32_inputs = {name: x.astype(jnp.float32) for name, x in inputs.items()}
+    reference = functools.partial(_textbook_attention, context, case.window)
+    expected = output_and_gradients(reference, "float32", float32_inputs)
+    return max(relative_error(actual[name], expected[name]) for name in expected)
 
 
-def _plain(context: AttentionContext, window: int, inputs: dict[str, Array]) -> Array:
-    k, v = (inputs[name].repeat(HEADS // KV_HEADS, axis=1) for name in "kv")
-    scores = SCALE * inputs["q"] @ k.mT
-    L, S = scores.shape[2:]
+def _textbook_attention(context: AttentionContext, window: int, inputs: dict[str, Array]) -> Array:
+    k = inputs["k"].repeat(HEADS // KV_HEADS, axis=1)
+    v = inputs["v"].repeat(HEADS // KV_HEADS, axis=1)
+    scores_BHLS = SCALE * inputs["q"] @ k.mT
+    _, _, L, S = scores_BHLS.shape
     if "bias" in inputs:
-        scores += inputs["bias"][:, FARTHEST + context.distances(L, S).clip(-FARTHEST, FARTHEST)]
-    return jax.nn.softmax(jnp.where(context.visible(window, L, S)[:, None], scores, -1e30)) @ v
+        distances_LS = context.distances(L, S).clip(-MAX_DISTANCE, MAX_DISTANCE)
+        scores_BHLS += inputs["bias"][:, MAX_DISTANCE + distances_LS]
+    mask_BLS = context.visible(window, L, S)
+    scores_BHLS = jnp.where(mask_BLS[:, None], scores_BHLS, kernels.MASKED_SCORE)
+    return jax.nn.softmax(scores_BHLS) @ v
 
 
-def _view(case: Case, length: int) -> AttentionContext:
+def _context(case: Case, length: int) -> AttentionContext:
     queries = length // 2 if case.cross else length
     positions_BL = jnp.zeros((ROWS, queries), jnp.int32)
     if not case.packed:
         return AttentionContext(positions_BL, None, None, case.causal)
+    segments_BL = _segments(queries, PADDING)
     # In cross-attention only the queries have padding, so some of them have no key.
-    keys_BS = _segments(length, padding=0 if case.cross else 19)
-    return AttentionContext(positions_BL, _segments(queries, padding=19), keys_BS, case.causal)
+    key_segments_BS = _segments(length, 0 if case.cross else PADDING)
+    return AttentionContext(positions_BL, segments_BL, key_segments_BS, case.causal)
 
 
 def _segments(length: int, padding: int) -> Array:
-    """Two documents in each row, which end at different places."""
-    places = np.arange(length)
-    ends_B = length // 3 + 7 * np.arange(ROWS)
-    return jnp.where(places < length - padding, 1 + (places >= ends_B[:, None]), 0)
+    """Segment ids for two documents in each row. The boundary between them differs from row to row."""
+    positions_L = np.arange(length)
+    boundaries_B = length // 3 + 7 * np.arange(ROWS)
+    segments_BL = np.where(positions_L < boundaries_B[:, None], 1, 2)
+    return jnp.where(positions_L < length - padding, segments_BL, 0)

@@ -1,4 +1,4 @@
-"""A small model of the config's family, trained on all the devices against one, then saved and restored."""
+"""Checks that a small model of the config's family trains alike on all devices and on one, and survives a save."""
 
 import contextlib
 import functools
@@ -23,7 +23,10 @@ from bertgpt.training.step import State, Trainer
 from bertgpt.utils import console, storage
 
 STEPS = 2
-RATE = 1e-4
+LEARNING_RATE = np.float32(1e-4)
+SEED = np.uint32(0)
+# The reference takes the plainest path, on one device.
+REFERENCE = {"precision": "float32", "attention_kernel": "xla", "remat": "none"}
 
 
 class Trained(NamedTuple):
@@ -33,41 +36,47 @@ class Trained(NamedTuple):
 
 
 def run(job: Job, workdir: Path | None) -> Iterator[Outcome]:
-    """The reference is the plainest path: one device, float32, XLA's attention and no remat."""
-    plain = {"precision": "float32", "attention_kernel": "xla", "remat": "none"}
-    reference = functools.cache(lambda: train(job, plain, jax.local_devices()[:1]))
-    latest: list[Trained] = []
+    """Compares training under each layout with the reference, then checks saving."""
+    last_trained: Trained | None = None
 
-    def error(overrides: dict[str, Any]) -> float:
-        found, expected = train(job, overrides, jax.devices()), reference()
-        latest[:] = [found]
-        losses = relative_error(found.losses, expected.losses)
-        return max(losses, relative_error(_moments(found.state), _moments(expected.state)))
+    @functools.cache
+    def reference() -> Trained:
+        return train(job, REFERENCE, jax.local_devices()[:1])
+
+    def training_error(overrides: dict[str, Any]) -> float:
+        nonlocal last_trained
+        actual = train(job, overrides, jax.devices())
+        expected = reference()
+        last_trained = actual
+        loss_error = relative_error(actual.losses, expected.losses)
+        gradient_error = relative_error(_moments(actual.state), _moments(expected.state))
+        return max(loss_error, gradient_error)
 
     for name, overrides in _layouts().items():
         dtype = overrides["precision"]
         title = f"{name} in {dtype}, against one device in float32"
-        yield attempt(title, TOLERANCES[dtype], functools.partial(error, overrides))
+        yield attempt(title, TOLERANCES[dtype], functools.partial(training_error, overrides))
+
     if workdir is None and jax.process_count() > 1:
         console.warn("saving is not checked: on several hosts it needs a --workdir that all of them see")
         return
-    yield attempt("save and restore", 0.0, lambda: _saving_error(latest[0] if latest else reference(), workdir))
+    yield attempt("save and restore", 0.0, lambda: _saving_error(last_trained or reference(), workdir))
 
 
 def _layouts() -> dict[str, dict[str, Any]]:
-    """The first is what a run would choose here."""
+    """The config overrides to check, by name. The first has the mesh and the precision that a run would choose here."""
     devices = jax.devices()
-    in_slice = len(devices) // sharding.slices(devices)
+    devices_per_slice = len(devices) // sharding.count_slices(devices)
     dtype = "bfloat16" if hardware.has_fast_bfloat16(devices[0]) else "float32"
-    everywhere = f"{len(devices)} devices" if len(devices) > 1 else "1 device"
-    layouts: dict[str, dict[str, Any]] = {f"{everywhere} with accumulate=2": {"precision": dtype, "accumulate": 2}}
-    if in_slice % 2 == 0:
-        layouts[f"{everywhere} with mesh.tensor=2"] = {"precision": "float32", "mesh.tensor": 2}
-        layouts[f"{everywhere} with mesh.context=2"] = {"precision": "float32", "mesh.context": 2}
+    all_devices = f"{len(devices)} devices" if len(devices) > 1 else "1 device"
+    layouts: dict[str, dict[str, Any]] = {f"{all_devices} with accumulate=2": {"precision": dtype, "accumulate": 2}}
+    if devices_per_slice % 2 == 0:
+        layouts[f"{all_devices} with mesh.tensor=2"] = {"precision": "float32", "mesh.tensor": 2}
+        layouts[f"{all_devices} with mesh.context=2"] = {"precision": "float32", "mesh.context": 2}
     return layouts
 
 
-def _small(job: Job, overrides: dict[str, Any]) -> Job:
+def _small_job(job: Job, overrides: dict[str, Any]) -> Job:
     """The config's block, task and optimizer, at a size that compiles in seconds."""
     arch = job.model.arch
     small: dict[str, Any] = {
@@ -102,28 +111,31 @@ def _small(job: Job, overrides: dict[str, Any]) -> Job:
 
 
 def train(job: Job, overrides: dict[str, Any], devices: Sequence[Any]) -> Trained:
-    job = _small(job, overrides)
+    """Trains a small version of the job for a few steps, on one synthetic batch."""
+    job = _small_job(job, overrides)
     trainer = setup.make_trainer(job, devices)
-    batch = speed.on_devices(job, trainer).batch
-    state = trainer.new_state(np.uint32(0))
+    batch = speed.synthetic_batch(job, trainer).batch
+    state = trainer.new_state(SEED)
     losses = []
     for step in range(STEPS):
-        state, result = trainer.step(state, batch, np.uint32(0), np.uint32(step), np.float32(RATE))
+        state, result = trainer.step(state, batch, SEED, np.uint32(step), LEARNING_RATE)
         losses.append(result.losses)
     return Trained(trainer, state, losses)
 
 
 def _moments(state: State) -> list[Any]:
-    """The optimizer's matrices hold the gradients. The parameters would hide errors, since they have hardly moved."""
+    """The optimizer's matrices, which hold the gradients. Parameters have hardly moved, and so would hide errors."""
     return [leaf for leaf in jax.tree.leaves(state.optimizer) if leaf.ndim >= 2]
 
 
 def _saving_error(trained: Trained, workdir: Path | None) -> float:
-    folder = (workdir or Path(tempfile.gettempdir())) / hosts.announce(f"bertgpt-check-{uuid.uuid4().hex[:8]}")
+    """The relative error of a state that is saved to a temporary checkpoint and restored."""
+    parent = workdir or Path(tempfile.gettempdir())
+    folder = parent / hosts.announce(f"bertgpt-check-{uuid.uuid4().hex[:8]}")
     try:
         with contextlib.closing(checkpoint.Saver(folder, Checkpointing(), 0)) as saver:
             saver.save(STEPS, trained.state.saved, {})
-        hosts.gather()
+        hosts.gather()  # Waits until every host has saved.
         restored = on_host(checkpoint.restore(folder, trained.trainer.abstract_state.saved).trees)
     finally:
         if hosts.is_first() and storage.exists(folder):

@@ -1,4 +1,4 @@
-"""What this machine is good at: the choices behind `auto`, and its peak FLOP/s."""
+"""What the devices are good at: the choices behind each `auto` setting, and their peak FLOP/s."""
 
 import dataclasses
 import functools
@@ -20,105 +20,150 @@ from bertgpt.settings import Settings
 from bertgpt.utils import console
 from bertgpt.utils.errors import require
 
+_AMPERE = 8  # The first NVIDIA compute capability with bfloat16.
+_CPU_BYTES = 8 * 10**9
+_UNKNOWN_DEVICE_BYTES = 16 * 10**9
+_MAX_UNROLLED_DEPTH = 4
+_LOSS_CHUNKS = {"cpu": 512, "gpu": 8192}
+_DEFAULT_LOSS_CHUNK = 2048
+_FUSED_KERNELS = {"tpu": "splash", "gpu": "cudnn"}
+_GATHER_ONCE_MEMORY_SHARE = 1 / 8  # The most of a device's memory that `auto` spends on `gather_once`.
+_PEAK_TRIALS = 12
+
 
 def has_fast_bfloat16(device: Any) -> bool:
     if device.platform == "tpu" or device.device_kind in tpus.BY_KIND:
         return True
     if device.platform != "cpu":
-        return float(getattr(device, "compute_capability", 0)) >= 8
+        return float(getattr(device, "compute_capability", 0)) >= _AMPERE
     cpuinfo = Path("/proc/cpuinfo")
     flags = cpuinfo.read_text() if cpuinfo.exists() else ""
     return "avx512_bf16" in flags or "amx_bf16" in flags
 
 
 def usable_bytes(device: Any) -> int:
-    """A chip that we know is not asked, so that a plan chooses what the run will."""
+    """A device's memory. A known chip's comes from the table, so that `plan` makes the same choices as `train`."""
     if chip := tpus.BY_KIND.get(device.device_kind):
         return chip.usable_bytes
     if device.platform == "cpu":
-        return 8 * 10**9
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 16 * 10**9)
+        return _CPU_BYTES
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return stats.get("bytes_limit", _UNKNOWN_DEVICE_BYTES)
 
 
 def choose(settings: Settings, model: Transformer, target_len: int, mesh: sharding.AnyMesh) -> Compute:
-    """Settles each `auto`."""
+    """How to compute the model on this mesh: the settings, with a choice made for each that is `auto` or unset."""
     device = sharding.device(mesh)
     arch = model.arch
+
     dtype: str = settings.precision
     if dtype == "auto":
         dtype = "bfloat16" if has_fast_bfloat16(device) else "float32"
     dropout_bits: str = settings.dropout_bits
     if dropout_bits == "auto":
         dropout_bits = "threefry" if device.platform == "cpu" else "hash"
-    kernel, cross_kernel = _choose_kernels(settings, arch, (settings.seq_len, target_len), device, dtype)
-    is_shallow = max(arch.encoder_layers, arch.decoder_layers) <= 4
+    unroll = settings.unroll
+    if unroll is None:
+        unroll = max(arch.encoder_layers, arch.decoder_layers) <= _MAX_UNROLLED_DEPTH
+    kernel, cross_kernel = _choose_kernels(settings, arch, target_len, device, dtype)
     compute = Compute(
         dtype=dtype,
         kernel=kernel,
         cross_kernel=cross_kernel,
-        unroll=is_shallow if settings.unroll is None else settings.unroll,
-        loss_chunk=settings.loss_chunk or {"cpu": 512, "gpu": 8192}.get(device.platform, 2048),
+        unroll=unroll,
+        loss_chunk=settings.loss_chunk or _LOSS_CHUNKS.get(device.platform, _DEFAULT_LOSS_CHUNK),
         splash=settings.splash,
         dropout_bits=dropout_bits,
     )
 
-    def footprint(compute: Compute) -> memory.Footprint:
-        return memory.Footprint(settings, model.clone(compute=compute), target_len, mesh)
-
-    def fits(policy: str) -> bool:
-        return footprint(dataclasses.replace(compute, remat=policy)).peak * memory.MARGIN <= usable_bytes(device)
-
-    gather_once = settings.gather_once
-    if kernel == "cudnn":
-        require(not gather_once, "gather_once=true cannot be used with cuDNN: unset it, or set attention_kernel=xla")
-        gather_once = False
-    elif gather_once is None:  # It takes three whole copies: the parameters, their gradients and the sum of those.
-        gather_once = 3 * footprint(compute).parameters * mesh.shape["fsdp"] < usable_bytes(device) / 8
-    is_gathered_again = settings.accumulate > 1 and mesh.shape["fsdp"] > 1
-    compute = dataclasses.replace(compute, gather_once=gather_once and is_gathered_again)
-    policy = next(filter(fits, remat.POLICIES), "full") if settings.remat == "auto" else settings.remat
+    # The last two choices depend on the memory that those before them take.
+    gather_once = _choose_gather_once(settings, model.clone(compute=compute), target_len, mesh)
+    compute = dataclasses.replace(compute, gather_once=gather_once)
+    policy = _choose_remat(settings, model.clone(compute=compute), target_len, mesh)
     return dataclasses.replace(compute, remat=policy)
 
 
-def _choose_kernels(
-    settings: Settings, arch: Filled, lengths: tuple[int, int], device: Any, dtype: str
-) -> tuple[str, str]:
-    """For self-attention and for cross-attention."""
-    asked = settings.attention_kernel
-    kernel = {"tpu": "splash", "gpu": "cudnn"}.get(device.platform, "xla") if asked == "auto" else asked
+def _choose_gather_once(settings: Settings, model: Transformer, target_len: int, mesh: sharding.AnyMesh) -> bool:
+    if model.compute.kernel == "cudnn":
+        require(
+            not settings.gather_once,
+            "gather_once=true cannot be used with cuDNN: unset it, or set attention_kernel=xla",
+        )
+        return False
+    would_gather_repeatedly = settings.accumulate > 1 and mesh.shape["fsdp"] > 1
+    if not would_gather_repeatedly:
+        return False
+    if settings.gather_once is not None:
+        return settings.gather_once
+    # It takes three unsharded copies: the parameters, a micro-batch's gradients and their sum.
+    unsharded_bytes = memory.Footprint(settings, model, target_len, mesh).parameters * mesh.shape["fsdp"]
+    return 3 * unsharded_bytes < _GATHER_ONCE_MEMORY_SHARE * usable_bytes(sharding.device(mesh))
+
+
+def _choose_remat(settings: Settings, model: Transformer, target_len: int, mesh: sharding.AnyMesh) -> str:
+    """`auto` is the policy that recomputes the least among those that fit in memory."""
+    if settings.remat != "auto":
+        return settings.remat
+    available = usable_bytes(sharding.device(mesh))
+    for policy in remat.POLICIES:
+        candidate = model.clone(compute=dataclasses.replace(model.compute, remat=policy))
+        peak = memory.Footprint(settings, candidate, target_len, mesh).peak
+        if peak * memory.MARGIN <= available:
+            return policy
+    return "full"
+
+
+def _choose_kernels(settings: Settings, arch: Filled, target_len: int, device: Any, dtype: str) -> tuple[str, str]:
+    """The attention kernels for self-attention and for cross-attention."""
+    is_auto = settings.attention_kernel == "auto"
+    kernel = _FUSED_KERNELS.get(device.platform, "xla") if is_auto else settings.attention_kernel
     if kernel == "xla":
         return "xla", "xla"
-    multiple = 128 if kernel == "splash" else 2
-    rows = "seq_len" if len(arch.stacks) == 1 else "seq_len and target_len"
-    lacks_bias = kernel == "splash" and arch.positions == "buckets"
-    obstacles: dict[str, Any] = {
-        "it has no attention dropout": arch.attention_dropout > 0,
-        f"it needs {rows} to be divisible by {multiple}": any(length % multiple for length in lengths),
-        "it has no bias for T5's buckets": lacks_bias and len(arch.stacks) == 1,
-    }
-    if kernel == "cudnn":
-        obstacles |= {
-            "it needs an NVIDIA GPU, Ampere or later": device.platform != "gpu" or not has_fast_bfloat16(device),
-            "it needs bfloat16": dtype != "bfloat16",
-            "it needs a head size that is a multiple of 8, up to 128": arch.head_size % 8 or arch.head_size > 128,
-        }
-    if reason := next((reason for reason, applies in obstacles.items() if applies), None):
-        require(asked == "auto", f"attention_kernel={kernel} cannot be used: {reason}")
+
+    reason = _why_unusable(kernel, arch, (settings.seq_len, target_len), device, dtype)
+    if reason:
+        require(is_auto, f"attention_kernel={kernel} cannot be used: {reason}")
         console.say_once(f"Using XLA's attention, not {kernel}: {reason}.")
         return "xla", "xla"
-    if lacks_bias:
-        console.say_once(f"Using XLA's self-attention, and {kernel} only across: it has no bias for T5's buckets.")
-    if kernel == "splash" and device.platform != "tpu":
-        kernel = "splash-interpreted"
-    return "xla" if lacks_bias else kernel, kernel
+    if kernel != "splash":
+        return kernel, kernel
+
+    splash = "splash" if device.platform == "tpu" else "splash-interpreted"
+    if arch.positions == "buckets":
+        console.say_once("Using XLA's self-attention, and splash only across: it has no bias for T5's buckets.")
+        return "xla", splash
+    return splash, splash
+
+
+def _why_unusable(kernel: str, arch: Filled, lengths: tuple[int, int], device: Any, dtype: str) -> str | None:
+    """The first reason that a fused kernel can serve none of this model's attention, if there is one."""
+    has_one_stack = len(arch.stacks) == 1
+    if arch.attention_dropout > 0:
+        return "it has no attention dropout"
+    multiple = 128 if kernel == "splash" else 2
+    if any(length % multiple for length in lengths):
+        keys = "seq_len" if has_one_stack else "seq_len and target_len"
+        return f"it needs {keys} to be divisible by {multiple}"
+    if kernel == "splash" and arch.positions == "buckets" and has_one_stack:
+        return "it has no bias for T5's buckets"
+    if kernel == "cudnn":
+        if device.platform != "gpu" or not has_fast_bfloat16(device):
+            return "it needs an NVIDIA GPU, Ampere or later"
+        if dtype != "bfloat16":
+            return "it needs bfloat16"
+        if arch.head_size % 8 != 0 or arch.head_size > 128:
+            return "it needs a head size that is a multiple of 8, up to 128"
+    return None
 
 
 @functools.cache
 def measured_peak(dtype: str, size: int = 1024) -> float:
-    """The FLOP/s of the fastest of several large matrix products on one device."""
-    x = jax.device_put(np.random.default_rng(0).standard_normal((size, size), "float32")).astype(dtype)
-    multiply, seconds = jax.jit(functools.partial(matmul, "ij,jk->ik")), []
-    for _ in range(12):
+    """The FLOP/s of the fastest of several square matmuls on one device."""
+    values = np.random.default_rng(0).standard_normal((size, size), "float32")
+    x = jax.device_put(values).astype(dtype)
+    multiply = jax.jit(functools.partial(matmul, "ij,jk->ik"))
+    seconds = []
+    for _ in range(_PEAK_TRIALS):
         start = time.perf_counter()
         multiply(x, x).block_until_ready()
         seconds.append(time.perf_counter() - start)
@@ -126,19 +171,20 @@ def measured_peak(dtype: str, size: int = 1024) -> float:
 
 
 def peak_flops(mesh: Mesh, dtype: str) -> float:
-    """The denominator of `mfu`: from the data sheet where we have one, and measured elsewhere."""
-    device = mesh.devices.flat[0]
+    """The mesh's peak FLOP/s, the denominator of MFU: from the data sheet where we have one, and measured elsewhere."""
+    device = sharding.device(mesh)
     if device.platform == "cpu":
         return measured_peak(dtype)  # Simulated devices share the same cores.
     if chip := tpus.BY_KIND.get(device.device_kind):
         return mesh.size * chip.tflops * 1e12 / chip.devices
-    return mesh.size * measured_peak(dtype, 8192)
+    return mesh.size * measured_peak(dtype, size=8192)
 
 
 def describe(mesh: Mesh) -> dict[str, Any]:
-    """For `run.json`. On a CPU the order of sums, and so their rounding, depends on the number of cores."""
+    """The devices, as `run.json` records them."""
     device = sharding.device(mesh)
-    facts = {"kind": device.device_kind, "count": mesh.size}
+    description = {"kind": device.device_kind, "count": mesh.size}
     if device.platform == "cpu":
-        facts["cores"] = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return facts
+        # On a CPU the order of sums, and so their rounding, depends on the number of cores.
+        description["cores"] = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return description

@@ -18,16 +18,22 @@ from bertgpt.model.transformer import Transformer
 from bertgpt.settings import Settings
 
 MARGIN = 1.25  # A choice that rests on the estimate leaves room for this many times as much.
-FLOAT32 = 4
+FLOAT32 = 4  # Bytes.
+_OPTIMIZER_MOMENTS = {"adamw": 2, "muon": 1, "adafactor": 0}  # Arrays of state as large as the parameters.
 
 
 def bytes_per_device(tree: Any) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+    """The size of one device's shards of a tree of arrays, real or abstract."""
+    total = 0
+    for array in jax.tree.leaves(tree):
+        shard_shape = array.sharding.shard_shape(array.shape)
+        total += math.prod(shard_shape) * array.dtype.itemsize
+    return total
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Every size is in bytes on one device, and `model.compute` is already chosen."""
+    """The step's memory, part by part. Sizes are in bytes on one device, and `model.compute` is already chosen."""
 
     settings: Settings
     model: Transformer
@@ -36,116 +42,133 @@ class Footprint:
 
     @property
     def peak(self) -> int:
-        """The loss and the layers' backward passes take turns with the working space."""
-        working = max(self._loss(), *map(self._layer_in_backward_pass, self.model.arch.stacks))
-        return round(self.parameters + self.optimizer + self._gradients() + self.kept + working)
+        # The loss and the layers' backward passes take turns with the working memory.
+        backward_passes = [self._layer_in_backward_pass(stack) for stack in self.model.arch.stacks]
+        working = max(self._loss(), *backward_passes)
+        return round(self.parameters + self.optimizer + self._gradients() + self._saved_activations() + working)
 
     @functools.cached_property
     def parameters(self) -> int:
-        return bytes_per_device(sharding.place(self.mesh, self.model.abstract_params())[0])
+        params, _ = sharding.place(self.mesh, self.model.abstract_params())
+        return bytes_per_device(params)
 
     @property
     def optimizer(self) -> int:
         if self.settings.adapter.freezes:
             return 0
-        moments = {"adamw": 2, "muon": 1, "adafactor": 0}[self.settings.optim.name]
-        return moments * self.parameters
-
-    @property
-    def kept(self) -> float:
-        """The activations that wait for the backward pass."""
-        arch = self.model.arch
-        return sum(self._kept_of_layer(stack) * getattr(arch, f"{stack}_layers") for stack in arch.stacks)
+        return _OPTIMIZER_MOMENTS[self.settings.optim.name] * self.parameters
 
     def length(self, stack: str) -> int:
+        """The positions in one of the stack's rows."""
         return self.target_len if stack == self.model.arch.stacks[-1] else self.settings.seq_len
 
     def tokens(self, stack: str) -> float:
-        """A device's share of one micro-batch. The devices along `tensor` work on the same ones."""
+        """How many of a micro-batch's tokens a device has. The devices along `tensor` work on the same ones."""
         rows = self.settings.batch_size / self.settings.accumulate / sharding.row_shards(self.mesh)
         return rows * self.length(stack) / self.mesh.shape["context"]
 
     @property
     def itemsize(self) -> int:
+        """The bytes in one element of an activation."""
         return jnp.dtype(self.model.compute.dtype).itemsize
 
     def has_cross_attention(self, stack: str) -> bool:
         return stack != self.model.arch.stacks[0]
 
     def projections(self, stack: str) -> dict[str, float]:
-        """The outputs of one layer, by the names that remat policies use."""
+        """The outputs of one layer's projections, by the names that remat policies use."""
         arch = self.model.arch
-        token = self.itemsize / self.mesh.shape["tensor"]
-        own = self.tokens(stack) * token
-        attentions = 1 + self.has_cross_attention(stack)
-        keyed = own + (self.tokens("encoder") * token if self.has_cross_attention(stack) else 0)
+        attentions = self._attention_sublayers(stack)
+
+        # The bytes that one feature takes, over all the tokens.
+        bytes_per_element = self.itemsize / self.mesh.shape["tensor"]
+        feature = self.tokens(stack) * bytes_per_element
+        key_feature = feature
+        if self.has_cross_attention(stack):
+            key_feature += self.tokens("encoder") * bytes_per_element
+
+        queries = attentions * feature * arch.heads * arch.head_size
+        keys = key_feature * arch.kv_heads * arch.head_size
         return {
-            "query": attentions * own * arch.heads * arch.head_size,
-            "key": keyed * arch.kv_heads * arch.head_size,
-            "value": keyed * arch.kv_heads * arch.head_size,
-            kernels.SAVED: attentions * own * arch.heads * arch.head_size,
-            "out": attentions * own * arch.width,
-            "up": own * arch.mlp_width,
-            "gate": own * arch.mlp_width if arch.gated else 0,
-            "down": own * arch.width,
+            "query": queries,
+            "key": keys,
+            "value": keys,
+            kernels.SAVED: queries,
+            "out": attentions * feature * arch.width,
+            "up": feature * arch.mlp_width,
+            "gate": feature * arch.mlp_width if arch.gated else 0,
+            "down": feature * arch.width,
         }
 
     def scores(self, stack: str) -> float:
-        """Those of one layer, in float32. A fused kernel never writes them out, but cuDNN takes a bias as large."""
+        """One layer's attention scores, in float32. A fused kernel stores none, but cuDNN takes a bias as large."""
+        arch = self.model.arch
         compute = self.model.compute
-        is_dense = compute.kernel == "xla" or self.model.arch.positions == "buckets"
-        keys = self.length(stack) if is_dense else 0
+        keys = 0
+        if compute.kernel == "xla" or arch.positions == "buckets":
+            keys += self.length(stack)
         if self.has_cross_attention(stack) and compute.cross_kernel == "xla":
             keys += self.length("encoder")
-        return self.tokens(stack) * keys * self.model.arch.heads / self.mesh.shape["tensor"] * FLOAT32
+        return self.tokens(stack) * keys * arch.heads / self.mesh.shape["tensor"] * FLOAT32
 
     def layer_parameters(self, stack: str) -> float:
-        """How many one layer has, once it is gathered over `fsdp`."""
+        """How many of one layer's parameters a device has, once they are gathered over `fsdp`."""
         arch = self.model.arch
-        attention = 2 * (arch.heads + arch.kv_heads) * arch.head_size
-        mlp = (3 if arch.gated else 2) * arch.mlp_width
-        attentions = 1 + self.has_cross_attention(stack)
-        return arch.width * (attentions * attention + mlp) / self.mesh.shape["tensor"]
+        attention_features = 2 * (arch.heads + arch.kv_heads) * arch.head_size
+        mlp_matrices = 3 if arch.gated else 2
+        features = self._attention_sublayers(stack) * attention_features + mlp_matrices * arch.mlp_width
+        return arch.width * features / self.mesh.shape["tensor"]
+
+    def _attention_sublayers(self, stack: str) -> int:
+        return 2 if self.has_cross_attention(stack) else 1
 
     def _gradients(self) -> float:
         adapter = self.settings.adapter
-        if adapter.freezes:  # LoRA adds its products to a copy of the matrices, and takes that copy's gradient.
+        if adapter.freezes:  # LoRA adds its updates to a copy of the matrices, and takes that copy's gradient.
             return 2 * self.parameters if adapter.rank else 0
         if self.settings.accumulate == 1:
             return self.parameters
-        if self.model.compute.gather_once:  # The parameters, a micro-batch's gradients and their sum, all whole.
+        if self.model.compute.gather_once:  # The parameters, a micro-batch's gradients and their sum, all unsharded.
             return 3 * self.parameters * self.mesh.shape["fsdp"]
         return 2 * self.parameters
+
+    def _saved_activations(self) -> float:
+        """What all the layers keep for the backward pass."""
+        arch = self.model.arch
+        return sum(self._saved_by_layer(stack) * getattr(arch, f"{stack}_layers") for stack in arch.stacks)
+
+    def _saved_by_layer(self, stack: str) -> float:
+        outputs = self.projections(stack)
+        policy = self.model.compute.remat
+        if policy != "none":
+            layer_input = outputs["down"]  # It has the same shape.
+            return layer_input + sum(outputs[name] for name in remat.KEPT[policy])
+        # Long rows are taken in blocks, whose scores are recomputed under any policy.
+        scores = 1.5 * self.scores(stack) if self.length(stack) <= kernels.LONG else 0
+        # Norms and activation functions keep about twice as much again as the projections give.
+        return 3 * sum(outputs.values()) + scores
+
+    def _layer_in_backward_pass(self, stack: str) -> float:
+        """One layer's gathered matrices and recomputed activations, with the gradients of those in use."""
+        matrices = 2 * self.layer_parameters(stack) * self.itemsize
+        outputs = self.projections(stack)
+        mlp_hidden = outputs["up"] + outputs["gate"]
+        in_use = max(mlp_hidden, self._scores_at_once(stack))
+        gathered_stream = 2 * outputs["down"] * (self.mesh.shape["tensor"] - 1)
+        return matrices + sum(outputs.values()) + in_use + gathered_stream
 
     def _scores_at_once(self, stack: str) -> float:
         if self.length(stack) <= kernels.LONG:
             return self.scores(stack)
         return self.scores(stack) * kernels.QUERY_BLOCK / self.length(stack)
 
-    def _kept_of_layer(self, stack: str) -> float:
-        outputs = self.projections(stack)
-        layer_input = outputs["down"]
-        if self.model.compute.remat != "none":
-            return layer_input + sum(outputs[name] for name in remat.KEPT[self.model.compute.remat])
-        # Norms and activation functions keep about twice as much again as the projections give.
-        scores = 1.5 * self.scores(stack) if self.length(stack) <= kernels.LONG else 0
-        return 3 * sum(outputs.values()) + scores
-
-    def _layer_in_backward_pass(self, stack: str) -> float:
-        """Its gathered matrices and its recomputed activations, with the gradients of those in use."""
-        matrices = 2 * self.layer_parameters(stack) * self.itemsize
-        outputs = self.projections(stack)
-        in_mlp = outputs["up"] + outputs["gate"]
-        gathered_stream = 2 * outputs["down"] * (self.mesh.shape["tensor"] - 1)
-        return matrices + sum(outputs.values()) + max(in_mlp, self._scores_at_once(stack)) + gathered_stream
-
     def _loss(self) -> float:
-        """A chunk's logits and the gathered output matrix, each with its gradient."""
+        """A chunk's logits and the gathered LM head, each with its gradient."""
         arch = self.model.arch
         if not arch.token_head:
             return 0
         predictions = min(self.model.compute.loss_chunk, self.tokens(arch.stacks[-1]))
-        vocabulary = arch.vocab_size
-        if vocabulary % self.mesh.shape["tensor"] == 0:
-            vocabulary //= self.mesh.shape["tensor"]
-        return vocabulary * (predictions + arch.width) * (FLOAT32 + self.itemsize)
+        vocab_size = arch.vocab_size
+        if vocab_size % self.mesh.shape["tensor"] == 0:
+            vocab_size //= self.mesh.shape["tensor"]
+        return vocab_size * (predictions + arch.width) * (FLOAT32 + self.itemsize)

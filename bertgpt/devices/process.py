@@ -14,39 +14,57 @@ from bertgpt.devices import xla_flags
 from bertgpt.utils import allocator, storage
 from bertgpt.utils.errors import UserError
 
+_CORRUPT_ENTRY_WARNING = re.compile(r"Error reading persistent compilation cache entry for '(?P<name>[\w.-]+)'")
+
 
 @functools.cache
 def prepare() -> None:
     """Sets the accelerator's flags, turns on the persistent compilation cache, and tunes the allocator for a CPU."""
     xla_flags.apply()
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+    if _cache_directory() is None:
         with contextlib.suppress(UserError):  # With a read-only home, compile each time.
-            cache = storage.default_cache() / "xla"
-            storage.make_directory(cache, "")
-            jax.config.update("jax_compilation_cache_dir", str(cache))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 1 if storage.is_remote(cache) else 0.1)
-    # This must come before JAX starts its threads, so JAX cannot be asked which backend it will choose.
-    has_accelerator = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
-    on_cpu = jax.config.jax_platforms == "cpu" or not has_accelerator  # type: ignore[attr-defined]
-    if on_cpu:
+            _enable_compilation_cache()
+    if _will_use_cpu():
         allocator.keep_memory()
+
+
+def _cache_directory() -> Any:
+    return jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
+
+
+def _enable_compilation_cache() -> None:
+    directory = storage.default_cache() / "xla"
+    storage.make_directory(directory, "")
+    min_compile_seconds = 1 if storage.is_remote(directory) else 0.1
+    jax.config.update("jax_compilation_cache_dir", str(directory))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", min_compile_seconds)
+
+
+def _will_use_cpu() -> bool:
+    """The allocator must be tuned before JAX starts its threads, so JAX cannot be asked which backend it chooses."""
+    has_accelerator = any(importlib.util.find_spec(package) for package in ("libtpu", "jax_plugins"))
+    return jax.config.jax_platforms == "cpu" or not has_accelerator  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
 def mending_compilation_cache() -> Iterator[None]:
-    """JAX writes cache entries in place and never replaces one, so an entry torn by a kill would cost a
-    warning and a compilation on every later start. Deleting it when JAX complains makes it write a new one."""
-    show = warnings.showwarning
+    """Deletes any entry of the compilation cache that JAX warns it cannot read, so that JAX writes a new one.
 
-    def mend(message: Any, *args: Any, **kwargs: Any) -> None:
-        torn = re.match(r"Error reading persistent compilation cache entry for '([\w.-]+)'", str(message))
-        if not torn:
-            return show(message, *args, **kwargs)
-        for entry in storage.to_path(jax.config.jax_compilation_cache_dir).glob(f"{torn[1]}-*"):  # type: ignore[attr-defined]
+    JAX writes entries in place and never replaces one. An entry that a kill left half-written would otherwise cost
+    a warning and a compilation on every later start.
+    """
+    show_warning = warnings.showwarning
+
+    def delete_entry_or_show(message: Any, *args: Any, **kwargs: Any) -> None:
+        corrupt = _CORRUPT_ENTRY_WARNING.match(str(message))
+        if not corrupt:
+            show_warning(message, *args, **kwargs)
+            return
+        for entry in storage.to_path(_cache_directory()).glob(f"{corrupt['name']}-*"):
             entry.unlink(missing_ok=True)
 
-    warnings.showwarning = mend
+    warnings.showwarning = delete_entry_or_show
     try:
         yield
     finally:
-        warnings.showwarning = show
+        warnings.showwarning = show_warning

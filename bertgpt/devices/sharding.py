@@ -15,10 +15,11 @@ from bertgpt.devices.tpus import Tpu
 from bertgpt.settings import MeshShape
 from bertgpt.utils.errors import require
 
-AnyMesh = Mesh | AbstractMesh  # An abstract one has sizes and a kind of device, and serves for planning.
+AnyMesh = Mesh | AbstractMesh  # An abstract mesh has only sizes and a kind of device, and serves for planning.
 
-AXES = tuple(vars(MeshShape()))
+AXES = tuple(vars(MeshShape()))  # data, fsdp, tensor, context
 
+# For each logical axis, the mesh axes that shard it.
 RULES: dict[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
     "length": ("context",),
@@ -33,22 +34,27 @@ RULES: dict[str, tuple[str, ...]] = {
     "layers": (),
     "table": (),
 }
+_REMAINING = -1  # As an axis's size: all the devices that the other axes leave.
 
 
 def mesh_sizes(shape: MeshShape, devices: int, slices: int = 1) -> dict[str, int]:
-    asked = vars(shape)
-    given = ", ".join(f"mesh.{name}={size}" for name, size in asked.items() if size not in (None, 1)) or "every axis 1"
-    rest = [name for name, size in asked.items() if size == -1]
-    require(len(rest) <= 1, f"only one mesh axis can be -1 ({given})")
-    rest = rest or [name for name in ("fsdp", "data") if asked[name] is None][:1]
-    sizes = {name: 1 if size in (None, -1) else size for name, size in asked.items()}
-    if asked["data"] is None and rest != ["data"]:
+    """Each mesh axis's size. Unless set, `data` spans the slices, and `fsdp` takes the remaining devices."""
+    requested = vars(shape)
+    overrides = [f"mesh.{name}={size}" for name, size in requested.items() if size not in (None, 1)]
+    summary = ", ".join(overrides) or "every axis 1"
+    require(list(requested.values()).count(_REMAINING) <= 1, f"only one mesh axis can be -1 ({summary})")
+
+    sizes = {name: 1 if size in (None, _REMAINING) else size for name, size in requested.items()}
+    flexible_axis = _flexible_axis(requested)
+    if requested["data"] is None and flexible_axis != "data":
         sizes["data"] = slices
-    if rest:
-        sizes[rest[0]] = devices // math.prod(sizes.values())
+    if flexible_axis:
+        sizes[flexible_axis] = devices // math.prod(sizes.values())
+
     require(
         math.prod(sizes.values()) == devices,
-        f"the mesh ({given}) does not fit the {devices} device(s) here: data x fsdp x tensor x context must equal that",
+        f"the mesh ({summary}) does not fit the {devices} device(s) here: "
+        "data x fsdp x tensor x context must equal that",
     )
     require(
         sizes["data"] % slices == 0,
@@ -57,105 +63,145 @@ def mesh_sizes(shape: MeshShape, devices: int, slices: int = 1) -> dict[str, int
     return sizes
 
 
-def slices(devices: Sequence[Any]) -> int:
-    return len({getattr(device, "slice_index", 0) for device in devices if device.platform == "tpu"}) or 1
+def _flexible_axis(requested: Mapping[str, int | None]) -> str | None:
+    """The axis that takes the devices that the others leave."""
+    for name, size in requested.items():
+        if size == _REMAINING:
+            return name
+    for name in ("fsdp", "data"):
+        if requested[name] is None:
+            return name
+    return None
+
+
+def count_slices(devices: Sequence[Any]) -> int:
+    """How many TPU slices the devices belong to. Other devices count as one slice."""
+    slice_indices = {getattr(device, "slice_index", 0) for device in devices if device.platform == "tpu"}
+    return max(1, len(slice_indices))
 
 
 def make_mesh(shape: MeshShape, devices: Sequence[Any] | None = None) -> Mesh:
     devices = devices or jax.devices()
-    count = slices(devices)
-    sizes = mesh_sizes(shape, len(devices), count)
-    inside = sizes["data"] // count, sizes["fsdp"], sizes["tensor"], sizes["context"]
-    if count > 1:
-        grid = mesh_utils.create_hybrid_device_mesh(inside, (count, 1, 1, 1), devices, allow_split_physical_axes=True)
+    slices = count_slices(devices)
+    sizes = mesh_sizes(shape, len(devices), slices)
+    within_slice = (sizes["data"] // slices, sizes["fsdp"], sizes["tensor"], sizes["context"])
+    if slices > 1:
+        across_slices = (slices, 1, 1, 1)
+        grid = mesh_utils.create_hybrid_device_mesh(
+            within_slice, across_slices, devices, allow_split_physical_axes=True
+        )
     else:
-        grid = mesh_utils.create_device_mesh(inside, devices, allow_split_physical_axes=True)
+        grid = mesh_utils.create_device_mesh(within_slice, devices, allow_split_physical_axes=True)
     return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 
 
 def abstract_mesh(shape: MeshShape, tpu: Tpu) -> AbstractMesh:
-    """A mesh of devices that are not here. The step can be traced and lowered for it."""
+    """A mesh of devices that are not attached. The step can be traced and lowered for it."""
     sizes = mesh_sizes(shape, tpu.devices, tpu.slices)
     kind = AbstractDevice(tpu.chip.kinds[0], tpu.chip.cores, tpu.chip.platform)
     return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes), abstract_device=kind)
 
 
 def device(mesh: AnyMesh) -> Any:
-    """One of its devices. Real or abstract, it has a `platform` and a `device_kind`."""
+    """One of the mesh's devices. Real or abstract, it has a `platform` and a `device_kind`."""
     return mesh.devices.flat[0] if isinstance(mesh, Mesh) else mesh.abstract_device
 
 
 def describe(sizes: Mapping[str, int]) -> str:
+    """As in "data 1 x fsdp 8 x tensor 1". `context` is shown only if it is used."""
     return " x ".join(f"{name} {size}" for name, size in sizes.items() if name != "context" or size > 1)
 
 
 def row_shards(mesh: AnyMesh) -> int:
+    """How many ways a batch's rows are split."""
     return mesh.shape["data"] * mesh.shape["fsdp"]
 
 
 def by_rows(mesh: AnyMesh) -> NamedSharding:
+    """The sharding of a batch."""
     return NamedSharding(mesh, PartitionSpec(RULES["batch"]))
 
 
+def whole(mesh: AnyMesh) -> NamedSharding:
+    """The sharding that replicates an array on every device."""
+    return NamedSharding(mesh, PartitionSpec())
+
+
 def own_rows(mesh: Mesh, rows: int) -> np.ndarray:
-    """Those of a batch that this host's devices hold. Hosts along `tensor` and `context` hold the same ones."""
-    spans = by_rows(mesh).addressable_devices_indices_map((rows,)).values()
-    return np.unique([np.arange(rows)[span] for span in spans])
+    """The indices of a batch's rows that this host's devices hold. Hosts along `tensor` and `context` share theirs."""
+    slices_by_device = by_rows(mesh).addressable_devices_indices_map((rows,))
+    return np.unique([np.arange(rows)[row_slice] for row_slice in slices_by_device.values()])
 
 
 def put(array: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
-    """Every host has all of `array`, and gives its devices their parts."""
+    """Shards an array as `like` is. Every host has all of `array`, and gives its own devices their shards."""
     return jax.make_array_from_callback(array.shape, like.sharding, array.__getitem__)
 
 
 def local(tree: Any) -> Any:
     """With several hosts, a whole copy on one device of each, for work that every host does by itself."""
-    return tree if jax.process_count() == 1 else jax.device_put(to_host(tree))
+    if jax.process_count() == 1:
+        return tree
+    return jax.device_put(to_host(tree))
 
 
 def to_host(tree: Any) -> Any:
-    """NumPy arrays, whole on every host."""
-    return jax.device_get(tree) if jax.process_count() == 1 else multihost_utils.process_allgather(tree, tiled=True)
-
-
-def whole(mesh: AnyMesh) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec())
+    """The tree as NumPy arrays, whole on every host."""
+    if jax.process_count() == 1:
+        return jax.device_get(tree)
+    return multihost_utils.process_allgather(tree, tiled=True)
 
 
 def place(mesh: AnyMesh, boxed: Any) -> tuple[Any, set[str]]:
-    """Abstract parameters with their shardings, and the dimensions that stay whole because no split is even."""
+    """Gives abstract parameters, boxed with their logical axes, their shardings.
+
+    A dimension that the mesh does not divide is replicated. The second result has a message for each of those.
+    """
     uneven = set()
 
-    def split(name: Any, size: int) -> Any:
+    def mesh_axes_for(name: Any, size: int) -> Any:
         # A misspelt name fails here, where Flax would replicate it in silence.
         axes = tuple(axis for axis in RULES[name] if mesh.shape[axis] > 1)
-        if size % math.prod(mesh.shape[axis] for axis in axes) == 0:
+        shards = math.prod(mesh.shape[axis] for axis in axes)
+        if size % shards == 0:
             return axes or None
-        parts = " x ".join(f"mesh.{axis}={mesh.shape[axis]}" for axis in axes)
-        uneven.add(f"{parts} does not divide {name} size {size}")
+        axis_sizes = " x ".join(f"mesh.{axis}={mesh.shape[axis]}" for axis in axes)
+        uneven.add(f"{axis_sizes} does not divide {name} size {size}")
         return None
 
-    def placed(leaf: Any) -> jax.ShapeDtypeStruct:
-        array, names = (leaf.value, leaf.names) if isinstance(leaf, nn.Partitioned) else (leaf, ())
-        spec = PartitionSpec(*map(split, names, array.shape))
+    def is_boxed(leaf: Any) -> bool:
+        return isinstance(leaf, nn.Partitioned)
+
+    def with_sharding(leaf: Any) -> jax.ShapeDtypeStruct:
+        array = leaf.value if is_boxed(leaf) else leaf
+        names = leaf.names if is_boxed(leaf) else ()
+        spec = PartitionSpec(*map(mesh_axes_for, names, array.shape))
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(mesh, spec))
 
-    return jax.tree.map(placed, boxed, is_leaf=lambda leaf: isinstance(leaf, nn.Partitioned)), uneven
+    return jax.tree.map(with_sharding, boxed, is_leaf=is_boxed), uneven
 
 
 def of(tree: Any) -> Any:
+    """The sharding of each array in a tree."""
     return jax.tree.map(lambda leaf: leaf.sharding, tree)
 
 
 def without(axes: tuple[str, ...], spec: PartitionSpec) -> PartitionSpec:
-    """The same split, but whole along these mesh axes."""
-    entries = ((entry,) if isinstance(entry, str) else entry or () for entry in spec)
-    return PartitionSpec(*(tuple(axis for axis in entry if axis not in axes) or None for entry in entries))
+    """The same spec, but replicated along these mesh axes."""
+    entries = []
+    for entry in spec:  # Each is None, one axis or a tuple of axes.
+        if isinstance(entry, str):
+            entry = (entry,)
+        remaining = tuple(axis for axis in entry or () if axis not in axes)
+        entries.append(remaining or None)
+    return PartitionSpec(*entries)
 
 
 @contextlib.contextmanager
 def using(mesh: AnyMesh, but: tuple[str, ...] = ()) -> Iterator[None]:
-    """While tracing under this, the layers' sharding constraints take effect, on all `but` some of the mesh's axes."""
-    rules = tuple((name, tuple(axis for axis in axes if axis not in but)) for name, axes in RULES.items())
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), nn.logical_axis_rules(rules):
+    """While tracing under this, the layers' sharding constraints take effect, except along the mesh axes in `but`."""
+    rules = []
+    for name, axes in RULES.items():
+        rules.append((name, tuple(axis for axis in axes if axis not in but)))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), nn.logical_axis_rules(tuple(rules)):
         yield

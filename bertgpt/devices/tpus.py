@@ -11,28 +11,36 @@ from typing import NamedTuple
 
 from bertgpt.utils.errors import UserError, require
 
+_GIB = 2**30
+_TPU_RESERVED_BYTES = _GIB // 4  # A TPU keeps this much for itself.
+_GPU_MEMORY_SHARE = 0.75  # JAX takes this much of a GPU's memory.
+
 
 class Chip(NamedTuple):
+    """One generation of accelerator."""
+
     kinds: tuple[str, ...]  # JAX's `device_kind`, whose spelling depends on the version of libtpu.
     tflops: float  # Dense bfloat16.
     gigabytes: float
     memory_bandwidth: float  # Like the next two, in bytes a second.
     link_bandwidth: float  # One way, over one link to another chip.
     network_bandwidth: float  # A chip's share of its host's, to other slices or nodes.
-    most: int  # Chips in the largest slice.
+    max_chips: int  # In the largest slice.
     cloud_name: str = ""
     gke_name: str = ""
     runtime: str | None = None  # The image for a queued resource. None where only GKE offers the chip.
-    flat: bool = False  # Flat slices are named by their chips; the others by their cores, two to a chip.
-    devices: int = 1  # That JAX sees on a chip.
-    cores: int = 1  # In each of those.
+    flat: bool = False  # 2-D slices are named by their chips, and 3-D ones by their cores, two to a chip.
+    devices: int = 1  # How many devices JAX sees on a chip.
+    cores: int = 1  # In each of those devices.
     platform: str = "tpu"
 
     @property
     def usable_bytes(self) -> int:
-        """On each device. A TPU keeps a quarter of a GiB for itself, and JAX takes three quarters of a GPU."""
-        whole = self.gigabytes * 2**30 / self.devices
-        return round(whole - 2**28 if self.platform == "tpu" else 0.75 * whole)
+        """The memory that a program can use on each device."""
+        total = self.gigabytes * _GIB / self.devices
+        if self.platform == "tpu":
+            return round(total - _TPU_RESERVED_BYTES)
+        return round(_GPU_MEMORY_SHARE * total)
 
 
 CHIPS = {
@@ -43,7 +51,7 @@ CHIPS = {
         memory_bandwidth=1.23e12,
         link_bandwidth=4.5e10,
         network_bandwidth=6.25e9,
-        most=4096,
+        max_chips=4096,
         cloud_name="v4",
         gke_name="tpu-v4-podslice",
         runtime="tpu-ubuntu2204-base",
@@ -56,7 +64,7 @@ CHIPS = {
         memory_bandwidth=8.2e11,
         link_bandwidth=5e10,
         network_bandwidth=3.125e9,
-        most=256,
+        max_chips=256,
         cloud_name="v5litepod",
         gke_name="tpu-v5-lite-podslice",
         runtime="v2-alpha-tpuv5-lite",
@@ -69,7 +77,7 @@ CHIPS = {
         memory_bandwidth=2.765e12,
         link_bandwidth=1e11,
         network_bandwidth=6.25e9,
-        most=6144,
+        max_chips=6144,
         cloud_name="v5p",
         gke_name="tpu-v5p-slice",
         runtime="v2-alpha-tpuv5",
@@ -82,7 +90,7 @@ CHIPS = {
         memory_bandwidth=1.638e12,
         link_bandwidth=1e11,
         network_bandwidth=1.25e10,
-        most=256,
+        max_chips=256,
         cloud_name="v6e",
         gke_name="tpu-v6e-slice",
         runtime="v2-alpha-tpuv6e",
@@ -95,7 +103,7 @@ CHIPS = {
         memory_bandwidth=7.38e12,
         link_bandwidth=1e11,
         network_bandwidth=1.25e10,
-        most=9216,
+        max_chips=9216,
         cloud_name="tpu7x",
         gke_name="tpu7x",
         devices=2,
@@ -107,7 +115,7 @@ CHIPS = {
         memory_bandwidth=3.35e12,
         link_bandwidth=4.5e11,
         network_bandwidth=5e10,
-        most=4096,
+        max_chips=4096,
         flat=True,
         cores=132,
         platform="gpu",
@@ -115,13 +123,16 @@ CHIPS = {
 }
 BY_KIND = {kind: chip for chip in CHIPS.values() for kind in chip.kinds}
 
-_NODE = 8  # GPUs.
-_FLAT = [(1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)]
-_SMALL = [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4)]
+_GPUS_PER_NODE = 8
+_MAX_SLICES = 256
+_FLAT_TOPOLOGIES = [(1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)]
+_FLAT_POD_SIDE = 16
+_CUBE_SIDE = 4  # Larger 3-D slices are built from cubes of 4 x 4 x 4 chips.
+_SUB_CUBE_TOPOLOGIES = [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4)]
 
 
 class Tpu(NamedTuple):
-    """One or more equal slices."""
+    """One or more equal TPU slices, or a set of GPUs."""
 
     generation: str
     topology: tuple[int, ...]
@@ -133,13 +144,13 @@ class Tpu(NamedTuple):
 
     @property
     def chips(self) -> int:
-        """In one slice."""
+        """The chips in one slice."""
         return math.prod(self.topology)
 
     @property
     def size(self) -> int:
-        """The number in its name."""
-        return self.chips * (1 if self.chip.flat else 2)
+        """The number in its name, such as the 8 of v5e-8."""
+        return self.chips if self.chip.flat else 2 * self.chips
 
     @property
     def shape(self) -> str:
@@ -147,45 +158,65 @@ class Tpu(NamedTuple):
 
     @property
     def devices(self) -> int:
-        """That JAX sees, in all slices."""
+        """The devices that JAX sees, in all slices."""
         return self.slices * self.chips * self.chip.devices
 
     @property
     def interconnect_bandwidth(self) -> float:
         """The bytes a second that a chip can send in a collective that uses all of its links."""
         chip = self.chip
-        if chip.platform == "gpu":  # Between nodes, the GPUs of one share the work of receiving.
-            return chip.link_bandwidth if self.chips <= _NODE else _NODE * chip.network_bandwidth
-        # An axis that closes into a ring carries data both ways round.
-        is_cubes = not chip.flat and min(self.topology) >= 4
-        links = sum(2 if is_cubes or (chip.flat and size == 16) else 1 for size in self.topology if size > 1)
+        if chip.platform == "gpu":
+            if self.chips <= _GPUS_PER_NODE:
+                return chip.link_bandwidth
+            return _GPUS_PER_NODE * chip.network_bandwidth  # A node's GPUs share the work of receiving.
+
+        links = 0
+        for size in self.topology:
+            if size > 1:
+                links += 2 if self._wraps_around(size) else 1  # A ring carries data both ways round.
         return max(1, links) * chip.link_bandwidth
 
+    def _wraps_around(self, axis_size: int) -> bool:
+        """Whether an axis of this size closes into a ring."""
+        if self.chip.flat:
+            return axis_size == _FLAT_POD_SIDE
+        return min(self.topology) >= _CUBE_SIDE
+
     def __str__(self) -> str:
-        return f"{self.slices} x " * (self.slices > 1) + f"{self.generation}-{self.size}"
-
-
-def _topologies(chip: Chip) -> Sequence[tuple[int, ...]]:
-    if chip.platform == "gpu":
-        return [(count,) for count in (1, 2, 4, *range(_NODE, chip.most + 1, _NODE))]
-    if chip.flat:
-        return _FLAT
-    cubes = itertools.combinations_with_replacement(range(4, 132, 4), 3)
-    return _SMALL + sorted(cubes, key=sum)  # Nearest to a cube first.
+        name = f"{self.generation}-{self.size}"
+        return f"{self.slices} x {name}" if self.slices > 1 else name
 
 
 def find(name: str, slices: int = 1) -> Tpu:
-    """From a name such as `v5e-8`."""
-    parts = re.fullmatch(r"(\w+)-(\d{1,9})", name.lower().replace("v5litepod", "v5e"))
-    if not parts or parts[1] not in CHIPS:
+    """The accelerator with a name such as `v5e-8`."""
+    match = re.fullmatch(r"(?P<generation>\w+)-(?P<size>\d{1,9})", name.lower().replace("v5litepod", "v5e"))
+    if not match or match["generation"] not in CHIPS:
         raise UserError(f"{name!r} is no accelerator: name one of {', '.join(CHIPS)} with its size, as in v5e-8")
-    require(1 <= slices <= 256, f"--slices must be from 1 to 256, not {slices}")
-    chip = CHIPS[parts[1]]
-    require(slices == 1 or chip.platform == "tpu", f"--slices is for TPUs: name all the GPUs, as in {parts[1]}-32")
-    sizes: dict[int, Tpu] = {}
+    generation = match["generation"]
+    size = int(match["size"])
+    chip = CHIPS[generation]
+    require(1 <= slices <= _MAX_SLICES, f"--slices must be from 1 to {_MAX_SLICES}, not {slices}")
+    require(slices == 1 or chip.platform == "tpu", f"--slices is for TPUs: name all the GPUs, as in {generation}-32")
+
+    by_size: dict[int, Tpu] = {}
     for topology in _topologies(chip):
-        if (tpu := Tpu(parts[1], topology, slices)).chips <= chip.most:
-            sizes.setdefault(tpu.size, tpu)
-    near = sorted(sorted(sizes, key=lambda size: abs(size - int(parts[2])))[:2])
-    require(int(parts[2]) in sizes, f"there is no {name}: the nearest sizes are {near[0]} and {near[1]}")
-    return sizes[int(parts[2])]
+        tpu = Tpu(generation, topology, slices)
+        if tpu.chips <= chip.max_chips:
+            by_size.setdefault(tpu.size, tpu)
+    if size not in by_size:
+        by_distance = sorted(by_size, key=lambda other: abs(other - size))
+        smaller, larger = sorted(by_distance[:2])
+        raise UserError(f"there is no {name}: the nearest sizes are {smaller} and {larger}")
+    return by_size[size]
+
+
+def _topologies(chip: Chip) -> Sequence[tuple[int, ...]]:
+    """The shapes that a slice can have. Among those of one size, the nearest to a cube comes first."""
+    if chip.platform == "gpu":
+        whole_nodes = range(_GPUS_PER_NODE, chip.max_chips + 1, _GPUS_PER_NODE)
+        return [(count,) for count in (1, 2, 4, *whole_nodes)]
+    if chip.flat:
+        return _FLAT_TOPOLOGIES
+    sides = range(_CUBE_SIDE, 128 + 1, _CUBE_SIDE)
+    of_whole_cubes = itertools.combinations_with_replacement(sides, 3)
+    return _SUB_CUBE_TOPOLOGIES + sorted(of_whole_cubes, key=sum)

@@ -58,39 +58,39 @@ def apply() -> None:
     generation = _tpu_generation()
     if generation and _may_use("tpu"):
         os.environ["LIBTPU_INIT_ARGS"] = for_tpu(generation)
-    elif _will_use_cuda() and not _xla_flags_file():  # Flags cannot stand beside a file's name.
+    elif _will_use_cuda() and not _xla_flags_file():  # XLA_FLAGS cannot hold both flags and a file's name.
         os.environ["XLA_FLAGS"] = _merge(GPU_FLAGS, os.environ.get("XLA_FLAGS", ""))
 
 
 def for_tpu(generation: str) -> str:
     """The LIBTPU_INIT_ARGS that training on that generation would have, given this process's environment."""
-    own = os.environ.get("LIBTPU_INIT_ARGS", "")
+    user_args = os.environ.get("LIBTPU_INIT_ARGS", "")
     if not _is_enabled():
-        return own
+        return user_args
     file = _xla_flags_file()
-    own_xla_flags = file.read_text() if file else os.environ.get("XLA_FLAGS", "")
-    return libtpu_init_args(generation, own, own_xla_flags)
+    user_xla_flags = file.read_text() if file else os.environ.get("XLA_FLAGS", "")
+    return libtpu_init_args(generation, user_args, user_xla_flags)
 
 
-def libtpu_init_args(generation: str, own: str, own_xla_flags: str = "") -> str:
-    """The whole of LIBTPU_INIT_ARGS: each of our flags that the user has not named, and then the user's `own`."""
-    return _merge(TPU_FLAGS.get(generation, {}), own, own_xla_flags)
+def libtpu_init_args(generation: str, user_args: str, user_xla_flags: str = "") -> str:
+    """The whole of LIBTPU_INIT_ARGS: each of our flags that the user has not set, and then `user_args`."""
+    return _merge(TPU_FLAGS.get(generation, {}), user_args, user_xla_flags)
 
 
-def _merge(ours: dict[str, str], own: str, elsewhere: str = "") -> str:
-    named = _names(own) | _names(elsewhere)
-    added = [f"--{name}={value}" for name, value in ours.items() if name not in named]
-    return " ".join([*added, own]).strip()  # The last one counts, so a user's --flagfile wins too.
+def _merge(defaults: dict[str, str], user_flags: str, user_flags_elsewhere: str = "") -> str:
+    set_by_user = _flag_names(user_flags) | _flag_names(user_flags_elsewhere)
+    added = [f"--{name}={value}" for name, value in defaults.items() if name not in set_by_user]
+    return " ".join([*added, user_flags]).strip()  # The last one counts, so a user's --flagfile wins too.
 
 
-def _names(flags: str) -> set[str]:
-    """Of every flag in any spelling: `--name=value`, `--name value`, `-name` or `--noname`."""
-    written = re.findall(r"""(?:^|\s)["']?-+(?:no[-_]?)?([\w-]+)""", flags)
-    return {name.replace("-", "_") for name in written}
+def _flag_names(flags: str) -> set[str]:
+    """The name of every flag, in any spelling: `--name=value`, `--name value`, `-name` or `--noname`."""
+    names = re.findall(r"""(?:^|\s)["']?-+(?:no[-_]?)?([\w-]+)""", flags)
+    return {name.replace("-", "_") for name in names}
 
 
 def _xla_flags_file() -> Path | None:
-    """XLA_FLAGS may be the name of a file of flags."""
+    """The file of flags that XLA_FLAGS names, if it names one."""
     value = os.environ.get("XLA_FLAGS", "")
     return Path(value) if os.path.isfile(value) else None
 
@@ -100,7 +100,7 @@ def _is_enabled() -> bool:
 
 
 def _tpu_generation() -> str | None:
-    """From the PCI bus, which needs neither the back end nor the metadata server."""
+    """The attached TPU's generation. Reading the PCI bus needs neither the back end nor the metadata server."""
     _, version = hardware_utils.num_available_tpu_chips_and_device_id()
     return None if version is None else version.name
 
