@@ -14,12 +14,12 @@ get_object = server.objects.download
 
 
 def download(request, response, storage, *rest):
-    """With the header that the real service sends, and that a pod's checkpoint layout needs."""
+    """Serves an object with the header that the real service sends, and that a pod's checkpoint layout needs."""
     get_object(request, response, storage, *rest)
     with contextlib.suppress(NotFound):
-        found = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
-        if found["name"].endswith(".ocdbt"):
-            response["x-goog-generation"] = found["generation"]
+        metadata = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+        if metadata["name"].endswith(".ocdbt"):
+            response["x-goog-generation"] = metadata["generation"]
 
 
 def handle(router, method, serve=server.Router.handle):
@@ -31,7 +31,8 @@ def handle(router, method, serve=server.Router.handle):
     request.send_error(503)
 
 
-server.Router.handle, server.objects.download = handle, download
+server.Router.handle = handle
+server.objects.download = download
 for _, methods in server.HANDLERS:
     methods.update({verb: download for verb, handler in methods.items() if handler is get_object})
 logging.disable()

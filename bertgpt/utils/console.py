@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 
-muted = False  # On every host but the first.
+muted = False  # True on every host but the first.
 
 
 def say(message: str) -> None:
@@ -19,7 +19,9 @@ def say_once(message: str) -> None:
 
 
 def error(message: object) -> None:
-    print(f"error: {message}".replace("\n", "\\n"), file=sys.stderr, flush=True)
+    """Prints one line, even on a muted host."""
+    line = f"error: {message}".replace("\n", "\\n")
+    print(line, file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
@@ -27,11 +29,12 @@ def warn(message: str) -> None:
 
 
 def visible(text: str) -> str:
-    """With line ends, escapes and other control characters spelt out, so that text cannot steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """Spells out line ends, escapes and other control characters, so that text cannot steer a terminal."""
+    return "".join(char if char.isprintable() else repr(char).strip("'") for char in text)
 
 
 def is_live() -> bool:
+    """Whether a progress bar can be drawn."""
     return sys.stderr.isatty() and not muted
 
 
@@ -52,5 +55,5 @@ def progress(start: int, total: int, unit: str = "step") -> Iterator[Callable[[i
         bars.TextColumn("{task.description}", markup=False),
     )
     with bars.Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
-        line = bar.add_task("starting", total=total, completed=start)
-        yield lambda done, status: bar.update(line, completed=done, description=status)
+        task = bar.add_task("starting", total=total, completed=start)
+        yield lambda done, status: bar.update(task, completed=done, description=status)

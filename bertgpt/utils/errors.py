@@ -7,7 +7,10 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
+# Native libraries give the system's error number only in their text. These are Python's, Rust's and TensorStore's.
+_ERROR_NUMBER = re.compile(r"(?:\[Errno |\(os error |os_error_code=')(\d+)")
+_QUOTED_PATH = re.compile(r"""(?<=["'])/[^"']+""")
 
 
 class UserError(Exception):
@@ -30,13 +33,14 @@ class Stopped(SystemExit):
 
 
 def require(condition: object, message: str) -> None:
+    """Raises `UserError` unless the condition holds."""
     if not condition:
         raise UserError(message)
 
 
 @contextlib.contextmanager
 def naming(what: str) -> Iterator[None]:
-    """Says what the errors inside are about."""
+    """Puts `what` before the message of any `UserError` or `Failed` from the block."""
     try:
         yield
     except (UserError, Failed) as error:
@@ -45,7 +49,7 @@ def naming(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing() -> Iterator[None]:
-    """Gives a disk that is full or refuses one line. Native libraries give the system's code only in their text."""
+    """Turns the error of a disk that is full, read-only or failing into one line."""
     try:
         yield
     except (UserError, Failed):
@@ -53,22 +57,31 @@ def writing() -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:  # As when a text is given for a path.
             raise UserError(f"{str(error.filename)[:80]!r}... is too long to be the name of a file") from None
-        said = " ".join(f"{error} {error.__cause__ or ''}".split())
-        codes = [int(code) for code in re.findall(r"(?:\[Errno |\(os error |os_error_code=')(\d+)", said)]
-        if not (reason := next((os.strerror(code) for code in codes if code in _DISK), None)):
+        text = one_line(f"{error} {error.__cause__ or ''}")
+        numbers = [int(number) for number in _ERROR_NUMBER.findall(text)]
+        disk_errors = [number for number in numbers if number in _DISK_ERRORS]
+        if not disk_errors:
             raise
-        path = re.search(r"""(?<=["'])/[^"']+""", said)
-        where = f" ({path[0]})" if path else ""
-        raise Failed(f"{reason}{where}. What was saved before is whole: mend that, and run the same command") from None
+        reason = os.strerror(disk_errors[0])
+        if path := _QUOTED_PATH.search(text):
+            reason += f" ({path.group()})"
+        raise Failed(f"{reason}. What was saved before is whole: mend that, and run the same command") from None
+
+
+def one_line(message: object, limit: int | None = None) -> str:
+    """Returns a library's message on one line, cut to `limit` characters."""
+    return " ".join(str(message).split())[:limit]
 
 
 def as_text(error: BaseException) -> str:
-    """Ours speak for themselves. Others need their type."""
+    """Returns the message of a `UserError` or `Failed`, and both the type and the message of any other error."""
     return str(error) if isinstance(error, UserError | Failed) else repr(error)
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """The closest known word, where `a.b.word` counts as very close to `word`."""
+    """Returns the closest known word, where `a.b.word` counts as very close to `word`."""
     known = list(known)
-    same_end = [other for other in known if other.rpartition(".")[2] == word.rpartition(".")[2]]
-    return difflib.get_close_matches(word, same_end or known, n=1, cutoff=0)[0]
+    last_part = word.split(".")[-1]
+    same_last_part = [other for other in known if other.split(".")[-1] == last_part]
+    matches = difflib.get_close_matches(word, same_last_part or known, n=1, cutoff=0)
+    return matches[0]

@@ -17,12 +17,14 @@ _STYLE: Any = {
 
 
 def styled() -> Any:
+    """Returns a context in which figures take the shared style."""
     import matplotlib
 
     return matplotlib.rc_context(_STYLE)
 
 
 def check(name: str) -> Path:
+    """Returns the path that `--plot` names, once it is known that a figure can be saved there."""
     path = storage.to_path(name)
     require(
         path.suffix.lower() in (".pdf", ".png", ".svg") and not path.is_dir(),
@@ -33,10 +35,13 @@ def check(name: str) -> Path:
 
 
 def render(figure: Any, kind: str) -> bytes:
+    """Returns the figure as the content of a "pdf", "png" or "svg" file."""
+    content = io.BytesIO()
     with styled():
-        figure.savefig(content := io.BytesIO(), format=kind, dpi=110)
+        figure.savefig(content, format=kind, dpi=110)
     return content.getvalue()
 
 
 def save(figure: Any, path: Path) -> None:
-    storage.write_whole(path, render(figure, path.suffix.lower()[1:]))
+    kind = path.suffix.lower().removeprefix(".")
+    storage.write_whole(path, render(figure, kind))

@@ -1,4 +1,4 @@
-"""Figures over a set of examples, with bootstrap intervals."""
+"""Metrics over a set of examples, with bootstrap confidence intervals."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 RESAMPLES = 1000
+_PERCENTILES = [2.5, 97.5]
 
 
 def lower_is_better(metric: str) -> bool:
@@ -15,8 +16,9 @@ def lower_is_better(metric: str) -> bool:
 
 class Scores(NamedTuple):
     stats: np.ndarray
-    """One row for each example: all that `summarise` needs of it."""
+    """One row for each example, with all that `summarise` needs to know of it."""
     summarise: Callable[[np.ndarray], dict[str, float]]
+    """Computes the metrics from rows of `stats`."""
     predictions: Sequence[dict[str, Any]]
 
     def metrics(self, rows: np.ndarray | slice = slice(None)) -> dict[str, float]:
@@ -24,24 +26,32 @@ class Scores(NamedTuple):
             return {name: float(value) for name, value in self.summarise(self.stats[rows]).items()}
 
     def intervals(self) -> dict[str, list[float]]:
-        """95%, by the percentile bootstrap over examples. One example gives none."""
-        count, draw = len(self.stats), np.random.default_rng(0)
-        samples = [self.metrics(draw.integers(count, size=count)) for _ in range(RESAMPLES * (count > 1))]
-        found = {name: [sample[name] for sample in samples if math.isfinite(sample[name])] for name in self.metrics()}
-        return {
-            name: np.percentile(values, [2.5, 97.5]).tolist() if values else [math.nan] * 2
-            for name, values in found.items()
-        }
+        """Returns each metric's 95% interval, by the percentile bootstrap over examples. One example gives NaNs."""
+        count = len(self.stats)
+        rng = np.random.default_rng(0)
+        resamples = []
+        if count > 1:
+            resamples = [self.metrics(rng.integers(count, size=count)) for _ in range(RESAMPLES)]
+
+        intervals = {}
+        for name in self.metrics():
+            values = [resample[name] for resample in resamples if math.isfinite(resample[name])]
+            intervals[name] = np.percentile(values, _PERCENTILES).tolist() if values else [math.nan, math.nan]
+        return intervals
 
     def report(self) -> dict[str, Any]:
-        """The fields of `eval --json`."""
+        """Returns the fields of `eval --json`."""
         return {"metrics": self.metrics(), "intervals": self.intervals(), "examples": len(self.stats)}
 
 
 def means(predictions: Sequence[dict[str, Any]], **values: Any) -> Scores:
-    """For metrics that are each the mean of one value for each example."""
+    """Returns scores in which each metric is a mean. `values` has, for each metric, one number for each example."""
+
+    def summarise(rows: np.ndarray) -> dict[str, float]:
+        return dict(zip(values, rows.mean(axis=0), strict=True))
+
     stats = np.array(list(values.values()), float).T
-    return Scores(stats, lambda rows: dict(zip(values, rows.mean(0), strict=True)), predictions)
+    return Scores(stats, summarise, predictions)
 
 
 def share(part: float, whole: float) -> float:
@@ -49,20 +59,33 @@ def share(part: float, whole: float) -> float:
 
 
 def classification(predictions: Sequence[dict[str, Any]], true: Sequence[int], log_p: np.ndarray) -> Scores:
-    """From each example's log-probability for each class."""
+    """Returns accuracy, F1, Matthews correlation and loss, from each example's label and class log-probabilities."""
     classes = log_p.shape[1]
 
-    def summarise(rows: np.ndarray) -> dict[str, float]:
-        true, found = rows[:, :2].T.astype(int)
-        right, wanted, given = (np.bincount(x, minlength=classes) * 1.0 for x in (true[true == found], true, found))
-        count, f1 = len(rows), 2 * right / (wanted + given)
-        spread = math.sqrt((count**2 - given @ given) * (count**2 - wanted @ wanted))
-        return {
-            "accuracy": right.sum() / count,
-            "f1": np.nanmean(f1),
-            **({"f1_binary": np.nan_to_num(f1[1])} if classes == 2 else {}),
-            "matthews": share(count * right.sum() - wanted @ given, spread),
-            "loss": rows[:, 2].mean(),
-        }
+    def count_by_class(labels: np.ndarray) -> np.ndarray:
+        return np.bincount(labels, minlength=classes).astype(float)
 
-    return Scores(np.stack([true, log_p.argmax(1), -log_p[np.arange(len(true)), true]], 1), summarise, predictions)
+    def summarise(rows: np.ndarray) -> dict[str, float]:
+        count = len(rows)
+        labels = rows[:, 0].astype(int)
+        predicted = rows[:, 1].astype(int)
+        losses = rows[:, 2]
+        correct_C = count_by_class(labels[labels == predicted])
+        labelled_C = count_by_class(labels)
+        predicted_C = count_by_class(predicted)
+
+        f1_C = 2 * correct_C / (labelled_C + predicted_C)
+        metrics = {"accuracy": correct_C.sum() / count, "f1": np.nanmean(f1_C)}
+        if classes == 2:
+            metrics["f1_binary"] = np.nan_to_num(f1_C[1])
+
+        covariance = count * correct_C.sum() - labelled_C @ predicted_C
+        predicted_variance = count**2 - predicted_C @ predicted_C
+        label_variance = count**2 - labelled_C @ labelled_C
+        metrics["matthews"] = share(covariance, math.sqrt(predicted_variance * label_variance))
+        metrics["loss"] = losses.mean()
+        return metrics
+
+    cross_entropy = -log_p[np.arange(len(true)), true]
+    stats = np.stack([true, log_p.argmax(axis=1), cross_entropy], axis=1)
+    return Scores(stats, summarise, predictions)

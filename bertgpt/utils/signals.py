@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM."""
+"""Handles SIGINT and SIGTERM for the length of a `with` block."""
 
 import contextlib
 import signal
@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 @contextlib.contextmanager
 def handled(handler: Callable[[], object], kinds: Sequence[int] = (signal.SIGINT, signal.SIGTERM)) -> Iterator[None]:
-    """Only the main thread can handle signals, so in another this does nothing."""
-    kinds = kinds if threading.current_thread() is threading.main_thread() else ()
-    before = {kind: signal.signal(kind, lambda *_: handler()) for kind in kinds}
+    """Calls `handler` on each of these signals. Only the main thread can do so: in another, this does nothing."""
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for kind in kinds:
+            previous_handlers[kind] = signal.signal(kind, lambda *_: handler())
     try:
         yield
     finally:
-        for kind, earlier in before.items():
-            signal.signal(kind, earlier)
+        for kind, previous_handler in previous_handlers.items():
+            signal.signal(kind, previous_handler)

@@ -1,4 +1,4 @@
-"""Files that grow, for a bucket, which cannot append."""
+"""Keeps a bucket, which cannot append, up to date with files that grow."""
 
 import tempfile
 import threading
@@ -8,43 +8,56 @@ from pathlib import Path
 from bertgpt.utils import console, storage
 from bertgpt.utils.errors import Failed, UserError
 
-_SECONDS = 10  # Between uploads.
+_UPLOAD_EVERY_SECONDS = 10
+_WRITE_GAP_SECONDS = 1  # An object takes one write a second.
 
 
 class Uploader:
-    """Write to `folder`. For a bucket that is a temporary one, whose changed files a thread uploads whole."""
+    """Offers a local `folder` to write to in place of `target`.
+
+    On a disk the two are the same. For a bucket the folder is temporary, and a thread uploads its changed files whole.
+    """
 
     def __init__(self, target: Path) -> None:
-        self.folder = self._target = target
-        self._sent: dict[Path, storage.File] = {}
-        self._closed, self._lock, self._last = threading.Event(), threading.Lock(), 0.0
+        self.folder = target
+        self._target = target
+        self._uploaded: dict[Path, storage.File] = {}
+        self._uploaded_at = 0.0
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
         if storage.is_remote(target):
             self._temporary = tempfile.TemporaryDirectory(prefix="bertgpt-")
             self.folder = Path(self._temporary.name)
-            threading.Thread(target=self._keep_up, name="mirror", daemon=True).start()
+            threading.Thread(target=self._upload_until_closed, name="upload", daemon=True).start()
 
     def flush(self) -> None:
         """Returns once the target has everything written so far."""
-        if self.folder == self._target:
+        if not storage.is_remote(self._target):
             return
         with self._lock:
-            found = [path for path in self.folder.rglob("*") if path.suffix != storage.PARTIAL and path.is_file()]
-            changed = [file for file in map(storage.describe, found) if self._sent.get(file.path) != file]
+            changed = self._changed_files()
             if changed:
-                time.sleep(max(0, self._last + 1 - time.monotonic()))  # An object takes one write a second.
+                time.sleep(max(0, self._uploaded_at + _WRITE_GAP_SECONDS - time.monotonic()))
             for file in changed:
-                storage.write_whole(self._target / str(file.path.relative_to(self.folder)), file.path.read_bytes())
-                self._sent[file.path], self._last = file, time.monotonic()
+                remote_path = self._target / str(file.path.relative_to(self.folder))
+                storage.write_whole(remote_path, file.path.read_bytes())
+                self._uploaded[file.path] = file
+                self._uploaded_at = time.monotonic()
 
     def close(self) -> None:
         self._closed.set()
         self.flush()
-        if self.folder != self._target:
+        if storage.is_remote(self._target):
             with self._lock:
                 self._temporary.cleanup()
 
-    def _keep_up(self) -> None:
-        while not self._closed.wait(_SECONDS):
+    def _changed_files(self) -> list[storage.File]:
+        paths = [path for path in self.folder.rglob("*") if path.suffix != storage.PARTIAL and path.is_file()]
+        files = [storage.describe(path) for path in paths]
+        return [file for file in files if self._uploaded.get(file.path) != file]
+
+    def _upload_until_closed(self) -> None:
+        while not self._closed.wait(_UPLOAD_EVERY_SECONDS):
             try:
                 self.flush()
             except (UserError, Failed) as error:

@@ -14,50 +14,70 @@ from bertgpt.utils.errors import require
 from bertgpt.utils.storage import fingerprint
 
 _PACKAGE = Path(__file__).parents[1]
+_GIT_TIMEOUT_SECONDS = 30
 
 
 def built_in(folder: str) -> Path:
-    """`configs` or `experiments`: inside the package in a wheel, beside it in a checkout."""
-    return _PACKAGE / folder if (_PACKAGE / folder).is_dir() else _PACKAGE.parent / folder
+    """Returns where `configs` or `experiments` is: inside the package in a wheel, and beside it in a checkout."""
+    in_wheel = _PACKAGE / folder
+    return in_wheel if in_wheel.is_dir() else _PACKAGE.parent / folder
 
 
 def load_object(path: Path, name: str) -> Any:
+    """Returns what a Python file defines as `name`. The file is run again only if it has changed."""
     require(path.is_file(), f"{path}: no such file")
     source = path.read_bytes()
-    key = f"bertgpt_file_{fingerprint(bytes(path) + source)}"
-    if key not in sys.modules:
-        module = sys.modules[key] = types.ModuleType(key)  # Dataclasses look their module up there.
-        module.__file__ = str(path)
-        if path.parent not in map(built_in, ("configs", "experiments")) and str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # So that it can import the files beside it.
-        try:
-            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-        except BaseException:
-            del sys.modules[key]
-            raise
-    require(hasattr(sys.modules[key], name), f"{path} does not define {name}")
-    return getattr(sys.modules[key], name)
+    module_name = f"bertgpt_file_{fingerprint(bytes(path) + source)}"
+    if module_name not in sys.modules:
+        _run_as_module(path, source, module_name)
+    module = sys.modules[module_name]
+    require(hasattr(module, name), f"{path} does not define {name}")
+    return getattr(module, name)
+
+
+def _run_as_module(path: Path, source: bytes, module_name: str) -> None:
+    is_built_in = path.parent in (built_in("configs"), built_in("experiments"))
+    if not is_built_in and str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # So that it can import the files beside it.
+    module = types.ModuleType(module_name)
+    module.__file__ = str(path)
+    sys.modules[module_name] = module  # Dataclasses look their module up there.
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        del sys.modules[module_name]
+        raise
 
 
 def with_size(path: Path, name: str, size: str) -> Callable[[], Any]:
-    """A file's `get_config` or `get_experiment`, ready to call. With no size: its own default, or else "tiny"."""
+    """Returns a file's `get_config` or `get_experiment`, ready to call.
+
+    With no `size`, the function takes its own default, or "tiny" if it has none.
+    """
     function = load_object(path, name)
     parameters = list(inspect.signature(function).parameters.values())
-    require(parameters or not size, f"{path}: {name} takes no size, and {size!r} was given")
-    needs_size = parameters and parameters[0].default is inspect.Parameter.empty
-    return functools.partial(function, size or "tiny") if size or needs_size else function
+    if size:
+        require(parameters, f"{path}: {name} takes no size, and {size!r} was given")
+        return functools.partial(function, size)
+    if parameters and parameters[0].default is inspect.Parameter.empty:
+        return functools.partial(function, "tiny")
+    return function
 
 
 def git_state(folder: Path) -> tuple[str | None, bytes]:
-    """The commit and uncommitted changes of the repository around `folder`, if there is one."""
+    """Returns the commit and the uncommitted changes of the repository around `folder`, if there is one."""
     if shipped := os.environ.get("BERTGPT_LAUNCHED_FROM"):  # A launched host has no repository.
-        return Path(shipped, "commit").read_text() or None, Path(shipped, "uncommitted.diff").read_bytes()
+        commit = Path(shipped, "commit").read_text()
+        diff = Path(shipped, "uncommitted.diff").read_bytes()
+        return commit or None, diff
 
     def git(*arguments: str) -> bytes:
         command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
-        return subprocess.run(command, capture_output=True, check=True, timeout=30).stdout
+        return subprocess.run(command, capture_output=True, check=True, timeout=_GIT_TIMEOUT_SECONDS).stdout
 
     try:
-        return git("rev-parse", "HEAD").decode().strip(), git("diff", "--no-ext-diff", "--no-color", "HEAD")
+        commit = git("rev-parse", "HEAD").decode().strip()
+        diff = git("diff", "--no-ext-diff", "--no-color", "HEAD")
     except (OSError, subprocess.SubprocessError):
         return None, b""
+    return commit, diff

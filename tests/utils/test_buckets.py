@@ -14,6 +14,7 @@ from bertgpt.checkpoints import runs
 from bertgpt.data.sources import Source
 from bertgpt.training import metrics
 from bertgpt.utils import locks, storage
+from bertgpt.utils.storage import buckets
 
 
 def unavailable(*_, **__):
@@ -22,6 +23,7 @@ def unavailable(*_, **__):
 
 def test_a_run_in_a_bucket_is_the_run_on_a_disk(cli, bucket, text, tmp_path, monkeypatch):
     monkeypatch.setattr("bertgpt.checkpoints.checkpoint.FEW_DEVICES", 0)  # The layout of a pod.
+    monkeypatch.setattr("bertgpt.utils.uploads._WRITE_GAP_SECONDS", 0)
     storage.copy(text, bucket / text.name)
     options = {"checkpoint__keep": 1, "checkpoint__keep_every": 10}
     command = "train", *flags("gpt", bucket / text.name, **options), "--workdir", bucket / "run"
@@ -36,16 +38,17 @@ def test_a_run_in_a_bucket_is_the_run_on_a_disk(cli, bucket, text, tmp_path, mon
     largest = max(storage.objects(bucket / "run/checkpoints/12/params"), key=lambda file: file.size)
     storage.write_whole(largest.path, b"short")
     with monkeypatch.context() as outage:
-        read = storage._bucket().cat_file
-        outage.setattr(
-            storage._bucket(),
-            "cat_file",
-            lambda name, **rest: (unavailable if "12/progress" in name else read)(name, **rest),
-        )
+        client = buckets.client()
+        cat_file = client.cat_file
+
+        def without_progress(name, **options):
+            return unavailable() if "12/progress" in name else cat_file(name, **options)
+
+        outage.setattr(client, "cat_file", without_progress)
         assert "just now" in cli(*command, status=1).err
         outage.setattr("bertgpt.checkpoints.checkpoint._read", unavailable)
         assert "just now" in cli(*command, status=1).err
-        outage.setattr(storage, "_bucket", unavailable)
+        outage.setattr(buckets, "client", unavailable)
         assert "just now" in cli(*command, status=1).err
     assert storage.names(bucket / "run/checkpoints") == ["10", "12"]
     assert "12 is damaged" in cli(*command).err
@@ -82,15 +85,19 @@ def test_wrong_names_get_one_line(cli, bucket, text):
 
 
 def test_metrics_are_uploaded_off_the_callers_thread(bucket, monkeypatch):
-    monkeypatch.setattr("bertgpt.utils.uploads._SECONDS", 0.05)
-    threads, write = set(), storage.write_whole
+    monkeypatch.setattr("bertgpt.utils.uploads._UPLOAD_EVERY_SECONDS", 0.05)
+    monkeypatch.setattr("bertgpt.utils.uploads._WRITE_GAP_SECONDS", 0)
+    threads = set()
+    write_whole = storage.write_whole
 
     def spy(path, content):
-        threads.update([threading.current_thread()] * storage.is_remote(path))
-        write(path, content)
+        if storage.is_remote(path):
+            threads.add(threading.current_thread())
+        write_whole(path, content)
 
     monkeypatch.setattr(storage, "write_whole", spy)
-    writer, deadline = metrics.Writer(bucket, 0), time.monotonic() + 60
+    writer = metrics.Writer(bucket, 0)
+    deadline = time.monotonic() + 60
     writer.write({"step": 1, "train/loss": 2.0})
     while not metrics.read(bucket):
         assert time.monotonic() < deadline
