@@ -1,10 +1,9 @@
-"""A run's `metrics.jsonl`, and the two views made from it: TensorBoard's and `loss.png`."""
+"""A run's `metrics.jsonl`, and the two views made from it: TensorBoard's event file and `loss.png`."""
 
 import contextlib
 import json
 import math
 import os
-import struct
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -15,111 +14,96 @@ from bertgpt.utils import console, figures, records, storage
 from bertgpt.utils.uploads import Uploader
 
 Line = dict[str, Any]
+_LINE_SHAPE = {"step": int, "*": int | float | None}
 _REDRAW_SECONDS = 300
 
 
 def to_json(value: Any) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
+    """Returns strict JSON, in which a number that is not finite becomes null."""
+    return json.dumps(_finite_or_none(value))
 
-    def clean(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: clean(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [clean(item) for item in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps(clean(value))
+def _finite_or_none(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite_or_none(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite_or_none(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def read(run: Path) -> list[Line]:
-    """The whole lines. A kill may have torn the last."""
+    """Returns the lines that are whole. A kill may have torn the last."""
+    content = storage.read(run / "metrics.jsonl") or b""
     lines = []
-    for text in (storage.read(run / "metrics.jsonl") or b"").splitlines():
+    for text in content.splitlines():
         with contextlib.suppress(ValueError, RecursionError):
-            if not records.misfit(line := json.loads(text), {"step": int, "*": int | float | None}):
+            line = json.loads(text)
+            if not records.misfit(line, _LINE_SHAPE):
                 lines.append(line)
     return lines
 
 
 def lost_end(run: Path, steps: int) -> str | None:
-    """For a finished run: what to say if its last line has been damaged since."""
+    """Returns a warning if a finished run's last line has since been damaged."""
     if any(line["step"] == steps for line in read(run)):
         return None
     return f"{run / 'metrics.jsonl'} has lost its last line: to get it back, delete checkpoints/{steps} and run again"
 
 
-@contextlib.contextmanager
-def _without_torch() -> Iterator[None]:
-    """Where torch is installed, tensorboardX would spend seconds loading it, for a type annotation."""
-    hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        if hidden:
-            del sys.modules["torch"]
-
-
 class Writer:
+    """Appends to a run's metrics, and keeps both views up to date."""
+
     def __init__(self, run: Path, start: int) -> None:
-        """Forgets the steps after `start`, which are about to be run again."""
-        self._name, self._drawn, self._closed, self._uploader = run.name, time.monotonic(), False, Uploader(run)
-        self._run = self._uploader.folder
+        """Drops the steps after `start`, which are about to be run again."""
+        self._run_name = run.name
+        self._drawn_at = time.monotonic()
+        self._closed = False
+        self._uploader = Uploader(run)
+        self._folder = self._uploader.folder
+
         self._lines = [line for line in read(run) if line["step"] <= start]
-        storage.write_whole(self._run / "metrics.jsonl", "".join(to_json(line) + "\n" for line in self._lines).encode())
+        text = "".join(to_json(line) + "\n" for line in self._lines)
+        storage.write_whole(self._folder / "metrics.jsonl", text.encode())
+
         storage.remove_tree(run / "tensorboard")
-        self._events = self._run / "tensorboard" / f"events.out.tfevents.{int(time.time())}.bertgpt"
-        self._events.parent.mkdir()
-        self._show(self._lines)
+        self._events = _EventFile(self._folder / "tensorboard")
+        self._events.write(self._lines)
 
     def write(self, line: Line, last: bool = False) -> None:
-        """After the `last` line the views are complete, so that no kill leaves a finished run without them."""
+        """Adds a line. The `last` also completes the views, so that no kill leaves a finished run without them."""
         self._lines.append(line)
-        with (self._run / "metrics.jsonl").open("a") as file:
+        with (self._folder / "metrics.jsonl").open("a") as file:
             file.write(to_json(line) + "\n")
             file.flush()
             os.fsync(file.fileno())
-        self._show([line])
+        self._events.write([line])
         if last:
             self.close()
-        elif time.monotonic() - self._drawn > _REDRAW_SECONDS:
+        elif time.monotonic() - self._drawn_at > _REDRAW_SECONDS:
             self._draw()
 
     def flush(self) -> None:
-        """Before a checkpoint, which must never be ahead of the metrics."""
+        """Uploads what has been written. Call it before a checkpoint, which must never be ahead of the metrics."""
         if not self._closed:
             self._uploader.flush()
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
+            self._events.close()
             self._draw()
             self._uploader.close()
 
-    def _show(self, lines: list[Line]) -> None:
-        """Without the library's `SummaryWriter`, whose thread dies on a full disk and then blocks its caller."""
-        with _without_torch():
-            from tensorboardX import record_writer, summary
-            from tensorboardX.proto.event_pb2 import Event
-
-        events = [] if self._events.exists() else [Event(file_version="brain.Event:2")]
-        for line in lines:
-            values = [(name, value) for name, value in line.items() if name != "step" and value is not None]
-            events += [Event(step=line["step"], summary=summary.scalar(*pair)) for pair in values]
-        with self._events.open("ab") as file:
-            for event in events:
-                event.wall_time = time.time()
-                content = event.SerializeToString()
-                for part in (struct.pack("<Q", len(content)), content):
-                    file.write(part + struct.pack("<I", record_writer.masked_crc32c(part)))
-
     def _draw(self) -> None:
         if self._lines:
-            plot({self._name: self._lines}, self._run / "loss.png")
-        self._drawn = time.monotonic()
+            plot({self._run_name: self._lines}, self._folder / "loss.png")
+        self._drawn_at = time.monotonic()
 
 
 class Silent:
-    """In place of a `Writer`, on every host but the first."""
+    """Stands in for a `Writer` on every host but the first."""
 
     def write(self, line: Line, last: bool = False) -> None: ...
 
@@ -128,15 +112,61 @@ class Silent:
     def close(self) -> None: ...
 
 
+class _EventFile:
+    """A new TensorBoard event file, written on the caller's thread.
+
+    tensorboardX's `SummaryWriter` writes on a thread of its own, which dies on a full disk and then blocks its caller.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        with _without_torch():
+            from tensorboardX import RecordWriter
+        folder.mkdir()
+        self._records = RecordWriter(str(folder / f"events.out.tfevents.{int(time.time())}.bertgpt"))
+        self._add_event(file_version="brain.Event:2")
+
+    def write(self, lines: list[Line]) -> None:
+        from tensorboardX.summary import scalar
+
+        for line in lines:
+            for name, value in line.items():
+                if name != "step" and value is not None:
+                    self._add_event(step=line["step"], summary=scalar(name, value))
+        self._records.flush()
+
+    def close(self) -> None:
+        self._records.close()
+
+    def _add_event(self, **fields: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """Makes `import torch` fail, unless it is loaded. tensorboardX would spend seconds on it, for a type annotation."""
+    is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules["torch"]
+
+
 def plot(runs: Mapping[str, list[Line]], path: Path) -> None:
-    """Training and validation loss, in one panel for each run."""
+    """Draws the training and validation loss, in one panel for each run."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(5.5 * len(runs), 3.6), layout="constrained")
-    for panel, (name, lines) in zip(figure.subplots(1, len(runs), squeeze=False)[0], runs.items(), strict=True):
+    for number, (name, lines) in enumerate(runs.items(), start=1):
+        panel = figure.add_subplot(1, len(runs), number)
         for key, style in (("train/loss", "-"), ("valid/loss", "o-")):
-            if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
-                panel.plot(*zip(*points, strict=True), style, label=key, markersize=4)
+            measured = [line for line in lines if line.get(key) is not None]
+            steps = [line["step"] for line in measured]
+            losses = [line[key] for line in measured]
+            if measured:
+                panel.plot(steps, losses, style, label=key, markersize=4)
         panel.set_title(console.visible(name), parse_math=False)
         panel.set(xlabel="step", ylabel="nats per target")
         panel.grid(alpha=0.3)
