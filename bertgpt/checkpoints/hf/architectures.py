@@ -1,8 +1,8 @@
 """One reversible description of each architecture: config keys <-> `Arch`, and tensor names <-> parameters.
 
-In a name table, the left side is a parameter or module of ours, with `*` for "layers", and the right side is theirs,
-with `{}` for the layer's number and `~` for the base model's prefix. Modules of ours that share a name of theirs are
-fused there, in the order listed.
+In a name table, the left side is a parameter or module of ours, with `*` for "layers". The right side is its name in
+Hugging Face's (HF's) files, with `{}` for the layer's number and `~` for the base model's prefix. Modules of ours that
+share an HF name are fused into one tensor there, in the order listed.
 """
 
 from collections.abc import Callable
@@ -14,64 +14,67 @@ from bertgpt.utils.errors import UserError, require
 
 Config = dict[str, Any]
 
-ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "relu": "relu", "relu2": "relu2", "silu": "silu"}
-ACTIVATIONS |= {"gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh", "swish": "silu"}
+# HF's name, and ours. An export takes the first HF name that fits.
+ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "relu": "relu",
+    "relu2": "relu2",
+    "silu": "silu",
+    "swish": "silu",
+}
 
 
 @dataclass(frozen=True)
 class TaskHead:
-    """What follows the body in one of their task classes."""
+    """What follows the body in an HF task class, such as `BertForSequenceClassification`."""
 
-    names: dict[str, str]  # "head" is the classifier itself.
-    pooling: Any = "token"
+    names: dict[str, str]  # A name table, in which "head" is the classifier itself.
+    pooling: Any = "token"  # This field and the next two are those of `Head`.
     through: Any = "none"
     bias: bool = True
-    pooler: str | None = None
-    prefix: str | None = None  # Where the class calls its base model something else.
+    pooler: Any = None  # As in `Arch`.
+    prefix: str | None = None  # The base model's prefix, where this class has another than the usual one.
 
 
 @dataclass(frozen=True)
 class Architecture:
-    stem: str  # Of its class names.
-    prefix: str
-    language_model: str  # The end of that class's name.
-    fixed: dict[str, Any]  # `Arch` fields that it has no key for.
-    keys: dict[str, tuple[str, Any]]  # `Arch` field: their key, and its default.
-    names: dict[str, str]
-    heads: dict[str, TaskHead]
-    demands: Config = field(default_factory=dict)  # Keys of theirs for which we implement one value.
-    read: Callable[[Config], dict[str, Any]] = lambda config: {}  # What `keys` cannot say.
-    write: Callable[[Filled], Config] = lambda arch: {}
-    copies: dict[str, str] = field(default_factory=dict)  # Tensors that repeat another, as a pattern: that other.
-    ignored: str = ""  # A pattern for buffers, and for tensors that their model does not use either.
+    """A family of HF models, such as BERT or Llama."""
+
+    stem: str  # How its class names begin.
+    prefix: str  # Of the base model's tensors, in a class that has a head.
+    language_model: str  # How the name of its class with an LM head ends.
+    fixed: dict[str, Any]  # The `Arch` fields that its config has no key for.
+    keys: dict[str, tuple[str, Any]]  # For each other `Arch` field: the HF key, and its default.
+    names: dict[str, str]  # The name table.
+    heads: dict[str, TaskHead]  # By task.
+    required: Config = field(default_factory=dict)  # HF keys of which we implement only this one value.
+    read: Callable[[Config], dict[str, Any]] = lambda config: {}  # Gives the `Arch` fields that `keys` cannot.
+    write: Callable[[Filled], Config] = lambda arch: {}  # The inverse of `read`.
+    copies: dict[str, str] = field(default_factory=dict)  # A pattern for tied tensors, and the parameter they repeat.
+    ignored: str = ""  # A pattern for buffers, and for tensors that the HF model does not use either.
     transposed: bool = True  # Whether layers' matrices are stored (out, in).
 
 
-def _layers(ours: str, theirs: str, **names: str) -> dict[str, str]:
-    """With `a__b` for our `a/b`."""
-    return {f"{ours}/*/{name.replace('__', '/')}": f"{theirs}.{{}}.{other}" for name, other in names.items()}
+def _layers(stack: str, hf_stack: str, **names: str) -> dict[str, str]:
+    """Returns the name table of a stack's layers. The keyword `a__b` stands for our module `a/b`."""
+    return {f"{stack}/*/{name.replace('__', '/')}": f"{hf_stack}.{{}}.{hf_name}" for name, hf_name in names.items()}
 
 
-def _attention(ours: str, theirs: str, names: str) -> dict[str, str]:
-    parts = zip(("query", "key", "value", "out"), names.split(), strict=True)
-    return {f"{ours}__{part}": f"{theirs}.{name}" for part, name in parts}
+def _attention(module: str, hf_module: str, hf_projections: str) -> dict[str, str]:
+    """Returns the keywords of `_layers` for an attention module's four projections."""
+    pairs = zip(("query", "key", "value", "out"), hf_projections.split(), strict=True)
+    return {f"{module}__{name}": f"{hf_module}.{hf_name}" for name, hf_name in pairs}
 
 
-def _embeddings(*names: str) -> dict[str, str]:
-    table = {
-        "embedding": "~embeddings.word_embeddings",
-        "encoder/positions": "~embeddings.position_embeddings",
-        "encoder/types": "~embeddings.token_type_embeddings",
-        "encoder/embedding_norm": "~embeddings.LayerNorm",
-    }
-    return {ours: theirs for ours, theirs in table.items() if ours not in names}
-
-
-def _rotary_base(parameters: Config | None, config: Config, old_key: str, default: float) -> float:
-    parameters = parameters or config.get("rope_scaling") or {}
-    kind = parameters.get("rope_type", parameters.get("type", "default"))
-    require(kind == "default", f"rotary scaling of type {kind!r} is not supported")
-    return parameters.get("rope_theta") or config.get(old_key) or default
+def _rotary_base(rope: Config | None, config: Config, old_key: str, default: float) -> float:
+    """Returns RoPE's base frequency, which older configs hold under `old_key`."""
+    rope = rope or config.get("rope_scaling") or {}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    require(rope_type == "default", f"rotary scaling of type {rope_type!r} is not supported")
+    return rope.get("rope_theta") or config.get(old_key) or default
 
 
 def _rope(base: float) -> Config:
@@ -85,7 +88,8 @@ _SIZES = {
     "mlp_width": ("intermediate_size", None),
     "context": ("max_position_embeddings", None),
 }
-_TAGGER, _SPANS = TaskHead({"head": "classifier"}), TaskHead({"head": "qa_outputs"})
+_TAGGER = TaskHead({"head": "classifier"})
+_SPANS = TaskHead({"head": "qa_outputs"})
 _BERT_BLOCK = {"norm_position": "post", "embedding_norm": True, "output_transform": True, "output_bias": True}
 _BERT_KEYS = _SIZES | {
     "encoder_layers": ("num_hidden_layers", None),
@@ -95,9 +99,15 @@ _BERT_KEYS = _SIZES | {
     "dropout": ("hidden_dropout_prob", 0.1),
     "attention_dropout": ("attention_probs_dropout_prob", 0.1),
 }
-_BERT_DEMANDS = {"is_decoder": False, "position_embedding_type": "absolute", "tie_word_embeddings": True}
+_BERT_REQUIRED = {"is_decoder": False, "position_embedding_type": "absolute", "tie_word_embeddings": True}
+_BERT_EMBEDDINGS = {
+    "embedding": "~embeddings.word_embeddings",
+    "encoder/positions": "~embeddings.position_embeddings",
+    "encoder/embedding_norm": "~embeddings.LayerNorm",
+}
 _BERT_BODY = {
-    **_embeddings(),
+    **_BERT_EMBEDDINGS,
+    "encoder/types": "~embeddings.token_type_embeddings",
     **_layers(
         "encoder",
         "~encoder.layer",
@@ -116,7 +126,7 @@ BERT = Architecture(
     "ForMaskedLM",
     fixed=_BERT_BLOCK,
     keys=_BERT_KEYS,
-    demands=_BERT_DEMANDS,
+    required=_BERT_REQUIRED,
     names=_BERT_BODY
     | {
         "transform/dense": "cls.predictions.transform.dense",
@@ -132,14 +142,14 @@ BERT = Architecture(
     },
 )
 
-_POOLED = {"pooler": "classifier.dense", "head": "classifier.out_proj"}
+_ROBERTA_CLASSIFIER = {"pooler": "classifier.dense", "head": "classifier.out_proj"}
 ROBERTA = Architecture(
     "Roberta",
     "roberta.",
     "ForMaskedLM",
     fixed=_BERT_BLOCK,
     keys=_BERT_KEYS,
-    demands=_BERT_DEMANDS,
+    required=_BERT_REQUIRED,
     # Positions count on from the pad token's id.
     read=lambda config: {
         "position_offset": config.get("pad_token_id", 1) + 1,
@@ -149,7 +159,7 @@ ROBERTA = Architecture(
     names=_BERT_BODY
     | {"transform/dense": "lm_head.dense", "transform/norm": "lm_head.layer_norm", "output": "lm_head"},
     copies={"lm_head.decoder.weight": "embedding", "lm_head.decoder.bias": "output/bias"},
-    heads={"classify": TaskHead(_POOLED, "first", "pooler", pooler="tanh"), "tag": _TAGGER, "qa": _SPANS},
+    heads={"classify": TaskHead(_ROBERTA_CLASSIFIER, "first", "pooler", pooler="tanh"), "tag": _TAGGER, "qa": _SPANS},
 )
 
 DISTILBERT = Architecture(
@@ -167,9 +177,9 @@ DISTILBERT = Architecture(
         "dropout": ("dropout", 0.1),
         "attention_dropout": ("attention_dropout", 0.1),
     },
-    demands={"tie_word_embeddings": True},
+    required={"tie_word_embeddings": True},
     names={
-        **_embeddings("encoder/types"),
+        **_BERT_EMBEDDINGS,
         **_layers(
             "encoder",
             "~transformer.layer",
@@ -193,33 +203,51 @@ DISTILBERT = Architecture(
 
 
 def _read_modernbert(config: Config) -> dict[str, Any]:
-    hidden, last = config.get("hidden_activation", "gelu"), config.get("classifier_activation", "gelu")
+    hidden = config.get("hidden_activation", "gelu")
+    last = config.get("classifier_activation", "gelu")
     require(hidden == last, f"classifier_activation={last!r} beside hidden_activation={hidden!r} is not supported")
-    every, layers = config.get("global_attn_every_n_layers", 3), range(config["num_hidden_layers"])
-    local = [kind == "sliding_attention" for kind in config.get("layer_types") or ()] or [n % every > 0 for n in layers]
-    local = next(local[:n] for n in range(1, len(local) + 1) if all(local[i] == local[i % n] for i in layers))
+
+    layers = config["num_hidden_layers"]
+    if layer_types := config.get("layer_types"):
+        is_local = [layer_type == "sliding_attention" for layer_type in layer_types]
+    else:
+        global_every = config.get("global_attn_every_n_layers", 3)
+        is_local = [layer % global_every > 0 for layer in range(layers)]
+    pattern = _shortest_pattern(is_local, layers)
+
     rope = config.get("rope_parameters") or {}
-    bases = {
-        False: _rotary_base(rope.get("full_attention"), config, "global_rope_theta", 160_000),
-        True: _rotary_base(rope.get("sliding_attention"), config, "local_rope_theta", 10_000),
-    }
+    global_base = _rotary_base(rope.get("full_attention"), config, "global_rope_theta", 160_000)
+    local_base = _rotary_base(rope.get("sliding_attention"), config, "local_rope_theta", 10_000)
     window = config.get("local_attention", 128) // 2 + 1
-    return {"windows": [window * kind for kind in local], "rotary_bases": [bases[kind] for kind in local]}
+    return {
+        "windows": [window if local else 0 for local in pattern],
+        "rotary_bases": [local_base if local else global_base for local in pattern],
+    }
+
+
+def _shortest_pattern(values: list[bool], layers: int) -> list[bool]:
+    """Returns the shortest start of `values` that, repeated, gives every layer its value."""
+    for period in range(1, len(values)):
+        if all(values[layer] == values[layer % period] for layer in range(layers)):
+            return values[:period]
+    return [values[layer] for layer in range(layers)]
 
 
 def _write_modernbert(arch: Filled) -> Config:
-    windows, bases = arch.each_layer(arch.windows), arch.each_layer(arch.rotary_bases)
-    kinds = ["sliding_attention" if window else "full_attention" for window in windows]
-    rope = dict.fromkeys(("full_attention", "sliding_attention"), bases[0]) | dict(zip(kinds, bases, strict=True))
+    windows = arch.each_layer(arch.windows)
+    bases = arch.each_layer(arch.rotary_bases)
+    layer_types = ["sliding_attention" if window else "full_attention" for window in windows]
+    base_by_type = {"full_attention": bases[0], "sliding_attention": bases[0]}
+    base_by_type.update(zip(layer_types, bases, strict=True))
     return {
-        "layer_types": kinds,
+        "layer_types": layer_types,
         "local_attention": 2 * (max(windows) - 1) if any(windows) else 128,
-        "rope_parameters": {kind: _rope(base) for kind, base in rope.items()},
-        "classifier_activation": their_activation(arch.activation),
+        "rope_parameters": {layer_type: _rope(base) for layer_type, base in base_by_type.items()},
+        "classifier_activation": hf_activation(arch.activation),
     }
 
 
-_TRANSFORMED = TaskHead({"head": "classifier"}, through="transform")
+_AFTER_TRANSFORM = TaskHead({"head": "classifier"}, through="transform")
 MODERNBERT = Architecture(
     "ModernBert",
     "model.",
@@ -235,7 +263,7 @@ MODERNBERT = Architecture(
         "dropout": ("mlp_dropout", 0.0),
         "attention_dropout": ("attention_dropout", 0.0),
     },
-    demands=dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), False),
+    required=dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), False),
     read=_read_modernbert,
     write=_write_modernbert,
     names={
@@ -257,10 +285,14 @@ MODERNBERT = Architecture(
         "output": "decoder",
     },
     copies={"decoder.weight": "embedding"},
-    heads={"classify": TaskHead({"head": "classifier"}, "first", "transform"), "tag": _TRANSFORMED, "qa": _TRANSFORMED},
+    heads={
+        "classify": TaskHead({"head": "classifier"}, "first", "transform"),
+        "tag": _AFTER_TRANSFORM,
+        "qa": _AFTER_TRANSFORM,
+    },
 )
 
-_SCORER = TaskHead({"head": "score"}, "last", bias=False)
+_LAST_TOKEN_CLASSIFIER = TaskHead({"head": "score"}, "last", bias=False)
 GPT2 = Architecture(
     "GPT2",
     "transformer.",
@@ -279,7 +311,7 @@ GPT2 = Architecture(
         "dropout": ("resid_pdrop", 0.1),
         "attention_dropout": ("attn_pdrop", 0.1),
     },
-    demands={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
+    required={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
     write=lambda arch: {"embd_pdrop": arch.dropout},
     names={
         "embedding": "~wte",
@@ -299,11 +331,11 @@ GPT2 = Architecture(
     copies={"lm_head.weight": "embedding"},
     ignored=r"h\.\d+\.attn\.(masked_)?bias",
     transposed=False,
-    heads={"classify": _SCORER, "tag": _TAGGER, "qa": _SPANS},
+    heads={"classify": _LAST_TOKEN_CLASSIFIER, "tag": _TAGGER, "qa": _SPANS},
 )
 
 
-def _llama(stem: str, qk_norm: bool, head_size: int | None, demands: Config) -> Architecture:
+def _llama(stem: str, qk_norm: bool, head_size: int | None, required: Config) -> Architecture:
     return Architecture(
         stem,
         "model.",
@@ -319,7 +351,7 @@ def _llama(stem: str, qk_norm: bool, head_size: int | None, demands: Config) -> 
             "tied": ("tie_word_embeddings", False),
             "attention_dropout": ("attention_dropout", 0.0),
         },
-        demands={"attention_bias": False, **demands},
+        required={"attention_bias": False, **required},
         read=lambda config: {"rotary_bases": [_rotary_base(config.get("rope_parameters"), config, "rope_theta", 1e4)]},
         write=lambda arch: {"rope_parameters": _rope(arch.rotary_bases[0]), "rope_theta": arch.rotary_bases[0]},
         names={
@@ -342,7 +374,7 @@ def _llama(stem: str, qk_norm: bool, head_size: int | None, demands: Config) -> 
         copies={"lm_head.weight": "embedding"},
         ignored=r".*rotary_emb\.inv_freq",
         heads={
-            "classify": _SCORER,
+            "classify": _LAST_TOKEN_CLASSIFIER,
             "tag": TaskHead({"head": "score"}),
             "qa": TaskHead({"head": "qa_outputs"}, prefix="transformer."),
         },
@@ -350,28 +382,31 @@ def _llama(stem: str, qk_norm: bool, head_size: int | None, demands: Config) -> 
 
 
 def _read_t5(config: Config) -> dict[str, Any]:
-    kind = config.get("feed_forward_proj") or "relu"
+    mlp_type = config.get("feed_forward_proj") or "relu"
+    activation = "gelu_new" if mlp_type == "gated-gelu" else mlp_type.removeprefix("gated-")
     tied = config.get("scale_decoder_outputs", True) and config.get("tie_word_embeddings") is not False
     return {
         "decoder_layers": config.get("num_decoder_layers") or config["num_layers"],
-        "gated": kind.startswith("gated-"),
-        "activation": our_activation("gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")),
+        "gated": mlp_type.startswith("gated-"),
+        "activation": our_activation(activation),
         "tied": tied,
         "scale_output": tied,
     }
 
 
 def _write_t5(arch: Filled) -> Config:
-    kind = "gated-" * arch.gated + their_activation(arch.activation)
+    activation = hf_activation(arch.activation)
+    mlp_type = f"gated-{activation}" if arch.gated else activation
     return {
         "num_decoder_layers": arch.decoder_layers,
-        "feed_forward_proj": kind.replace("gated-gelu_new", "gated-gelu"),
+        "feed_forward_proj": mlp_type.replace("gated-gelu_new", "gated-gelu"),
         "tie_word_embeddings": arch.tied,
         "is_encoder_decoder": True,
     }
 
 
-def _t5_stack(stack: str, mlp: int, **more: str) -> dict[str, str]:
+def _t5_stack(stack: str, mlp: int, **cross_attention: str) -> dict[str, str]:
+    """Returns the name table of a stack in which the MLP is sublayer number `mlp`."""
     return {
         f"{stack}/buckets": f"~{stack}.block.0.layer.0.SelfAttention.relative_attention_bias",
         **_layers(
@@ -383,14 +418,14 @@ def _t5_stack(stack: str, mlp: int, **more: str) -> dict[str, str]:
             mlp__up=f"layer.{mlp}.DenseReluDense.wi{{gated}}",
             mlp__down=f"layer.{mlp}.DenseReluDense.wo",
             mlp_norm=f"layer.{mlp}.layer_norm",
-            **more,
+            **cross_attention,
         ),
         f"{stack}/final_norm": f"~{stack}.final_layer_norm",
     }
 
 
-_JUDGE = {"pooler": "classification_head.dense", "head": "classification_head.out_proj"}
-_SHARED = {r"(en|de)coder.embed_tokens.weight|lm_head.weight": "embedding"}
+_CLASSIFICATION_HEAD = {"pooler": "classification_head.dense", "head": "classification_head.out_proj"}
+_TIED_EMBEDDINGS = {r"(en|de)coder.embed_tokens.weight|lm_head.weight": "embedding"}
 T5 = Architecture(
     "T5",
     "",
@@ -419,10 +454,10 @@ T5 = Architecture(
         ),
         "output": "lm_head",
     },
-    copies=_SHARED,
+    copies=_TIED_EMBEDDINGS,
     ignored=r".*EncDecAttention\.relative_attention_bias\.weight",
     heads={
-        "classify": TaskHead(_JUDGE, "last", "pooler", pooler="tanh", prefix="transformer."),
+        "classify": TaskHead(_CLASSIFICATION_HEAD, "last", "pooler", pooler="tanh", prefix="transformer."),
         "tag": TaskHead({"head": "classifier"}, prefix="transformer."),
         "qa": _SPANS,
     },
@@ -435,7 +470,7 @@ def _read_bart(config: Config) -> dict[str, Any]:
     return {}
 
 
-def _bart_stack(stack: str, **more: str) -> dict[str, str]:
+def _bart_stack(stack: str, **cross_attention: str) -> dict[str, str]:
     return {
         f"{stack}/positions": f"~{stack}.embed_positions",
         f"{stack}/embedding_norm": f"~{stack}.layernorm_embedding",
@@ -447,7 +482,7 @@ def _bart_stack(stack: str, **more: str) -> dict[str, str]:
             mlp__up="fc1",
             mlp__down="fc2",
             mlp_norm="final_layer_norm",
-            **more,
+            **cross_attention,
         ),
     }
 
@@ -469,7 +504,7 @@ BART = Architecture(
         "dropout": ("dropout", 0.1),
         "attention_dropout": ("attention_dropout", 0.0),
     },
-    demands={"tie_word_embeddings": True, "normalize_before": False, "add_final_layer_norm": False},
+    required={"tie_word_embeddings": True, "normalize_before": False, "add_final_layer_norm": False},
     read=_read_bart,
     write=lambda arch: {
         "decoder_attention_heads": arch.heads,
@@ -486,9 +521,9 @@ BART = Architecture(
         ),
         "output/bias": "final_logits_bias",
     },
-    copies=_SHARED,
+    copies=_TIED_EMBEDDINGS,
     ignored=r"(en|de)coder\.version|final_logits_bias",  # The bias is used unless it is all zeros.
-    heads={"classify": TaskHead(_JUDGE, "last", "pooler", pooler="tanh"), "qa": _SPANS},
+    heads={"classify": TaskHead(_CLASSIFICATION_HEAD, "last", "pooler", pooler="tanh"), "qa": _SPANS},
 )
 
 # By `model_type`. An export takes the first that can express the model.
@@ -499,8 +534,8 @@ ARCHITECTURES = {
     "distilbert": DISTILBERT,
     "modernbert": MODERNBERT,
     "gpt2": GPT2,
-    "llama": _llama("Llama", False, None, {"mlp_bias": False}),
-    "qwen3": _llama("Qwen3", True, 128, {"use_sliding_window": False}),
+    "llama": _llama("Llama", qk_norm=False, head_size=None, required={"mlp_bias": False}),
+    "qwen3": _llama("Qwen3", qk_norm=True, head_size=128, required={"use_sliding_window": False}),
     "t5": T5,
     "bart": BART,
 }
@@ -513,5 +548,5 @@ def our_activation(name: str) -> str:
     return ACTIVATIONS[name]
 
 
-def their_activation(name: str) -> str:
-    return next(theirs for theirs, ours in ACTIVATIONS.items() if ours == name)
+def hf_activation(name: str) -> str:
+    return next(hf_name for hf_name, our_name in ACTIVATIONS.items() if our_name == name)

@@ -1,14 +1,15 @@
-"""Their `config.json` and `generation_config.json`, to and from ours."""
+"""Converts Hugging Face's `config.json` and `generation_config.json` to and from `Arch` and `Generation`."""
 
 import dataclasses
 from typing import Any
 
-from bertgpt.checkpoints.hf.architectures import Architecture, Config, our_activation, their_activation
+from bertgpt.checkpoints.hf.architectures import Architecture, Config, hf_activation, our_activation
 from bertgpt.inference.decoding.options import Generation
 from bertgpt.model.arch import Arch, Filled
 from bertgpt.utils import console, schema
 from bertgpt.utils.errors import UserError, require
 
+# Each field of `Generation`, and its key in `generation_config.json`.
 _GENERATION_KEYS = {
     "max_new_tokens": "max_new_tokens",
     "min_new_tokens": "min_new_tokens",
@@ -28,68 +29,85 @@ _NOT_IMPLEMENTED = (
     "min_p",
     "encoder_no_repeat_ngram_size",
 )
+_DEFAULT_TOP_K = 50  # What `transformers` samples with.
+# Fields of `Arch` that do not change what a trained body computes.
+_NOT_PART_OF_BODY = (
+    "dropout",
+    "attention_dropout",
+    "init_std",
+    "embedding_std",
+    "residual_init",
+    "guided_init",
+    "pooler",
+    "token_head",
+)
 
 
-def to_arch(kind: Architecture, config: Config) -> Filled:
-    for key, value in kind.demands.items():
+def to_arch(family: Architecture, config: Config) -> Filled:
+    for key, value in family.required.items():
         require(config.get(key, value) == value, f"{key}={config.get(key)!r} is not supported")
-    fields = {name: config.get(key, default) for name, (key, default) in kind.keys.items()}
+    fields = {name: config.get(key, default) for name, (key, default) in family.keys.items()}
     for name in ("vocab_size", "context"):
-        require(fields[name], f"config.json has no {kind.keys[name][0]}")
+        key, _ = family.keys[name]
+        require(fields[name], f"config.json has no {key}")
     require(fields.get("token_types") != 0, "type_vocab_size=0 is not supported")
     if "activation" in fields:
         fields["activation"] = our_activation(fields["activation"])
     try:
-        return schema.build(Arch, kind.fixed | fields | kind.read(config)).filled()
+        return schema.build(Arch, family.fixed | fields | family.read(config)).filled()
     except KeyError as error:
         raise UserError(f"config.json has no {error}") from None
 
 
-def from_arch(kind: Architecture, arch: Filled) -> Config:
-    fields: dict[str, Any] = vars(arch) | {"activation": their_activation(arch.activation)}
-    return {key: fields[name] for name, (key, _) in kind.keys.items()} | kind.write(arch)
+def from_arch(family: Architecture, arch: Filled) -> Config:
+    fields: dict[str, Any] = vars(arch) | {"activation": hf_activation(arch.activation)}
+    config = {key: fields[name] for name, (key, _) in family.keys.items()}
+    return config | family.write(arch)
 
 
 def differences(arch: Filled, other: Filled) -> list[str]:
-    """The fields in which two bodies compute different functions."""
+    """Returns the fields because of which two bodies compute different functions."""
+    fields = _effective_fields(arch)
+    other_fields = _effective_fields(dataclasses.replace(other, token_head=arch.token_head))
+    return [name for name, value in fields.items() if other_fields.get(name, value) != value]
 
-    def meaning(arch: Filled) -> dict[str, Any]:
-        idle = [
-            "dropout",
-            "attention_dropout",
-            "init_std",
-            "embedding_std",
-            "residual_init",
-            "guided_init",
-            "pooler",
-            "token_head",
-        ]
-        idle += ["rotary_bases"] * (arch.positions != "rotary") + ["position_offset"] * (arch.positions != "learned")
-        idle += ["buckets", "bucket_reach"] * (arch.positions != "buckets")
-        idle += ["output_transform", "output_bias", "tied", "scale_output"] * (not arch.token_head)
-        patterns = {name: arch.each_layer(getattr(arch, name)) for name in ("windows", "rotary_bases")}
-        return {name: value for name, value in (vars(arch) | patterns).items() if name not in idle}
 
-    ours, theirs = meaning(arch), meaning(dataclasses.replace(other, token_head=arch.token_head))
-    return [name for name, value in ours.items() if theirs.get(name, value) != value]
+def _effective_fields(arch: Filled) -> dict[str, Any]:
+    """Returns the fields that have an effect in this body, with repeating patterns written out for each layer."""
+    unused = set(_NOT_PART_OF_BODY)
+    if arch.positions != "rotary":
+        unused.add("rotary_bases")
+    if arch.positions != "learned":
+        unused.add("position_offset")
+    if arch.positions != "buckets":
+        unused.update(["buckets", "bucket_reach"])
+    if not arch.token_head:
+        unused.update(["output_transform", "output_bias", "tied", "scale_output"])
+    fields = vars(arch) | {"windows": arch.each_layer(arch.windows), "rotary_bases": arch.each_layer(arch.rotary_bases)}
+    return {name: value for name, value in fields.items() if name not in unused}
 
 
 def to_generation(config: Config, has_encoder: bool) -> Generation:
     fields = {name: config[key] for name, key in _GENERATION_KEYS.items() if config.get(key) is not None}
-    if has_encoder:  # These two count the decoder's start token. A decoder's would also count its prompt.
-        lengths = {
-            f"{end}_new_tokens": config[f"{end}_length"] - 1 for end in ("min", "max") if config.get(f"{end}_length")
-        }
-        fields = lengths | fields
+    if has_encoder:  # These lengths count the decoder's start token. A decoder-only model's would count its prompt.
+        for bound in ("min", "max"):
+            if length := config.get(f"{bound}_length"):
+                fields.setdefault(f"{bound}_new_tokens", length - 1)
     if config.get("do_sample"):
-        fields = {"top_k": 50, "temperature": config.get("temperature") or 1.0} | fields | {"beams": 1}
+        fields.setdefault("top_k", _DEFAULT_TOP_K)
+        fields["temperature"] = config.get("temperature") or 1.0
+        fields["beams"] = 1
+    fields["early_stopping"] = config.get("early_stopping") is True
     for key in _NOT_IMPLEMENTED:
         if config.get(key):
             console.warn(f"this checkpoint's generation setting {key} is not supported, and is ignored")
-    return schema.build(Generation, fields | {"early_stopping": config.get("early_stopping") is True})
+    return schema.build(Generation, fields)
 
 
 def from_generation(generation: Generation) -> Config:
     changed = {name: value for name, value in vars(generation).items() if value != getattr(Generation, name)}
     config = {_GENERATION_KEYS.get(name, name): value for name, value in changed.items()}
-    return config | {"do_sample": True, "top_k": generation.top_k} if generation.temperature else config
+    if generation.temperature:
+        config["do_sample"] = True
+        config["top_k"] = generation.top_k
+    return config

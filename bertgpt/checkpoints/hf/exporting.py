@@ -1,10 +1,10 @@
-"""Writes a model as a stock architecture, which `transformers` opens with no custom code."""
+"""Writes a model as a stock Hugging Face (HF) architecture, which `transformers` opens with no custom code."""
 
-import contextlib
 import dataclasses
 import json
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -19,124 +19,203 @@ from bertgpt.model.transformer import Transformer
 from bertgpt.utils import console, storage
 from bertgpt.utils.errors import UserError, require
 
-
-def write(stored: Stored, params: dict[str, np.ndarray], folder: Path) -> None:
-    model_type, config = describe(stored)
-    kind, arch = ARCHITECTURES[model_type], stored.arch
-    task = next((head for head in stored.heads if head.name in kind.heads), None)
-    spec = kind.heads[task.name] if task else None
-    kept = (
-        (task,)
-        if task
-        else tuple(h for h in stored.heads if h == NEXT_SENTENCE and f"head_{h.name}" in kind.names and arch.pooler)
-    )
-    for head in set(stored.heads) - set(kept):
-        console.warn(f"{kind.stem} has no place for the {head.name} head, so it is left out")
-    if "pooler" not in kind.names and not task:
-        arch = dataclasses.replace(arch, pooler=None)
-
-    if task:
-        class_name = HEAD_CLASSES[task.name]
-        config |= {
-            "id2label": dict(enumerate(task.labels)),
-            "label2id": {name: n for n, name in enumerate(task.labels)},
-        }
-        config |= {"classifier_pooling": "mean"} if task.pooling == "mean" else {}
-        config |= {"problem_type": "regression"} if task.classes == 1 else {}
-        own = f"head_{task.name}/"
-        params = params | {
-            name: task.scale * x + task.shift * name.endswith("bias")
-            for name, x in params.items()
-            if name.startswith(own)
-        }
-    elif arch.token_head:
-        class_name = "ForPreTraining" if kept else kind.language_model
-    else:
-        class_name = "EncoderModel" if config.get("is_encoder_decoder") and not arch.decoder_layers else "Model"
-    prefix = (spec and spec.prefix) or (kind.prefix if task or arch.token_head else "")
-    weights = tensors.scatter(list(tensors.links(kind, Transformer(arch, kept), spec)), params, prefix)
-    if "final_logits_bias" in weights:
-        weights["final_logits_bias"] = weights["final_logits_bias"][None]
-    safetensors.numpy.save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
-
-    habits = {name: value for name in HABITS if (value := getattr(stored.framing, name))}
-    config |= {"bertgpt": habits} if habits else {}
-    documents = {"config.json": {"model_type": model_type, "architectures": [kind.stem + class_name], **config}}
-    if arch.decoder_layers and arch.token_head:
-        documents["generation_config.json"] = _token_ids(stored) | configs.from_generation(stored.generation)
-    files = {name: json.dumps(document, indent=2).encode() for name, document in documents.items()}
-    files |= vocabulary.write(stored.tokenizer, stored.framing, arch) if stored.tokenizer else {}
-    for name, content in files.items():
-        storage.write_whole(folder / name, content)
+# A regression head with no bias cannot shift its output. Once the targets' mean is this many standard deviations from
+# zero, the shift is kept even so: learning well comes before exporting.
+_LARGE_SHIFT = 3
 
 
 def describe(stored: Stored) -> tuple[str, Config]:
-    """The first architecture whose config, read back, gives this very model. So no option is lost on the way."""
-    misses = {}
-    for model_type, kind in ARCHITECTURES.items():
-        config = configs.from_arch(kind, stored.arch) | _token_ids(stored)
+    """Returns the `model_type` and the config to export a model with, or refuses the model.
+
+    It takes the first architecture whose config, read back, gives this very model. So no option is lost on the way.
+    """
+    differences_by_stem = {}
+    for model_type, family in ARCHITECTURES.items():
+        config = configs.from_arch(family, stored.arch) | _token_ids(stored)
         try:
-            misses[kind.stem] = _differences(kind, stored.arch, configs.to_arch(kind, config))
+            differences = _differences(family, stored.arch, configs.to_arch(family, config))
         except UserError:
             continue
-        if not misses[kind.stem]:
-            _check_heads(kind, stored)
+        if not differences:
+            _check_heads(family, stored)
             return model_type, config
-    stem = min(misses, key=lambda stem: len(misses[stem]))
-    options = ", ".join(f"model.{name}={getattr(stored.arch, name)}" for name in misses[stem])
+        differences_by_stem[family.stem] = differences
+    stem = min(differences_by_stem, key=lambda stem: len(differences_by_stem[stem]))
+    options = ", ".join(f"model.{name}={getattr(stored.arch, name)}" for name in differences_by_stem[stem])
     raise UserError(
         f"no stock architecture expresses this model (the nearest, {stem}, cannot have {options}): use --format bertgpt"
     )
 
 
-def _spec(kind: Architecture, arch: Filled, head: Head) -> TaskHead | None:
-    """Of their class for this head. An encoder-decoder tags with its encoder, and does all else with both stacks."""
-    paired = "shared" in kind.names["embedding"]
-    return None if paired and len(arch.stacks) != 2 - (head.name == "tag") else kind.heads.get(head.name)
+def write(stored: Stored, params: dict[str, np.ndarray], folder: Path) -> None:
+    """Writes the weights, configs and tokenizer to a local folder. `params` are flat."""
+    model_type, body_config = describe(stored)
+    family = ARCHITECTURES[model_type]
+    model = _exported_model(family, stored)
+    arch = model.arch
+    head = _head_with_task_class(family, stored)
+    _write_weights(family, model, head, params, folder)
 
+    config = {"model_type": model_type, "architectures": [_class_name(family, model, head, body_config)], **body_config}
+    if head:
+        config |= _head_config(head)
+    extras = {name: getattr(stored.framing, name) for name in HABITS if getattr(stored.framing, name)}
+    if extras:
+        config["bertgpt"] = extras
 
-def _check_heads(kind: Architecture, stored: Stored) -> None:
-    for head in stored.heads:
-        if head.name in HEAD_CLASSES:
-            spec = _spec(kind, stored.arch, head)
-            fits = spec and (head.through, head.bias or bool(head.shift)) == (spec.through, spec.bias)
-            require(fits, f"{kind.stem} has no class for this model's {head.name} head: use --format bertgpt")
-    lone_encoder = kind.stem == "Bart" and not stored.arch.decoder_layers
-    require(not lone_encoder, "Bart has no class for its encoder alone: use --format bertgpt")
+    files = {"config.json": json.dumps(config, indent=2).encode()}
+    if arch.decoder_layers and arch.token_head:
+        generation_config = _token_ids(stored) | configs.from_generation(stored.generation)
+        files["generation_config.json"] = json.dumps(generation_config, indent=2).encode()
+    if stored.tokenizer:
+        files |= vocabulary.write(stored.tokenizer, stored.framing, arch)
+    for name, content in files.items():
+        storage.write_whole(folder / name, content)
 
 
 def with_head(stored: Stored, head: Head) -> Transformer:
-    """A body with a new head, built as in the matching class of theirs if there is one, so that it exports."""
-    arch, spec = stored.arch, None
-    with contextlib.suppress(UserError):
-        spec = _spec(ARCHITECTURES[describe(dataclasses.replace(stored, heads=()))[0]], arch, head)
-    usual = "token" if head.pooling == "token" else "last" if arch.causal else "mean"
-    if spec is None:
-        return Transformer(arch, (dataclasses.replace(head, pooling=usual),))  # type: ignore[arg-type]
-    pooling = usual if spec.through == "transform" else spec.pooling  # ModernBERT's class can take the mean.
-    head = dataclasses.replace(head, pooling=pooling, through=spec.through, bias=spec.bias)  # type: ignore[arg-type]
-    if not spec.bias and abs(head.shift) < 3 * head.scale:  # With more, learning well comes before exporting.
+    """Returns a body with a new head, built as in the matching HF class if there is one, so that it exports."""
+    arch = stored.arch
+    try:
+        model_type, _ = describe(dataclasses.replace(stored, heads=()))
+        task_head = _task_head(ARCHITECTURES[model_type], arch, head)
+    except UserError:
+        task_head = None
+
+    pooling: Any = "token"
+    if head.pooling != "token":
+        pooling = "last" if arch.causal else "mean"
+    if task_head is None:
+        return Transformer(arch, (dataclasses.replace(head, pooling=pooling),))
+
+    if task_head.through != "transform":  # Only ModernBERT's class lets us choose, and so take the mean.
+        pooling = task_head.pooling
+    head = dataclasses.replace(head, pooling=pooling, through=task_head.through, bias=task_head.bias)
+    if not head.bias and abs(head.shift) < _LARGE_SHIFT * head.scale:
         head = dataclasses.replace(head, scale=math.hypot(head.scale, head.shift), shift=0.0)
-    return Transformer(dataclasses.replace(arch, pooler=spec.pooler), (head,))  # type: ignore[arg-type]
+    return Transformer(dataclasses.replace(arch, pooler=task_head.pooler), (head,))
 
 
-def _differences(kind: Architecture, arch: Filled, found: Filled) -> list[str]:
-    """With what the tensors, and not the config, would tell an import."""
-    if "output/bias" in kind.names:
-        found = dataclasses.replace(found, output_bias=arch.output_bias)
-    if found.encoder_layers and found.positions == "buckets" and not (arch.decoder_layers or arch.token_head):
-        found = dataclasses.replace(found, decoder_layers=0, causal=False)
-    return configs.differences(arch, found)
+def _differences(family: Architecture, arch: Filled, read_back: Filled) -> list[str]:
+    """Returns the fields that an import would get wrong, given what it learns from the tensors as well."""
+    if "output/bias" in family.names:
+        read_back = dataclasses.replace(read_back, output_bias=arch.output_bias)
+    is_t5 = read_back.encoder_layers and read_back.positions == "buckets"
+    if is_t5 and not arch.decoder_layers and not arch.token_head:
+        read_back = dataclasses.replace(read_back, decoder_layers=0, causal=False)
+    return configs.differences(arch, read_back)
+
+
+def _task_head(family: Architecture, arch: Filled, head: Head) -> TaskHead | None:
+    """Describes the HF class for this head, if there is one."""
+    is_encoder_decoder = "shared" in family.names["embedding"]
+    stacks_used = 1 if head.name == "tag" else 2  # An encoder-decoder tags with its encoder alone.
+    if is_encoder_decoder and len(arch.stacks) != stacks_used:
+        return None
+    return family.heads.get(head.name)
+
+
+def _check_heads(family: Architecture, stored: Stored) -> None:
+    for head in stored.heads:
+        if head.name in HEAD_CLASSES:
+            task_head = _task_head(family, stored.arch, head)
+            needs_bias = head.bias or bool(head.shift)
+            fits = task_head and task_head.through == head.through and task_head.bias == needs_bias
+            require(fits, f"{family.stem} has no class for this model's {head.name} head: use --format bertgpt")
+    is_bart_encoder = family.stem == "Bart" and not stored.arch.decoder_layers
+    require(not is_bart_encoder, "Bart has no class for its encoder alone: use --format bertgpt")
+
+
+def _head_with_task_class(family: Architecture, stored: Stored) -> Head | None:
+    for head in stored.heads:
+        if head.name in family.heads:
+            return head
+    return None
+
+
+def _exported_model(family: Architecture, stored: Stored) -> Transformer:
+    """Returns the model without the heads and the pooler that the HF class has no place for."""
+    arch = stored.arch
+    heads: tuple[Head, ...] = ()
+    if head := _head_with_task_class(family, stored):
+        heads = (head,)
+    elif "pooler" not in family.names:
+        arch = dataclasses.replace(arch, pooler=None)
+    elif NEXT_SENTENCE in stored.heads and "head_next_sentence" in family.names and arch.pooler:
+        heads = (NEXT_SENTENCE,)
+    for dropped in set(stored.heads) - set(heads):
+        console.warn(f"{family.stem} has no place for the {dropped.name} head, so it is left out")
+    return Transformer(arch, heads)
+
+
+def _class_name(family: Architecture, model: Transformer, head: Head | None, config: Config) -> str:
+    if head:
+        ending = HEAD_CLASSES[head.name]
+    elif model.arch.token_head and model.heads:
+        ending = "ForPreTraining"
+    elif model.arch.token_head:
+        ending = family.language_model
+    elif config.get("is_encoder_decoder") and not model.arch.decoder_layers:
+        ending = "EncoderModel"
+    else:
+        ending = "Model"
+    return family.stem + ending
+
+
+def _write_weights(
+    family: Architecture, model: Transformer, head: Head | None, params: dict[str, np.ndarray], folder: Path
+) -> None:
+    task_head = None
+    prefix = family.prefix if model.arch.token_head else ""
+    if head:
+        task_head = family.heads[head.name]
+        prefix = task_head.prefix or family.prefix
+        params = _fold_scale_and_shift(head, params)
+    links = list(tensors.links(family, model, task_head))
+    weights = tensors.scatter(links, params, prefix)
+    if "final_logits_bias" in weights:  # BART stores it as a row.
+        weights["final_logits_bias"] = weights["final_logits_bias"][None]
+    safetensors.numpy.save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
+
+
+def _fold_scale_and_shift(head: Head, params: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns parameters in which the head's weights do its scaling and shifting, since HF's heads do neither."""
+    folded = dict(params)
+    for path, param in params.items():
+        if path.startswith(f"head_{head.name}/"):
+            shift = head.shift if path.endswith("bias") else 0.0
+            folded[path] = head.scale * param + shift
+    return folded
+
+
+def _head_config(head: Head) -> Config:
+    config: Config = {
+        "id2label": dict(enumerate(head.labels)),
+        "label2id": {label: number for number, label in enumerate(head.labels)},
+    }
+    if head.pooling == "mean":
+        config["classifier_pooling"] = "mean"
+    if head.classes == 1:
+        config["problem_type"] = "regression"
+    return config
 
 
 def _token_ids(stored: Stored) -> Config:
-    framing, ids = stored.framing, Config()
+    """Returns the config's keys for special tokens. The template's ids win over the tokenizer's."""
+    ids: Config = {}
     if stored.tokenizer:
         special = stored.tokenizer.special
-        ids = {"pad_token_id": special.pad, "bos_token_id": special.start, "eos_token_id": special.end}
-        ids |= (
-            {"cls_token_id": special.start, "sep_token_id": special.separator} if not stored.arch.decoder_layers else {}
-        )
-    ids |= {} if framing.pad is None else {"pad_token_id": framing.pad}
-    ids |= {"eos_token_id": list(framing.ends) if framing.ends[1:] else framing.ends[0]} if framing.ends else {}
-    return ids | ({} if framing.decoder_start is None else {"decoder_start_token_id": framing.decoder_start})
+        ids |= {"pad_token_id": special.pad, "bos_token_id": special.start, "eos_token_id": special.end}
+        if not stored.arch.decoder_layers:
+            ids |= {"cls_token_id": special.start, "sep_token_id": special.separator}
+
+    template = stored.framing
+    if template.pad is not None:
+        ids["pad_token_id"] = template.pad
+    if len(template.ends) == 1:
+        ids["eos_token_id"] = template.ends[0]
+    elif template.ends:
+        ids["eos_token_id"] = list(template.ends)
+    if template.decoder_start is not None:
+        ids["decoder_start_token_id"] = template.decoder_start
+    return ids

@@ -1,7 +1,9 @@
-"""The files of a checkpoint, in a folder or on the hub."""
+"""The files of a Hugging Face checkpoint, in a folder or on the hub."""
 
 import contextlib
 import json
+from collections.abc import Iterator
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -10,87 +12,137 @@ import numpy as np
 import safetensors
 
 from bertgpt.utils import console, storage
-from bertgpt.utils.errors import Failed, UserError, require
+from bertgpt.utils.errors import Failed, UserError, one_line, require
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-_SMALL = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
-_SMALL += ["vocab.txt", "vocab.json", "merges.txt", INDEX]
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    INDEX,
+]
+_FILE_NAME_BYTES = 255
 
 
 class Files:
-    """From the hub, the small files are downloaded at once and the weights only when they are asked for."""
+    """A checkpoint's files. From the hub, the small ones are downloaded at once, and the weights when asked for."""
 
     def __init__(self, name: str) -> None:
         self._on_hub = name.startswith("hf:")
-        self.name = name if self._on_hub else str(storage.to_path(name))
-        self._folder = self._download(_SMALL) if self._on_hub else storage.to_path(name)
-        self._copies = contextlib.ExitStack()  # Of files in a bucket. They go when this object does.
-
-    def _download(self, files: list[str], revision: str | None = None) -> Path:
-        import huggingface_hub.utils
-        from huggingface_hub import errors
-
-        repository, _, asked = self.name.removeprefix("hf:").partition("@")
-        huggingface_hub.utils.logging.set_verbosity_error()  # It warns at each retry, and then raises.
-        if not console.is_live():
-            huggingface_hub.utils.disable_progress_bars()
-        try:
-            found = huggingface_hub.snapshot_download(
-                repository, revision=revision or asked or None, allow_patterns=files
-            )
-        except Exception as error:  # The hub's own, and those of whichever HTTP library it uses.
-            answered = (each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError))
-            reason, status = " ".join(str(error).split())[:120], next((e.response.status_code for e in answered), 0)
-            if isinstance(error, errors.HFValidationError) or (400 <= status < 500 and status != 429):
-                raise UserError(f"cannot download it: check the name, and `hf auth login` ({reason})") from None
-            raise Failed(
-                f"cannot download it just now: check your network and disk, and try again ({reason})"
-            ) from None
-        return Path(str(found))
+        if self._on_hub:
+            self.name = name
+            self._folder = self._download(_SMALL_FILES)
+        else:
+            self._folder = storage.to_path(name)
+            self.name = str(self._folder)
+        self._local_copies = contextlib.ExitStack()  # Of files in a bucket. They are deleted with this object.
 
     def find(self, file: str) -> Path | None:
-        if self._on_hub and file not in _SMALL and not (self._folder / file).is_file():
-            self._download([file], self._folder.name)  # The folder is named for its commit, so all files are of one.
+        """Returns a local path to the file, or None if the checkpoint has no such file."""
         path = self._folder / file
-        return self._copies.enter_context(storage.on_disk(path)) if path.is_file() else None
+        if self._on_hub and file not in _SMALL_FILES and not path.is_file():
+            # The folder is named for its commit, so all the files come from the same one.
+            self._download([file], commit=self._folder.name)
+        if not path.is_file():
+            return None
+        return self._local_copies.enter_context(storage.on_disk(path))
 
     def json(self, file: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """Returns the content of a JSON file, which is empty if there is no such file."""
         path = self.find(file)
+        if path is None:
+            return {}
         try:
-            content = json.loads(path.read_bytes()) if path else {}
+            content = json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
             raise UserError(f"{file} is not JSON: {error}") from None
         require(isinstance(content, dict), f"{file} does not hold a JSON object")
         return content
+
+    def _download(self, files: list[str], commit: str | None = None) -> Path:
+        """Downloads those of the files that exist into the hub's cache, and returns their folder."""
+        from huggingface_hub import snapshot_download
+
+        repository, _, named_revision = self.name.removeprefix("hf:").partition("@")
+        revision = commit or named_revision or None
+        try:
+            with _quiet_hub():
+                folder = snapshot_download(repository, revision=revision, allow_patterns=files)
+        except Exception as error:  # The hub's own errors, and those of whichever HTTP library it uses.
+            reason = one_line(error, limit=120)
+            if _is_refusal(error):
+                raise UserError(f"cannot download it: check the name, and `hf auth login` ({reason})") from None
+            advice = "check your network and disk, and try again"
+            raise Failed(f"cannot download it just now: {advice} ({reason})") from None
+        return Path(str(folder))
+
+
+@contextlib.contextmanager
+def _quiet_hub() -> Iterator[None]:
+    """Hides the warning that the hub's library gives at each retry, and its progress bars except on a terminal."""
+    from huggingface_hub.utils import disable_progress_bars, logging
+
+    with contextlib.ExitStack() as undo:
+        undo.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        if not console.is_live():
+            undo.enter_context(disable_progress_bars())
+        yield
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether a download failed for a wrong name or missing credentials, so that trying again would not help."""
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+
+    if isinstance(error, HFValidationError):
+        return True
+    for candidate in (error, error.__cause__):
+        if isinstance(candidate, HfHubHTTPError):
+            status = candidate.response.status_code
+            return 400 <= status < 500 and status != HTTPStatus.TOO_MANY_REQUESTS
+    return False
 
 
 class Tensors:
     """The tensors in one or several safetensors files, each read when asked for."""
 
     def __init__(self, files: Files) -> None:
-        shards = (
-            [WEIGHTS]
-            if (single := files.find(WEIGHTS))
-            else sorted(set(files.json(INDEX).get("weight_map", {}).values()))
-        )
-        require(
-            shards,
-            f"there is no {WEIGHTS}. Pickled weights (pytorch_model.bin) are not supported, because loading them "
-            "can run code: save the model again with `transformers`",
-        )
-        self._homes: dict[str, Any] = {}
-        for shard in shards:
-            path = single or (files.find(shard) if Path(shard).name == shard and len(shard.encode()) < 256 else None)
-            require(path, f"{INDEX} lists {shard}, which is missing")
+        self._file_of: dict[str, Any] = {}
+        for path in _weight_files(files):
             try:
-                handle = safetensors.safe_open(str(path), "numpy")
+                file = safetensors.safe_open(str(path), "numpy")
             except safetensors.SafetensorError as error:
                 raise UserError(f"{path} is damaged: {error}") from None
-            self._homes |= dict.fromkeys(handle.keys(), handle)
-        self.names = list(self._homes)
+            self._file_of |= dict.fromkeys(file.keys(), file)
+        self.names = list(self._file_of)
 
     def read(self, name: str) -> np.ndarray:
-        dtype = self._homes[name].get_slice(name).get_dtype()
+        file = self._file_of[name]
+        dtype = file.get_slice(name).get_dtype()
         require(dtype in ("F32", "F16", "BF16", "F64"), f"{name} is {dtype}: quantised weights are not supported")
-        return self._homes[name].get_tensor(name)
+        return file.get_tensor(name)
+
+
+def _weight_files(files: Files) -> Iterator[Path]:
+    """Yields the one file of weights, or each shard that the index lists."""
+    if path := files.find(WEIGHTS):
+        yield path
+        return
+    shards = sorted(set(files.json(INDEX).get("weight_map", {}).values()))
+    require(
+        shards,
+        f"there is no {WEIGHTS}. Pickled weights (pytorch_model.bin) are not supported, because loading them "
+        "can run code: save the model again with `transformers`",
+    )
+    for shard in shards:
+        is_file_name = Path(shard).name == shard and len(shard.encode()) <= _FILE_NAME_BYTES
+        path = files.find(shard) if is_file_name else None
+        if path is None:
+            raise UserError(f"{INDEX} lists {shard}, which is missing")
+        yield path

@@ -1,11 +1,12 @@
-"""Opens a Hugging Face checkpoint."""
+"""Opens a Hugging Face (HF) checkpoint."""
 
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from bertgpt.checkpoints.hf import configs, tensors, vocabulary
@@ -22,13 +23,15 @@ from bertgpt.utils import schema
 from bertgpt.utils.errors import UserError, naming, require
 
 _BUFFERS = r".*\.(position_ids|token_type_ids)"
-# Left in some files whose class has no use for them.
-_PRETRAINING = ("pooler", "transform", "output", "head_next_sentence")
+_PRETRAINING_MODULES = ("pooler", "transform", "output", "head_next_sentence")  # Some files keep them unused.
+_DEFAULT_LABELS = 2  # `transformers` leaves this many out of the config.
+_TOO_MANY_LABELS = 2**20
+_NAMES_SHOWN = 4
 
 
 @contextlib.contextmanager
 def interpreting(name: str) -> Iterator[None]:
-    """Their JSON files have no schema, so a value of the wrong kind shows only where it is used."""
+    """Refuses a JSON value of the wrong type. HF's files have no schema, so that shows only where it is used."""
     with naming(name):
         try:
             yield
@@ -40,102 +43,176 @@ def open_checkpoint(name: str) -> Stored:
     with interpreting(name):
         files = Files(name)
         config = files.json("config.json")
-        model_type = str(config.get("model_type"))
-        require(config, "there is no config.json")
-        require(
-            model_type in ARCHITECTURES,
-            f"model type {model_type!r} is not supported; these are: {', '.join(ARCHITECTURES)}",
-        )
-        require(not config.get("quantization_config"), "quantised checkpoints are not supported")
-        kind = ARCHITECTURES[model_type]
-        body = configs.to_arch(kind, config)  # Before the weights are downloaded.
-        require(body.layers, "config.json gives it no layers")
-        source = Tensors(files)
-        names = {tensors.plain_name(found, kind): found for found in source.names}
-        model, head = _shape(kind, config, body, names, source)
-        links = list(tensors.links(kind, model, head))
-        _account(kind, links, names)
+        family = _family(config)
+        arch = configs.to_arch(family, config)  # Refuses before the weights are downloaded.
+        require(arch.layers, "config.json gives it no layers")
+
+        weights = Tensors(files)
+        names_in_file = {tensors.canonical_name(tensor, family): tensor for tensor in weights.names}
+        model, task_head = _model(family, config, arch, names_in_file, weights)
+        links = list(tensors.links(family, model, task_head))
+        needed = _needed_names(family, links)
+        names_in_file = _resolve_copies(family, links, needed, names_in_file)
+        _check_names(family, needed, names_in_file)
+
         tokenizer = vocabulary.read(files)
-        settings = files.json("generation_config.json") or config
-        generation = configs.to_generation(settings, model.arch.encoder_layers > 0)
-        framing = _framing(config | settings, tokenizer, model.arch)
+        generation_config = files.json("generation_config.json") or config
+        generation = configs.to_generation(generation_config, has_encoder=model.arch.encoder_layers > 0)
+        template = _token_template(config | generation_config, tokenizer, model.arch)
 
-    def read(like: Params) -> tuple[Params, None]:
-        shapes = flatten_dict(like, sep="/")
+    def read_tensor(tensor: str) -> np.ndarray:
+        return weights.read(names_in_file[tensors.canonical_name(tensor, family)])
+
+    def read_params(like: Params) -> tuple[Params, None]:
+        flat_like = flatten_dict(like, sep="/")
+        flat_params = {}
         with naming(name):
-            arrays = (
-                (link.path, tensors.gather(link, lambda n: source.read(names[tensors.plain_name(n, kind)])))
-                for link in links
-            )
-            # One at a time, so that the host never holds the whole model.
-            flat = {path: sharding.put(array, shapes[path]) for path, array in arrays}
-        return unflatten_dict(flat, sep="/"), None
+            for link in links:  # One at a time, so that the host never holds the whole model.
+                flat_params[link.path] = sharding.put(tensors.gather(link, read_tensor), flat_like[link.path])
+        return unflatten_dict(flat_params, sep="/"), None
 
-    return Stored(files.name, model.arch, model.heads, framing, tokenizer, read, generation)
+    return Stored(files.name, model.arch, model.heads, template, tokenizer, read_params, generation)
 
 
-def _shape(
-    kind: Architecture, config: Config, arch: Filled, names: dict[str, str], source: Tensors
+def _family(config: Config) -> Architecture:
+    require(config, "there is no config.json")
+    model_type = str(config.get("model_type"))
+    require(
+        model_type in ARCHITECTURES,
+        f"model type {model_type!r} is not supported; these are: {', '.join(ARCHITECTURES)}",
+    )
+    require(not config.get("quantization_config"), "quantised checkpoints are not supported")
+    return ARCHITECTURES[model_type]
+
+
+def _model(
+    family: Architecture, config: Config, arch: Filled, names_in_file: dict[str, str], weights: Tensors
 ) -> tuple[Transformer, TaskHead | None]:
-    """The class in the config says which task head there is. The tensors say which other parts are there."""
-    class_name = (config.get("architectures") or [""])[0]
+    """Returns the model, and its task head if it has one.
 
-    def has(part: str) -> bool:
-        return part in kind.names and any(n.startswith(tensors.plain_name(kind.names[part], kind)) for n in names)
-
-    if len(arch.stacks) == 2 and not any(name.startswith("decoder.") for name in names):
+    The class in the config says which task head there is. The tensors say which other parts there are.
+    """
+    has_decoder = any(name.startswith("decoder.") for name in names_in_file)
+    if len(arch.stacks) == 2 and not has_decoder:
         arch = dataclasses.replace(arch, decoder_layers=0, causal=False, token_head=False)
-    if task := next((task for task in kind.heads if class_name.endswith(HEAD_CLASSES[task])), None):
-        spec = kind.heads[task]
-        # `transformers` leaves the default two labels out of the file.
-        require(config.get("num_labels", 2) < 2**20, "num_labels is too large")
-        labels = config.get("id2label") or {str(n): f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
-        labels = ("start", "end") if task == "qa" else tuple(labels[key] for key in sorted(labels, key=int))
-        pooling: Any = "mean" if (spec.pooling, config.get("classifier_pooling")) == ("first", "mean") else spec.pooling
-        head = Head(task, len(labels), pooling, spec.through, spec.bias, labels)
-        return Transformer(dataclasses.replace(arch, token_head=False, pooler=spec.pooler), (head,)), spec  # type: ignore[arg-type]
+
+    class_names = config.get("architectures") or [""]
+    for task, task_head in family.heads.items():
+        if class_names[0].endswith(HEAD_CLASSES[task]):
+            return _finetuned_model(config, arch, task, task_head), task_head
+    return _pretrained_model(family, arch, names_in_file, weights), None
+
+
+def _finetuned_model(config: Config, arch: Filled, task: str, task_head: TaskHead) -> Transformer:
+    labels = _labels(config, task)
+    pooling: Any = task_head.pooling
+    if pooling == "first" and config.get("classifier_pooling") == "mean":
+        pooling = "mean"
+    head = Head(task, len(labels), pooling, task_head.through, task_head.bias, labels)
+    return Transformer(dataclasses.replace(arch, token_head=False, pooler=task_head.pooler), (head,))
+
+
+def _labels(config: Config, task: str) -> tuple[str, ...]:
+    count = config.get("num_labels", _DEFAULT_LABELS)
+    require(count < _TOO_MANY_LABELS, "num_labels is too large")
+    if task == "qa":
+        return ("start", "end")
+    if label_by_id := config.get("id2label"):
+        return tuple(label_by_id[key] for key in sorted(label_by_id, key=int))
+    return tuple(f"LABEL_{number}" for number in range(count))
+
+
+def _pretrained_model(
+    family: Architecture, arch: Filled, names_in_file: dict[str, str], weights: Tensors
+) -> Transformer:
+    def has(module: str) -> bool:
+        if module not in family.names:
+            return False
+        prefix = tensors.canonical_name(family.names[module], family)
+        return any(name.startswith(prefix) for name in names_in_file)
 
     if arch.positions == "buckets" and not has("output"):  # `transformers` 5 ties a new T5 whatever its config says.
         arch = dataclasses.replace(arch, tied=True)
-    token_head = arch.token_head and (has("transform/dense") if arch.output_transform else arch.tied or has("output"))
+
+    has_output_matrix = arch.tied or has("output")
+    has_lm_head = has("transform/dense") if arch.output_transform else has_output_matrix
+    token_head = arch.token_head and has_lm_head
+
     # RoBERTa's pretraining never reached the pooler that its files carry.
-    pooler = has("pooler") and (has("head_next_sentence") or kind.stem == "Bert" or not token_head)
-    output_bias = arch.output_bias or (has("output/bias") and bool(source.read(names[kind.names["output/bias"]]).any()))
-    arch = dataclasses.replace(arch, token_head=token_head, pooler="tanh" if pooler else None, output_bias=output_bias)
-    return Transformer(arch, (NEXT_SENTENCE,) * has("head_next_sentence")), None
+    pooler_is_trained = has("head_next_sentence") or family.stem == "Bert" or not token_head
+    pooler: Any = "tanh" if has("pooler") and pooler_is_trained else None
+
+    output_bias = arch.output_bias
+    if not output_bias and has("output/bias"):  # BART's files always have one, which is often all zeros.
+        output_bias = bool(weights.read(names_in_file[family.names["output/bias"]]).any())
+
+    arch = dataclasses.replace(arch, token_head=token_head, pooler=pooler, output_bias=output_bias)
+    heads = (NEXT_SENTENCE,) if has("head_next_sentence") else ()
+    return Transformer(arch, heads)
 
 
-def _account(kind: Architecture, links: list[tensors.Link], names: dict[str, str]) -> None:
-    """Every tensor must be used or knowingly ignored. A copy stands in for its original where that is absent."""
-    wanted = {tensors.plain_name(name, kind) for link in links for name in link.names if name}
-    first = {link.path: tensors.plain_name(link.names[-1] or "", kind) for link in links}
-    for pattern, path in kind.copies.items():
-        for name in [name for name in names if re.fullmatch(pattern, name) and name not in wanted]:
-            names.setdefault(first.get(path, ""), names.pop(name))
-    names.pop("", None)
-    spare = tuple(
-        tensors.plain_name(name, kind) + "." for ours, name in kind.names.items() if ours.startswith(_PRETRAINING)
+def _needed_names(family: Architecture, links: list[tensors.Link]) -> set[str]:
+    needed: set[str] = set()
+    for link in links:
+        needed.update(tensors.canonical_name(name, family) for name in link.names if name)
+    return needed
+
+
+def _resolve_copies(
+    family: Architecture, links: list[tensors.Link], needed: set[str], names_in_file: dict[str, str]
+) -> dict[str, str]:
+    """Drops the copies of tied tensors. A copy stands in for its original where the file lacks that."""
+    hf_name_of = {link.path: link.names[-1] for link in links}
+    resolved = dict(names_in_file)
+    for pattern, path in family.copies.items():
+        copies = [name for name in resolved if re.fullmatch(pattern, name) and name not in needed]
+        for copy in copies:
+            name_in_file = resolved.pop(copy)
+            if original := hf_name_of.get(path):
+                resolved.setdefault(tensors.canonical_name(original, family), name_in_file)
+    return resolved
+
+
+def _check_names(family: Architecture, needed: set[str], names_in_file: dict[str, str]) -> None:
+    """Refuses a file that lacks a tensor, or that has one which is neither used nor known to be safe to ignore."""
+    spare_prefixes = tuple(
+        tensors.canonical_name(hf_name, family) + "."
+        for module, hf_name in family.names.items()
+        if module.startswith(_PRETRAINING_MODULES)
     )
-    ignored = re.compile(f"{_BUFFERS}|{kind.ignored}")
-    unknown = [
-        found
-        for name, found in names.items()
-        if not (name in wanted or name.startswith(spare) or ignored.fullmatch(name))
-    ]
-    for problem, listed in (("tensors that are not supported", unknown), ("tensors missing", wanted - names.keys())):
-        require(not listed, f"it has {len(listed)} {problem}: {', '.join(sorted(listed)[:4])}")
+    ignored = re.compile(f"{_BUFFERS}|{family.ignored}")
+    unknown = []
+    for name, name_in_file in names_in_file.items():
+        if name not in needed and not name.startswith(spare_prefixes) and not ignored.fullmatch(name):
+            unknown.append(name_in_file)
+    missing = needed - names_in_file.keys()
+
+    def examples(names: Iterable[str]) -> str:
+        return ", ".join(sorted(names)[:_NAMES_SHOWN])
+
+    require(not unknown, f"it has {len(unknown)} tensors that are not supported: {examples(unknown)}")
+    require(not missing, f"it has {len(missing)} tensors missing: {examples(missing)}")
 
 
-def _framing(config: Config, tokenizer: HuggingFace | None, arch: Filled) -> TokenTemplate:
-    prefix, suffix = tokenizer.surroundings() if tokenizer else ((), ())
-    ends = config.get("eos_token_id")
-    ends = (
-        ends if isinstance(ends, list) else [ends] if ends is not None else [tokenizer.special.end] if tokenizer else []
-    )
-    start = config.get("decoder_start_token_id", config.get("pad_token_id")) if len(arch.stacks) == 2 else None
-    own = config["bertgpt"] if isinstance(config.get("bertgpt"), dict) else {}
-    habits = {name: own[name] for name in HABITS if name in own}
-    framing = schema.build(
-        TokenTemplate, {**habits, "decoder_start": start, "ends": ends, "pad": config.get("pad_token_id")}
-    )
-    return dataclasses.replace(framing, prefix=prefix, suffix=suffix, sentinels=arch.positions == "buckets")
+def _token_template(config: Config, tokenizer: HuggingFace | None, arch: Filled) -> TokenTemplate:
+    fields = {"pad": config.get("pad_token_id"), "ends": _eos_ids(config, tokenizer)}
+    if len(arch.stacks) == 2:
+        fields["decoder_start"] = config.get("decoder_start_token_id", config.get("pad_token_id"))
+    extras = config.get("bertgpt")  # What an export of ours adds to the config.
+    if isinstance(extras, dict):
+        fields |= {name: extras[name] for name in HABITS if name in extras}
+    template = schema.build(TokenTemplate, fields)
+
+    if tokenizer:
+        prefix, suffix = tokenizer.surroundings()
+        template = dataclasses.replace(template, prefix=prefix, suffix=suffix)
+    return dataclasses.replace(template, sentinels=arch.positions == "buckets")
+
+
+def _eos_ids(config: Config, tokenizer: HuggingFace | None) -> list[int]:
+    eos = config.get("eos_token_id")
+    if isinstance(eos, list):
+        return eos
+    if eos is not None:
+        return [eos]
+    return [tokenizer.special.end] if tokenizer else []

@@ -1,4 +1,4 @@
-"""Reads an architecture's name table in both directions."""
+"""Maps our parameters to Hugging Face's (HF's) tensors and back, by an architecture's name table."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -9,78 +9,103 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from bertgpt.checkpoints.hf.architectures import Architecture, TaskHead
+from bertgpt.model.arch import Filled
 from bertgpt.model.transformer import Transformer
 from bertgpt.utils.errors import require
 
-_TABLES = ("embedding", "positions", "types", "buckets")  # Parameters of ours that are a module of theirs.
+_EMBEDDING_TABLES = ("embedding", "positions", "types", "buckets")  # Each is one parameter here, and a module in HF.
 
 
 class Link(NamedTuple):
-    """Where one parameter of ours is among their tensors."""
+    """Where one of our parameters is among HF's tensors."""
 
     path: str
-    shape: tuple[int, ...]  # Of one layer.
-    names: list[str | None]  # One for each layer of a stack, with `~`. None is a slot that nothing uses.
-    stacked: bool
+    shape: tuple[int, ...]  # The shape for one layer.
+    names: list[str | None]  # Its tensor in each layer, with `~` for the prefix. None where a layer has no use for it.
+    stacked: bool  # Whether the parameter's first axis is the layer.
     transposed: bool
-    part: int  # Of a fused tensor's
-    parts: int  # equal parts.
+    part: int  # Which of the tensor's parts it is.
+    parts: int  # How many equal parts are fused in the tensor: 3 for a fused QKV projection.
 
 
-def links(kind: Architecture, model: Transformer, head: TaskHead | None) -> Iterator[Link]:
-    arch, names = model.arch, dict(kind.names)
+def links(family: Architecture, model: Transformer, head: TaskHead | None) -> Iterator[Link]:
+    """Yields a link for each parameter of the model. `head` describes its task head, if it has one."""
+    table = dict(family.names)
     if head:
-        names |= {f"head_{model.heads[0].name}" if ours == "head" else ours: name for ours, name in head.names.items()}
+        table |= head.names
+        table[f"head_{model.heads[0].name}"] = table.pop("head")
     for path, leaf in flatten_dict(nn.unbox(model.abstract_params()), sep="/").items():
-        key, stacked = path.replace("/layers/", "/*/"), "/layers/" in path
-        module, _, last = key.rpartition("/")
-        if key in names:
-            name, fused = names[key] + ".weight" * (last in _TABLES), [module]
-        else:
-            name = f"{names[module]}.{'bias' if last == 'bias' else 'weight'}"
-            fused = [ours for ours, theirs in names.items() if theirs == names[module]]
-        numbers = range(leaf.shape[0] if stacked else 1)
-        found: list[str | None] = [name.format(number, gated="_1" * arch.gated) for number in numbers]
-        if module.endswith("*/self_norm") and arch.embedding_norm and arch.norm_position == "pre":
-            found[0] = None
-        transposed = last == "kernel" and (kind.transposed or not stacked)
-        yield Link(path, leaf.shape[stacked:], found, stacked, transposed, fused.index(module), len(fused))
+        yield _link(family, model.arch, table, path, leaf.shape)
 
 
-def plain_name(name: str, kind: Architecture) -> str:
-    """Without the base model's prefix, which files may or may not have, and in today's spelling."""
-    for prefix in {"~", kind.prefix, *(head.prefix or "" for head in kind.heads.values())}:
+def _link(family: Architecture, arch: Filled, table: dict[str, str], path: str, shape: tuple[int, ...]) -> Link:
+    key = path.replace("/layers/", "/*/")
+    module, _, leaf_name = key.rpartition("/")
+    if key in table:
+        template = f"{table[key]}.weight" if leaf_name in _EMBEDDING_TABLES else table[key]
+        fused_modules = [module]
+    else:
+        template = f"{table[module]}.bias" if leaf_name == "bias" else f"{table[module]}.weight"
+        fused_modules = [other for other, hf_name in table.items() if hf_name == table[module]]
+
+    stacked = "/layers/" in path
+    layers = shape[0] if stacked else 1
+    layer_shape = shape[1:] if stacked else shape
+    gated_suffix = "_1" if arch.gated else ""  # T5's `wi` becomes `wi_1`.
+    names: list[str | None] = [template.format(layer, gated=gated_suffix) for layer in range(layers)]
+    if module.endswith("*/self_norm") and arch.embedding_norm and arch.norm_position == "pre":
+        names[0] = None  # The embedding's norm stands in for it.
+    transposed = leaf_name == "kernel" and (family.transposed or not stacked)
+    return Link(path, layer_shape, names, stacked, transposed, fused_modules.index(module), len(fused_modules))
+
+
+def canonical_name(name: str, family: Architecture) -> str:
+    """Drops the base model's prefix, which files may or may not have, and respells older files' gamma and beta."""
+    head_prefixes = [head.prefix for head in family.heads.values() if head.prefix]
+    for prefix in ("~", family.prefix, *head_prefixes):
         name = name.removeprefix(prefix)
-    return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
+    name = re.sub(r"\.gamma$", ".weight", name)
+    return re.sub(r"\.beta$", ".bias", name)
 
 
 def gather(link: Link, read: Callable[[str], np.ndarray]) -> np.ndarray:
-    """One float32 parameter, from their tensors."""
-    wanted, order = (*link.shape[:-1], link.shape[-1] * link.parts), -1 if link.transposed else 1
-
-    def layer(name: str) -> np.ndarray:
-        tensor = read(name)
-        tensor = tensor.T if link.transposed else tensor[0] if tensor.shape == (1, *wanted) else tensor
-        require(
-            tensor.shape == wanted,
-            f"{name.lstrip('~')} has shape {tensor.shape[::order]}, and config.json implies {wanted[::order]}",
-        )
-        return np.split(tensor, link.parts, axis=-1)[link.part]
-
-    result = np.array([layer(name) if name else np.ones(link.shape) for name in link.names], np.float32, order="C")
-    return result if link.stacked else result[0]
+    """Returns one float32 parameter, from the HF tensors that `read` gives by name."""
+    layers = [_one_layer(link, name, read(name)) if name else np.ones(link.shape) for name in link.names]
+    param = np.array(layers, np.float32, order="C")
+    return param if link.stacked else param[0]
 
 
-def scatter(found: list[Link], params: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
-    """Their tensors, from flat parameters."""
-    pieces: dict[str, list[np.ndarray]] = {}
-    for link in sorted(found, key=lambda link: link.part):
-        for name, layer in zip(link.names, params[link.path] if link.stacked else [params[link.path]], strict=True):
+def _one_layer(link: Link, name: str, tensor: np.ndarray) -> np.ndarray:
+    expected_shape = (*link.shape[:-1], link.shape[-1] * link.parts)
+    if link.transposed:
+        expected_shape = expected_shape[::-1]
+    elif tensor.shape == (1, *expected_shape):  # BART's `final_logits_bias`.
+        tensor = tensor[0]
+    require(
+        tensor.shape == expected_shape,
+        f"{name.lstrip('~')} has shape {tensor.shape}, and config.json implies {expected_shape}",
+    )
+    if link.transposed:
+        tensor = tensor.T
+    return np.split(tensor, link.parts, axis=-1)[link.part]
+
+
+def scatter(model_links: list[Link], params: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    """Returns HF's tensors by name, from flat parameters. It is the inverse of `gather`."""
+    parts: dict[str, list[np.ndarray]] = {}
+    transposed = set()
+    for link in sorted(model_links, key=lambda link: link.part):
+        layers = params[link.path] if link.stacked else [params[link.path]]
+        for name, layer in zip(link.names, layers, strict=True):
             if name:
-                pieces.setdefault(name, []).append(layer)
-    transposed = {name for link in found if link.transposed for name in link.names}
-    joined = {name: np.concatenate(parts, axis=-1) for name, parts in pieces.items()}
-    return {
-        name.replace("~", prefix): np.ascontiguousarray(tensor.T if name in transposed else tensor)
-        for name, tensor in joined.items()
-    }
+                parts.setdefault(name, []).append(layer)
+        if link.transposed:
+            transposed.update(link.names)
+
+    tensors = {}
+    for name, arrays in parts.items():
+        tensor = np.concatenate(arrays, axis=-1)
+        if name in transposed:
+            tensor = tensor.T
+        tensors[name.replace("~", prefix)] = np.ascontiguousarray(tensor)
+    return tensors

@@ -1,10 +1,11 @@
-"""A checkpoint's tokenizer files, to and from a `Tokenizer`."""
+"""Converts a Hugging Face checkpoint's tokenizer files to and from a `Tokenizer`."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import processors
+from tokenizers import pre_tokenizers, processors
 
 from bertgpt.checkpoints.hf.files import Files
 from bertgpt.data.tokenizers import Tokenizer, foreign
@@ -14,12 +15,15 @@ from bertgpt.model.arch import Filled
 from bertgpt.utils import storage
 from bertgpt.utils.errors import Failed, UserError
 
+_BPE_SPECIAL_TOKENS = ("<s>", "</s>", "<pad>", "<unk>", "<mask>", "<|endoftext|>")
+
 
 def read(files: Files) -> HuggingFace | None:
+    """Returns the checkpoint's tokenizer, or None if it has none."""
     settings = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
     try:
         backend = _backend(files, settings)
-        return backend and foreign.with_roles(backend, settings)
+        return None if backend is None else foreign.with_roles(backend, settings)
     except (UserError, Failed):
         raise
     except Exception as error:  # The library raises a bare Exception.
@@ -27,47 +31,83 @@ def read(files: Files) -> HuggingFace | None:
 
 
 def _backend(files: Files, settings: dict[str, Any]) -> Any:
+    """Returns a tokenizer of the `tokenizers` library, from whichever of three formats the checkpoint has."""
     if path := files.find(FILE):
         backend = tokenizers.Tokenizer.from_file(str(storage.plain(path)))
         if str(settings.get("tokenizer_class")).startswith(("T5", "XLMRoberta")):
             # Like SentencePiece, these classes drop outer whitespace, whatever the file says.
-            splits = tokenizers.pre_tokenizers
-            backend.pre_tokenizer = splits.Sequence([splits.WhitespaceSplit(), splits.Metaspace()])
+            steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+            backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
         return backend
     if path := files.find("vocab.txt"):
         return foreign.word_list(path.read_bytes(), {"do_lower_case": True} | settings)
-    if (path := files.find("vocab.json")) and (merges := files.find("merges.txt")):
-        paths = [str(storage.plain(file)) for file in (path, merges)]
-        backend = tokenizers.ByteLevelBPETokenizer(*paths, settings.get("add_prefix_space", False))
-        ids = {name: backend.token_to_id(name) for name in ("<s>", "</s>", "<pad>", "<unk>", "<mask>", "<|endoftext|>")}
-        backend.add_special_tokens([name for name, token in ids.items() if token is not None])
-        if files.json("config.json").get("model_type") in ("roberta", "bart"):
-            backend.post_processor = processors.RobertaProcessing(("</s>", ids["</s>"]), ("<s>", ids["<s>"]))
-        return backend
+    vocab = files.find("vocab.json")
+    merges = files.find("merges.txt")
+    if vocab and merges:
+        return _byte_level_bpe(vocab, merges, settings, files.json("config.json").get("model_type"))
     return None
 
 
-def write(tokenizer: Tokenizer, framing: TokenTemplate, arch: Filled) -> dict[str, bytes]:
-    """Files for `AutoTokenizer`, which frame a text as the model was trained to see it."""
-    backend, special = tokenizers.Tokenizer.from_str(tokenizer.as_json()), tokenizer.special
-    usual = tokenizer.between(framing.prefix, framing.suffix)
-    around = framing.prefix, usual if framing.between is None else framing.between, framing.suffix
-    if not isinstance(tokenizer, HuggingFace) or (tokenizer.surroundings(), usual) != (around[::2], around[1]):
-        before, between, after = ([tokenizer.spelling(token) for token in ids] for ids in around)
-        kind = int(arch.token_types > 1)
-        backend.post_processor = processors.TemplateProcessing(
-            single=[*before, "$A", *after],
-            pair=[*before, "$A", *between, *(f"{name}:{kind}" for name in ["$B", *after])],
-            special_tokens=[(tokenizer.spelling(token), token) for token in sorted(set().union(*around))],
-        )
-    roles = {"bos": special.start, "eos": special.end, "pad": special.pad, "mask": special.mask}
-    roles |= {"cls": special.start, "sep": special.separator} if arch.stacks == ("encoder",) else {}
+def _byte_level_bpe(vocab: Path, merges: Path, settings: dict[str, Any], model_type: str | None) -> Any:
+    backend = tokenizers.ByteLevelBPETokenizer(
+        str(storage.plain(vocab)), str(storage.plain(merges)), settings.get("add_prefix_space", False)
+    )
+    ids = {name: backend.token_to_id(name) for name in _BPE_SPECIAL_TOKENS}
+    backend.add_special_tokens([name for name, token in ids.items() if token is not None])
+    if model_type in ("roberta", "bart"):
+        backend.post_processor = processors.RobertaProcessing(("</s>", ids["</s>"]), ("<s>", ids["<s>"]))
+    return backend
+
+
+def write(tokenizer: Tokenizer, template: TokenTemplate, arch: Filled) -> dict[str, bytes]:
+    """Returns the files for `AutoTokenizer`, which add the special tokens that the model was trained with."""
+    backend = tokenizers.Tokenizer.from_str(tokenizer.as_json())
+    usual_between = tokenizer.between(template.prefix, template.suffix)
+    between = usual_between if template.between is None else template.between
+    adds_them_already = (
+        isinstance(tokenizer, HuggingFace)
+        and tokenizer.surroundings() == (template.prefix, template.suffix)
+        and between == usual_between
+    )
+    if not adds_them_already:
+        backend.post_processor = _post_processor(tokenizer, template, between, arch)
+    settings = _tokenizer_config(tokenizer, backend, arch)
+    return {FILE: backend.to_str().encode(), "tokenizer_config.json": json.dumps(settings, indent=2).encode()}
+
+
+def _post_processor(tokenizer: Tokenizer, template: TokenTemplate, between: tuple[int, ...], arch: Filled) -> Any:
+    """Returns the step that puts special tokens around one text, `$A`, or a pair of texts, `$A` and `$B`."""
+    prefix = [tokenizer.spelling(token) for token in template.prefix]
+    separator = [tokenizer.spelling(token) for token in between]
+    suffix = [tokenizer.spelling(token) for token in template.suffix]
+    second_token_type = 1 if arch.token_types > 1 else 0
+    second_text = [f"{name}:{second_token_type}" for name in ["$B", *suffix]]
+    special_ids = sorted({*template.prefix, *between, *template.suffix})
+    return processors.TemplateProcessing(
+        single=[*prefix, "$A", *suffix],
+        pair=[*prefix, "$A", *separator, *second_text],
+        special_tokens=[(tokenizer.spelling(token), token) for token in special_ids],
+    )
+
+
+def _tokenizer_config(tokenizer: Tokenizer, backend: Any, arch: Filled) -> dict[str, Any]:
+    input_names = ["input_ids", "attention_mask"]
+    if arch.token_types > 1:
+        input_names.insert(1, "token_type_ids")
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": arch.context,
-        "model_input_names": ["input_ids", *["token_type_ids"] * (arch.token_types > 1), "attention_mask"],
+        "model_input_names": input_names,
         "clean_up_tokenization_spaces": False,
-        **{f"{role}_token": tokenizer.spelling(token) for role, token in roles.items() if token >= 0},
     }
-    settings["unk_token"] = next((name for name in ("<unk>", "[UNK]") if backend.token_to_id(name) is not None), None)
-    return {FILE: backend.to_str().encode(), "tokenizer_config.json": json.dumps(settings, indent=2).encode()}
+
+    special = tokenizer.special
+    roles = {"bos": special.start, "eos": special.end, "pad": special.pad, "mask": special.mask}
+    if arch.stacks == ("encoder",):
+        roles |= {"cls": special.start, "sep": special.separator}
+    for role, token in roles.items():
+        if token >= 0:
+            settings[f"{role}_token"] = tokenizer.spelling(token)
+    unknown_tokens = [name for name in ("<unk>", "[UNK]") if backend.token_to_id(name) is not None]
+    settings["unk_token"] = unknown_tokens[0] if unknown_tokens else None
+    return settings
