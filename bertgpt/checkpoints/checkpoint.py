@@ -2,10 +2,7 @@
 
 import collections
 import contextlib
-import functools
 import json
-import logging
-import sys
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,22 +17,16 @@ import tensorstore
 from etils import epath
 
 from bertgpt.checkpoints import runs
+from bertgpt.checkpoints.quiet import quiet_orbax
 from bertgpt.devices import hosts
 from bertgpt.settings import Checkpointing
 from bertgpt.utils import console, records, storage
-from bertgpt.utils.errors import Diverged, Failed, UserError, require, writing
+from bertgpt.utils.errors import Diverged, Failed, UserError, one_line, require, writing
 
 FORMAT = 1  # Every format must keep the record's `fingerprint`, which tells a newer one from a damaged one.
-FEW_DEVICES = 8
-
-
-@functools.cache
-def _quieten() -> None:
-    """Orbax warns about its internals. When a save fails it raises, and also reports each array's unfinished write."""
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
-    logging.getLogger("asyncio").addFilter(lambda record: ".orbax-checkpoint-tmp" not in record.getMessage())
-    show = sys.unraisablehook
-    sys.unraisablehook = lambda report: str(report.exc_value) == "Event loop is closed" or show(report)
+FEW_DEVICES = 8  # Up to this many write a plain object for each shard to a bucket.
+_FAULT_CHARACTERS = 100  # How much of a library's error a message quotes.
+_DAMAGED = ".damaged"  # Ends the name of a checkpoint that was set aside.
 
 
 class Restored(NamedTuple):
@@ -44,24 +35,19 @@ class Restored(NamedTuple):
     progress: dict[str, Any]
 
 
+class _Unreadable(Exception):
+    """A checkpoint is damaged, in the way that the message says."""
+
+
 def pick(directory: Path, step: int | None) -> int:
-    """`step` if it was kept, or the newest for None."""
-    found, run = runs.saved_steps(directory), directory.parent
-    require(found, f"{run} has no checkpoint yet")
-    require(step is None or step in found, f"{run} has no checkpoint at step {step}; it has {found}")
-    return found[-1] if step is None else step
-
-
-@jax.jit
-def _audit(trees: dict[str, Any]) -> tuple[dict[str, jax.Array], jax.Array]:
-    """A checksum of each tree, and whether all is finite. Integer sums do not depend on the mesh."""
-
-    def checksum(tree: Any) -> jax.Array:
-        words = (jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in jax.tree.leaves(tree))
-        return jnp.stack([leaf.sum(dtype=jnp.uint32) for leaf in words]).sum(dtype=jnp.uint32)
-
-    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(trees)]).all()
-    return {name: checksum(tree) for name, tree in trees.items()}, finite
+    """Returns `step` if it has a checkpoint, or the newest step for None."""
+    saved = runs.saved_steps(directory)
+    run = directory.parent
+    require(saved, f"{run} has no checkpoint yet")
+    if step is None:
+        return saved[-1]
+    require(step in saved, f"{run} has no checkpoint at step {step}; it has {saved}")
+    return step
 
 
 def restore(directory: Path, like: dict[str, Any], step: int | None = None) -> Restored:
@@ -69,51 +55,71 @@ def restore(directory: Path, like: dict[str, Any], step: int | None = None) -> R
 
     With no `step`, it reads the newest checkpoint that is intact.
     """
-    _quieten()
-    newest, faults = pick(directory, step), []
-    for candidate in [newest] if step is not None else runs.saved_steps(directory)[::-1]:
-        path, fault = directory / str(candidate), None
+    pick(directory, step)  # Refuses a step that was not saved.
+    saved = runs.saved_steps(directory)
+    candidates = saved[::-1] if step is None else [step]
+    faults: list[str] = []
+    for candidate in candidates:
+        path = directory / str(candidate)
         try:
-            trees, record = _read(path, like)
-        except (UserError, Failed, MemoryError, jax.errors.JaxRuntimeError):
-            raise
-        except Exception as error:  # Orbax raises a bare Exception for a truncated file.
-            fault = " ".join(str(error).split())[:100] or repr(error)
-            if storage.is_outage(error):
-                raise Failed(f"cannot read {path} just now: try again ({fault})") from None
-        # Each host reads only its own part, so only one may see the damage.
-        if fault := next(filter(None, hosts.gather(fault)), None) or _wrong_checksum(trees, record):
+            trees, progress = _read_and_check(path, like)
+        except _Unreadable as fault:
             faults.append(f"{path} is damaged ({fault})")
-            trees = {}  # Frees the devices for the next try.
             continue
-        for fault in faults:
-            console.warn(f"{fault}; using step {candidate}")
-        return Restored(candidate, trees, record["progress"])
-    others = [other for other in runs.saved_steps(directory) if step not in (None, other)]
-    hint = f". RUN@STEP names another: the run also has {others}" * bool(others)
-    raise UserError(f"no checkpoint could be read: {'; '.join(faults)}{hint}")
+        for message in faults:
+            console.warn(f"{message}; using step {candidate}")
+        return Restored(candidate, trees, progress)
+
+    message = f"no checkpoint could be read: {'; '.join(faults)}"
+    if untried := [other for other in saved if other not in candidates]:
+        message += f". RUN@STEP names another: the run also has {untried}"
+    raise UserError(message)
+
+
+def _read_and_check(path: Path, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns a checkpoint's trees and progress. If any host finds damage, all of them raise `_Unreadable`."""
+    fault = None
+    try:
+        with quiet_orbax():
+            trees, record = _read(path, like)
+    except (UserError, Failed, MemoryError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:  # Orbax raises a bare Exception for a truncated file.
+        fault = one_line(error, _FAULT_CHARACTERS) or repr(error)
+        if storage.is_outage(error):
+            raise Failed(f"cannot read {path} just now: try again ({fault})") from None
+    for host_fault in hosts.gather(fault):  # Each host reads only its own shards, so only one may see the damage.
+        if host_fault:
+            raise _Unreadable(host_fault)
+
+    checksums, _ = _checksums_and_finiteness(trees)
+    for name, checksum in checksums.items():
+        if int(checksum) != record["checksums"][name]:
+            raise _Unreadable(f"the checksum of {name} is wrong")
+    return trees, record["progress"]
 
 
 def _read(path: Path, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    record = runs.progress(path)  # Checked first, since damage can raise the format too.
+    record = runs.progress(path)  # Its fingerprint is checked first, since damage can raise the format too.
     require(record["format"] <= FORMAT, f"{path} has format {record['format']}, newer than this bertgpt: upgrade it")
-    read = ocp.StandardCheckpointHandler().restore  # A `Checkpointer` would wait for a host that has failed.
+    handler = ocp.StandardCheckpointHandler()  # A `Checkpointer` would wait for a host that has failed.
     trees = {}
-    for name in like:
+    for name, abstract_tree in like.items():
         with _readable(path / name) as folder:
-            trees[name] = read(epath.Path(folder), args=ocp.args.StandardRestore(like[name]))
+            trees[name] = handler.restore(epath.Path(folder), args=ocp.args.StandardRestore(abstract_tree))
     return trees, record
 
 
 @contextlib.contextmanager
 def _readable(tree: Path) -> Iterator[Path]:
-    """The folder from which Orbax can read a tree.
+    """Yields the folder from which Orbax can read a tree.
 
     Stored runs may hold every host's shards and lack the index that joins them: Orbax leaves it out if it is given a
     path with brackets. The index is then made in a temporary folder, so that reading never changes a run.
     """
     names = [] if storage.is_remote(tree) else storage.names(tree)
-    if "manifest.ocdbt" in names or "ocdbt.process_0" not in names:
+    lacks_index = "ocdbt.process_0" in names and "manifest.ocdbt" not in names
+    if not lacks_index:
         yield storage.plain(tree)
         return
     with storage.scratch() as folder:
@@ -123,19 +129,27 @@ def _readable(tree: Path) -> Iterator[Path]:
         yield Path(folder)
 
 
-def _wrong_checksum(trees: dict[str, Any], record: dict[str, Any]) -> str | None:
-    wrong = [name for name, checksum in _audit(trees)[0].items() if int(checksum) != record["checksums"][name]]
-    return f"the checksum of {wrong[0]} is wrong" if wrong else None
+@jax.jit
+def _checksums_and_finiteness(trees: dict[str, Any]) -> tuple[dict[str, jax.Array], jax.Array]:
+    """Returns a checksum of each tree, and whether every number is finite. Integer sums do not depend on the mesh."""
+
+    def checksum(tree: Any) -> jax.Array:
+        bits = [jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in jax.tree.leaves(tree)]
+        return jnp.stack([leaf.sum(dtype=jnp.uint32) for leaf in bits]).sum(dtype=jnp.uint32)
+
+    checksums = {name: checksum(tree) for name, tree in trees.items()}
+    is_finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(trees)]).all()
+    return checksums, is_finite
 
 
-def _check_whole(tree: Path, arrays: int, packed: bool) -> None:
-    """Raises ValueError unless the tree has that many arrays, and each array all of its chunks.
+def _check_whole(tree: Path, array_count: int, use_ocdbt: bool) -> None:
+    """Raises ValueError unless the tree has that many arrays, and each array has all of its chunks.
 
     It reads the list of chunks and one byte of each array, on one host and no device.
     """
     if not storage.exists(tree / "_METADATA"):
         raise ValueError(f"{tree.name} has no _METADATA")
-    if packed:
+    if use_ocdbt:
         store = tensorstore.KvStore.open({"driver": "ocdbt", "base": storage.key_value_spec(tree)}).result()
         keys = [key.decode() for key in store.list().result()]
     else:  # TensorStore aborts when it lists an emulator's bucket.
@@ -150,8 +164,8 @@ def _check_whole(tree: Path, arrays: int, packed: bool) -> None:
             headers[array] = store.read(key)
         else:
             chunks[array].append(key)
-    if len(headers) != arrays:
-        raise ValueError(f"{tree.name} has {len(headers)} of its {arrays} arrays")
+    if len(headers) != array_count:
+        raise ValueError(f"{tree.name} has {len(headers)} of its {array_count} arrays")
 
     samples = {}
     for array, header in headers.items():
@@ -168,54 +182,58 @@ def _check_whole(tree: Path, arrays: int, packed: bool) -> None:
 class Saver:
     """Writes checkpoints in the background, and prunes old ones only once a new one is whole."""
 
-    def __init__(self, directory: Path, settings: Checkpointing, start: int, judged: bool = False) -> None:
-        """If `judged`, the checkpoint with the highest "merit" in its progress is kept too."""
-        _quieten()
-        self._directory, self._settings, self._judged = directory, settings, judged
+    def __init__(self, directory: Path, settings: Checkpointing, start: int, keeps_best: bool = False) -> None:
+        """`start` is the step that training goes on from. `keeps_best` also keeps the highest-scoring checkpoint."""
+        self._directory = directory
+        self._settings = settings
+        self._keeps_best = keeps_best
         with hosts.first_then_others():
             if hosts.is_first():
-                self._clear(start)
+                self._clean_up(start)
         # OCDBT packs shards into a few files, which a pod needs. Its manifests need a store with true generations,
         # which emulators lack, so a few devices write a plain object for each shard.
-        self._packed = not storage.is_remote(directory) or jax.device_count() > FEW_DEVICES
+        self._use_ocdbt = not storage.is_remote(directory) or jax.device_count() > FEW_DEVICES
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
         for name in ("params", "optimizer"):
-            handlers.add(name, ocp.args.StandardSave, ocp.StandardCheckpointHandler(use_ocdbt=self._packed))
+            handlers.add(name, ocp.args.StandardSave, ocp.StandardCheckpointHandler(use_ocdbt=self._use_ocdbt))
         handlers.add("progress", ocp.args.JsonSave, ocp.JsonCheckpointHandler())
-        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers))
+        self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers))
         self._background = ThreadPoolExecutor(1, "checkpoint")
-        self._finished = self._background.submit(self._prune)
+        self._pending = self._background.submit(self._prune)
 
     def save(self, step: int, trees: dict[str, Any], progress: dict[str, Any]) -> None:
-        """Returns once the arrays have left the devices, so the next step may overwrite them."""
-        checksums, finite = jax.device_get(_audit(trees))
-        if not finite:
+        """Starts a save, and returns once the arrays have left the devices, so the next step may overwrite them."""
+        checksums, is_finite = jax.device_get(_checksums_and_finiteness(trees))
+        if not is_finite:
             raise Diverged(f"the parameters or optimizer state are not finite at step {step}")
         record = {"format": FORMAT, "checksums": jax.tree.map(int, checksums), "progress": progress}
         items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
-        note = ocp.args.JsonSave(records.seal(record))
-        self._finished.result()
-        with self._writing() as directory:
-            self._writer.save(directory / str(step), args=ocp.args.Composite(**items, progress=note))
-        arrays = {name: len(jax.tree.leaves(tree)) for name, tree in trees.items()}
-        self._finished = self._background.submit(self._finish, step, arrays)
+        args = ocp.args.Composite(**items, progress=ocp.args.JsonSave(records.seal(record)))
+        array_counts = {name: len(jax.tree.leaves(tree)) for name, tree in trees.items()}
+
+        self._pending.result()
+        with contextlib.ExitStack() as quiet, self._writing() as directory:
+            quiet.enter_context(quiet_orbax())
+            self._checkpointer.save(directory / str(step), args=args)
+            self._pending = self._background.submit(self._finish, step, array_counts, quiet.pop_all())
 
     def close(self) -> None:
+        """Waits for the last save, and raises its error if it had one."""
         with self._background:
-            self._finished.result()
-        self._writer.close()
+            self._pending.result()
+        self._checkpointer.close()
 
-    def _clear(self, start: int) -> None:
+    def _clean_up(self, start: int) -> None:
         """Removes what a kill left half written, and sets aside the steps that `restore` passed over."""
         storage.make_directory(self._directory, "choose another workdir")
-        whole = runs.saved_steps(self._directory)
+        saved = runs.saved_steps(self._directory)
         for name in storage.names(self._directory):
-            unfinished = name.isdecimal() and int(name) not in whole
-            if unfinished or ".orbax-checkpoint-tmp" in name or name.endswith(storage.PARTIAL):
+            is_uncommitted = name.isdecimal() and int(name) not in saved
+            if is_uncommitted or ".orbax-checkpoint-tmp" in name or name.endswith(storage.PARTIAL):
                 storage.remove_tree(self._directory / name)
-        for step in whole:
+        for step in saved:
             if step > start:
-                self._retire(step, keep_as=".damaged")
+                self._set_aside(step)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[Path]:
@@ -227,51 +245,66 @@ class Saver:
         except Failed as error:
             raise Failed(str(error).replace(str(directory), str(self._directory))) from None
 
-    def _finish(self, step: int, arrays: dict[str, int]) -> None:
-        with self._writing():
-            self._writer.wait_until_finished()
+    def _finish(self, step: int, array_counts: dict[str, int], quiet: contextlib.ExitStack) -> None:
+        """Runs in the background. `quiet` keeps Orbax's reports hidden until the save has ended."""
+        with quiet, self._writing():
+            self._checkpointer.wait_until_finished()
         if hosts.is_first():
-            self._verify(step, arrays)
+            self._verify(step, array_counts)
         self._prune()
 
-    def _verify(self, step: int, arrays: dict[str, int]) -> None:
-        """Orbax can report success for a checkpoint that cannot be read."""
+    def _verify(self, step: int, array_counts: dict[str, int]) -> None:
+        """Checks a finished save, since Orbax can report success for a checkpoint that cannot be read."""
         path = self._directory / str(step)
         try:
             runs.progress(path)
-            for name, count in arrays.items():
-                _check_whole(path / name, count, self._packed)
+            for name, count in array_counts.items():
+                _check_whole(path / name, count, self._use_ocdbt)
         except ValueError as error:
-            fault = " ".join(str(error).split())[:100]
+            fault = one_line(error, _FAULT_CHARACTERS)
             if storage.is_outage(error):
                 raise Failed(f"cannot check {path} just now: try again ({fault})") from None
             if step in runs.saved_steps(self._directory):
-                self._retire(step, keep_as=".damaged")
+                self._set_aside(step)
             advice = "Earlier checkpoints are kept: check the storage, and run the same command"
             raise Failed(f"{path} was not saved whole ({fault}). {advice}") from None
 
     def _prune(self) -> None:
-        found, every = runs.saved_steps(self._directory) if hosts.is_first() else [], self._settings.keep_every
-        best = runs.best_step(self._directory) if found and self._judged else None
-        for step in found:
-            kept = self._directory / str(step) / "KEPT"  # It outlasts a resume with another `keep_every`.
-            if kept.exists():
+        """Deletes each checkpoint that is not among the newest, the best, or one to keep for good."""
+        if not hosts.is_first():
+            return
+        settings = self._settings
+        saved = runs.saved_steps(self._directory)
+        newest = saved[-settings.keep :]
+        best = runs.best_step(self._directory) if saved and self._keeps_best else None
+        for step in saved:
+            marker = self._directory / str(step) / "KEPT"  # It outlasts a resume with another `keep_every`.
+            if marker.exists():
                 continue
-            if (every and step % every == 0) or step in self._settings.keep_steps:
-                storage.write_whole(kept, b"")
-            elif step not in (best, *found[-self._settings.keep :]):
-                self._retire(step)
+            is_periodic = settings.keep_every and step % settings.keep_every == 0
+            if is_periodic or step in settings.keep_steps:
+                storage.write_whole(marker, b"")
+            elif step not in newest and step != best:
+                self._delete(step)
 
-    def _retire(self, step: int, keep_as: str = "") -> None:
-        """Half deleted, it must not look like a step."""
+    def _delete(self, step: int) -> None:
+        """First makes the folder stop counting as a checkpoint, so that a kill cannot leave half of one."""
         path = self._directory / str(step)
-        aside = self._directory / f"{step}-{uuid.uuid4().hex[:6]}{keep_as or storage.PARTIAL}"
-        if storage.is_remote(path):  # A bucket cannot rename.
-            if keep_as:
-                storage.copy_objects(path, aside)
+        if storage.is_remote(path):
             (path / runs.COMMITTED).unlink()
-            storage.remove_tree(path)
         else:
-            path.rename(aside)
-            if not keep_as:
-                storage.remove_tree(aside)
+            path = path.rename(self._unique_path(step, storage.PARTIAL))
+        storage.remove_tree(path)
+
+    def _set_aside(self, step: int) -> None:
+        """Keeps a damaged checkpoint under a name that is not a step's."""
+        path = self._directory / str(step)
+        new_path = self._unique_path(step, _DAMAGED)
+        if storage.is_remote(path):  # A bucket cannot rename.
+            storage.copy_objects(path, new_path)
+            self._delete(step)
+        else:
+            path.rename(new_path)
+
+    def _unique_path(self, step: int, suffix: str) -> Path:
+        return self._directory / f"{step}-{uuid.uuid4().hex[:6]}{suffix}"

@@ -17,8 +17,12 @@ COMMITTED = "commit_success.txt"  # What Orbax writes last to a checkpoint in a 
 # In a bucket, Orbax reads a path as a URL and as a glob, and there are no links to give it instead.
 _UNFIT_FOR_BUCKET = re.compile(r"[*?[#;\t]|gs:(?=/|$)")
 _INNER_PATH_BYTES = 256  # More than a run's deepest file adds to the workdir's path.
-MODEL = {"arch": dict, "heads": [dict], "framing": dict, "generation?": dict}  # An export's record has these too.
-_SHAPE = MODEL | {
+_OBJECT_NAME_BYTES = 1024  # The longest that a bucket allows.
+_FOLDERS_SEARCHED = 100  # For the hint that names the runs inside a folder.
+_RUNS_SUGGESTED = 5
+# The part of a run's record that an export's has too.
+MODEL_SHAPE = {"arch": dict, "heads": [dict], "framing": dict, "generation?": dict}
+_SHAPE = MODEL_SHAPE | {
     "config": {"batch_size": int, "eval": {"tokens": int}},
     "recipe?": {"name": str, "own": bool, "values": {"task": {"name": str}}},
     "parent?": {"path": str, "step?": int},
@@ -35,6 +39,8 @@ _SHAPE = MODEL | {
 
 @dataclass(frozen=True)
 class Run:
+    """A run directory, which need not exist yet."""
+
     path: Path
 
     @property
@@ -52,7 +58,7 @@ class Run:
 
     @property
     def cache(self) -> Path:
-        """For what several hosts must share, or what must outlast a host."""
+        """The folder for what several hosts must share, or what must outlast a host."""
         return self.path / ".cache"
 
     def exists(self) -> bool:
@@ -86,7 +92,7 @@ def check_workdir(path: Path) -> None:
     if storage.is_remote(path):
         if unfit := _UNFIT_FOR_BUCKET.search(str(path).removeprefix("gs://")):
             raise UserError(f"the workdir {path} is in a bucket, so it cannot contain {unfit[0]!r}: choose another")
-        limit = 1024
+        limit = _OBJECT_NAME_BYTES
     else:
         limit = os.pathconf("/", "PC_PATH_MAX")
     length = len(os.fsencode(path))
@@ -95,71 +101,96 @@ def check_workdir(path: Path) -> None:
 
 
 def dropout_bits(record: dict[str, Any]) -> Any:
-    """The generator that a run's dropout uses. A record that names none means threefry."""
+    """Returns the random generator that a run's dropout uses. A record that names none means threefry."""
     return record.get("compute", {}).get("dropout_bits", "threefry")
 
 
 def saved_steps(checkpoints: Path) -> list[int]:
-    """The steps whose save finished, oldest first. On a disk, Orbax names a folder for its step only then."""
-    found = sorted(int(name) for name in storage.names(checkpoints) if name.isdecimal())
+    """Returns the steps whose save finished, oldest first. On a disk, Orbax names a folder for its step only then."""
+    steps = sorted(int(name) for name in storage.names(checkpoints) if name.isdecimal())
     if storage.is_remote(checkpoints):
-        return [step for step in found if storage.exists(checkpoints / str(step) / COMMITTED)]
-    return found
+        return [step for step in steps if storage.exists(checkpoints / str(step) / COMMITTED)]
+    return steps
 
 
 def progress(checkpoint: Path) -> dict[str, Any]:
-    """A checkpoint's record. It raises ValueError if that is not as it was written."""
+    """Returns a checkpoint's record, or raises ValueError if that is not as it was written."""
     with contextlib.suppress(ValueError, AttributeError, RecursionError):
-        return records.unseal(json.loads(storage.read(checkpoint / "progress" / "metadata") or b""))
+        content = storage.read(checkpoint / "progress" / "metadata") or b""
+        return records.unseal(json.loads(content))
     raise ValueError("its progress record is missing or has changed")
 
 
 def checkpoint_scores(checkpoints: Path) -> dict[int, float]:
-    """For the checkpoints that were judged by `eval.best`. Higher is better."""
-    found = {}
+    """Returns, by step, the scores that `eval.best` gave to checkpoints. Higher is better."""
+    scores = {}
     for step in saved_steps(checkpoints):
+        path = checkpoints / str(step)
         try:
-            found[step] = progress(checkpoints / str(step)).get("progress", {}).get(SCORE_KEY)
+            record = progress(path)
         except ValueError as fault:
-            console.say_once(f"warning: {checkpoints / str(step)} is damaged ({fault}), so the best may be lost")
-    return {step: score for step, score in found.items() if score is not None}
+            console.say_once(f"warning: {path} is damaged ({fault}), so the best may be lost")
+            continue
+        score = record.get("progress", {}).get(SCORE_KEY)
+        if score is not None:
+            scores[step] = score
+    return scores
 
 
 def best_step(checkpoints: Path) -> int | None:
-    """The later one wins a tie."""
-    found = checkpoint_scores(checkpoints)
-    return max(found, key=lambda step: (found[step], step), default=None)
+    """Returns the step with the highest score, if any has one. The later step wins a tie."""
+    scores = checkpoint_scores(checkpoints)
+    return max(scores, key=lambda step: (scores[step], step), default=None)
 
 
 def find(name: str | os.PathLike[str]) -> tuple[Run, int | None]:
-    """The run and the step that `RUN`, `RUN@last`, `RUN@best` or `RUN@8000` names. None is the last step."""
-    name, which = os.fspath(name), None
-    if not storage.exists(storage.to_path(name)) and (parts := re.fullmatch(r"(.+)@([^/]*)", name, re.DOTALL)):
-        name, which = parts.groups()
-    run = Run(storage.to_path(name))
-    require(run.path.exists(), f"{name}: no such directory (a model on the hub is written hf:NAME)")
+    """Returns the run and the step that `RUN`, `RUN@last`, `RUN@best` or `RUN@8000` names. None is the last step."""
+    folder, selector = _split_selector(os.fspath(name))
+    run = Run(storage.to_path(folder))
+    require(run.path.exists(), f"{folder}: no such directory (a model on the hub is written hf:NAME)")
     if not run.exists():
-        children = storage.names(run.path)[:100] if run.path.is_dir() else []
-        inside = [child for child in children if (run.path / child).is_dir() and Run(run.path / child).exists()]
-        hint = f". Those inside it are {', '.join(inside[:5])}" * bool(inside)
-        raise UserError(f"{name} is not a run directory: it has no run.json{hint}")
-    if which in (None, "best"):
-        judged = run.config().get("eval.best")
-        best = best_step(run.checkpoints) if judged else None
-        why = "has no evaluated checkpoint yet" if judged else "is a pretraining run, which keeps no best checkpoint"
-        require(best is not None or not which, f"{name} {why}: use @last or @STEP")
-        return run, best
-    require(which == "last" or which.isdecimal(), f"{name}@{which}: after @ comes a step, 'last' or 'best'")
-    return run, None if which == "last" else int(which)
+        message = f"{folder} is not a run directory: it has no run.json"
+        if inside := _runs_inside(run.path):
+            message += f". Those inside it are {', '.join(inside[:_RUNS_SUGGESTED])}"
+        raise UserError(message)
+
+    if selector == "last":
+        return run, None
+    if selector is not None and selector != "best":
+        require(selector.isdecimal(), f"{folder}@{selector}: after @ comes a step, 'last' or 'best'")
+        return run, int(selector)
+
+    keeps_best = run.config().get("eval.best")
+    best = best_step(run.checkpoints) if keeps_best else None
+    if selector == "best" and best is None:
+        why = (
+            "has no evaluated checkpoint yet" if keeps_best else "is a pretraining run, which keeps no best checkpoint"
+        )
+        raise UserError(f"{folder} {why}: use @last or @STEP")
+    return run, best
+
+
+def _split_selector(name: str) -> tuple[str, str | None]:
+    """Splits `RUN@SELECTOR` in two, unless the whole of it is a path that exists."""
+    match = re.fullmatch(r"(?P<folder>.+)@(?P<selector>[^/]*)", name, re.DOTALL)
+    if storage.exists(storage.to_path(name)) or not match:
+        return name, None
+    return match["folder"], match["selector"]
+
+
+def _runs_inside(folder: Path) -> list[str]:
+    if not folder.is_dir():
+        return []
+    children = storage.names(folder)[:_FOLDERS_SEARCHED]
+    return [child for child in children if (folder / child).is_dir() and Run(folder / child).exists()]
 
 
 def logs(folder: Path) -> list[storage.File]:
-    """In a bucket, what shows the progress of a run or of a sweep: its metrics, and its checkpoints' marks."""
+    """Returns the objects that show the progress of a run or a sweep in a bucket: metrics, and commit markers."""
     return [file for file in storage.objects(folder) if file.path.name in ("metrics.jsonl", COMMITTED)]
 
 
 def saves(folder: Path) -> list[str]:
-    """In a bucket, the checkpoints of a run or of all a sweep's runs."""
-    return [
-        str(file.path) for file in logs(folder) if file.path.name == COMMITTED and file.path.parent.name.isdecimal()
-    ]
+    """Returns the commit marker of each checkpoint of a run, or of all a sweep's runs, in a bucket."""
+    markers = [file.path for file in logs(folder) if file.path.name == COMMITTED]
+    return [str(marker) for marker in markers if marker.parent.name.isdecimal()]

@@ -16,7 +16,7 @@ from bertgpt.model.transformer import Transformer
 
 @dataclass(frozen=True)
 class Stored:
-    """All but the parameters, which stay where they are until `params` is called."""
+    """Everything about a model but its parameters, which are not read until `params` is called."""
 
     name: str
     """An absolute path, or `hf:NAME`."""
@@ -25,10 +25,12 @@ class Stored:
     framing: TokenTemplate
     tokenizer: Tokenizer | None
     read: Callable[[Params], tuple[Params, int | None]]
-    """From abstract parameters with shardings to real ones, and the step that they are from."""
+    """Takes abstract parameters with shardings. Returns the real ones, and the step that they are from."""
     generation: Generation = Generation()
     step: int | None = None
-    """Of a run's checkpoint. Unless it was named, `read` may fall back to an earlier one."""
+    """The step of a run's checkpoint. Unless the user named it, `read` may fall back to an earlier one."""
 
     def params(self, mesh: Mesh) -> tuple[Params, int | None]:
-        return self.read(sharding.place(mesh, Transformer(self.arch, self.heads).abstract_params())[0])
+        """Reads the parameters onto a mesh. Returns them, and the step that they are from."""
+        like, _ = sharding.place(mesh, Transformer(self.arch, self.heads).abstract_params())
+        return self.read(like)

@@ -15,7 +15,9 @@ from unittest import mock
 from bertgpt.checkpoints import checkpoint
 from bertgpt.cli import main
 
-DISK, commands, said = Path("disk"), json.loads(sys.argv[1]), {}
+DISK = Path("disk")
+commands = json.loads(sys.argv[1])
+said = {}
 
 
 def fill(leaving):
@@ -39,7 +41,7 @@ def run(name, command):
 def train(name, fault, save=checkpoint.Saver.save):
     def faulty(saver, step, *rest):
         if step == 10:
-            saver._finished.result()
+            saver._pending.result()
             mends.append(fault())
         save(saver, step, *rest)
 

@@ -50,7 +50,9 @@ def test_loading_runs_none_of_its_files_and_writes_only_to_the_cache(planted, tm
 
 def test_no_command_runs_a_task_that_came_inside_a_run(cli, planted, text, tmp_path):
     run = planted[0]
-    cli("info", run), cli("report", run), cli("export", run, "--out", tmp_path / "again")
+    cli("info", run)
+    cli("report", run)
+    cli("export", run, "--out", tmp_path / "again")
     assert "never run" in cli.refusal("info", "--config", run)
     assert "never run" in cli.refusal("train", *flags("gpt", text), "--workdir", run)
     assert not (tmp_path / "ran").exists()

@@ -1,8 +1,10 @@
 """Disks, storage servers and downloads that fail."""
 
+import contextlib
 import hashlib
 import http.server
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -11,18 +13,23 @@ import threading
 import time
 from pathlib import Path
 
+import huggingface_hub
+import jax
+import numpy as np
 import pytest
 from helpers import flags, results, snapshot
 
 import bertgpt
 from bertgpt.checkpoints import checkpoint, runs
 from bertgpt.cli import main
+from bertgpt.settings import Checkpointing
 from bertgpt.utils import storage
 
 
 @pytest.fixture(scope="module")
 def small_disk(text, trained, tmp_path_factory):
-    unshare, folder = ["unshare", "--map-root-user", "--mount"], tmp_path_factory.mktemp("small")
+    unshare = ["unshare", "--map-root-user", "--mount"]
+    folder = tmp_path_factory.mktemp("small")
     if not shutil.which("unshare") or subprocess.run([*unshare, "mount", "-t", "tmpfs", "none", folder]).returncode:
         pytest.skip("a small disk needs a mount namespace")
     commands = {
@@ -39,7 +46,8 @@ def small_disk(text, trained, tmp_path_factory):
 
 
 def check_message(said, name, reason):
-    (status, message), (status_again, _) = said[name], said[f"{name} again"]
+    status, message = said[name]
+    status_again, _ = said[f"{name} again"]
     assert (status, status_again) == (1, 0) and "Traceback" not in message, message
     assert message.count("error: ") == 1 and message.splitlines()[-1].startswith(f"error: {reason}"), message
 
@@ -72,7 +80,8 @@ def test_a_full_disk_leaves_no_result_that_looks_whole(cli, small_disk, name):
 def test_a_run_outlasts_a_storage_server_that_fails_for_some_seconds(
     cli, bucket, emulator, text, tmp_path, monkeypatch
 ):
-    outage, save = emulator.with_name("outage"), checkpoint.Saver.save
+    outage = emulator.with_name("outage")
+    save = checkpoint.Saver.save
 
     def failing(saver, step, *rest):
         if step == 5:
@@ -91,7 +100,9 @@ def test_a_run_outlasts_a_storage_server_that_fails_for_some_seconds(
 def hub(cli, trained, tmp_path, monkeypatch):
     """A hub on loopback. It breaks off each download of the files named in the set that this yields."""
     cli("export", trained("gpt"), "--out", tmp_path / "model")
-    files, broken, commit = {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()}, set(), "a" * 40
+    files = {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()}
+    broken = set()
+    commit = "a" * 40
     hashes = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -114,15 +125,19 @@ def hub(cli, trained, tmp_path, monkeypatch):
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", address)
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(time, "sleep", lambda _: None)
+        huggingface_hub.close_session()  # A session reads the proxy settings once.
         yield broken
+        huggingface_hub.close_session()
         server.shutdown()
 
 
@@ -134,6 +149,52 @@ def test_an_interrupted_download_gets_one_line_and_works_the_next_time(cli, hub,
     hub.clear()
     assert cli.json("score", "hf:a/b", "The cat") == cli.json("score", tmp_path / "model", "The cat")
     assert "check the name" in cli.refusal("score", "hf:a/missing", "The cat")
+
+
+TREES = {"params": {"weights": np.ones(4, np.float32)}}
+
+
+def save_once(directory):
+    with contextlib.closing(checkpoint.Saver(directory, Checkpointing(), 0)) as saver:
+        saver.save(1, jax.device_put(TREES), {})
+        logging.getLogger("absl").warning("the user's own warning")
+
+
+@pytest.fixture
+def users_logging(monkeypatch, caplog):
+    """Sets up logging as a user might. Returns a function that says whether it is still so."""
+    monkeypatch.setattr(sys, "unraisablehook", lambda report: None)
+    loggers = [logging.getLogger(name) for name in ("absl", "asyncio", "huggingface_hub")]
+    for logger in loggers:
+        caplog.set_level(logging.WARNING, logger.name)
+        monkeypatch.setattr(logger, "filters", [])
+
+    def state():
+        levels_and_filters = [(logger.level, list(logger.filters)) for logger in loggers]
+        return sys.unraisablehook, levels_and_filters, huggingface_hub.utils.are_progress_bars_disabled()
+
+    before = state()
+    return lambda: state() == before
+
+
+def test_saves_restores_and_downloads_leave_logging_as_it_was(hub, users_logging, tmp_path, caplog):
+    save_once(tmp_path / "checkpoints")
+    checkpoint.restore(tmp_path / "checkpoints", TREES)
+    bertgpt.load("hf:a/b")
+    assert users_logging()
+    assert "the user's own warning" in caplog.messages
+
+
+def test_logging_is_as_it_was_soon_after_a_restore_fails(users_logging, tmp_path, monkeypatch):
+    monkeypatch.setattr("bertgpt.checkpoints.quiet._SECONDS_AFTER_FAILURE", 0.05)
+    save_once(tmp_path)
+    shutil.rmtree(tmp_path / "1/params")
+    with pytest.raises(bertgpt.UserError, match="damaged"):
+        checkpoint.restore(tmp_path, TREES)
+    deadline = time.monotonic() + 30
+    while not users_logging():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def test_a_finished_run_whose_last_line_is_torn_says_how_to_get_it_back(cli, text, tmp_path):
@@ -148,10 +209,12 @@ def test_a_finished_run_whose_last_line_is_torn_says_how_to_get_it_back(cli, tex
 
 def test_no_command_writes_to_a_folder_that_it_did_not_make(cli, text, trained, tmp_path):
     (tmp_path / "rows.csv").write_text("text,label\n" + "".join(f"The cat {n},{n % 2}\n" for n in range(20)))
-    (mine := tmp_path / "mine").mkdir()
+    mine = tmp_path / "mine"
+    mine.mkdir()
     for name in ("loss.png", "config.json", "metrics.jsonl", f".notes{storage.PARTIAL}"):
         (mine / name).write_text("mine")
-    before, model = snapshot(mine), trained("gpt")
+    before = snapshot(mine)
+    model = trained("gpt")
     for command in (
         ("demo", "--workdir"),
         ("train", *flags("gpt", text), "--workdir"),
