@@ -1,4 +1,4 @@
-"""Objectives, one to a file."""
+"""Training objectives, one in each file of `pretraining/` and `finetuning/`, and how `task.name` finds one."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -34,24 +34,30 @@ BUILT_IN: dict[str, type[Task]] = {"causal": Causal, "masked": Masked, "span": S
 
 
 def file_of(name: str) -> Path | None:
-    """The file in `path.py:Object`."""
-    path = name.rpartition(":")[0]
+    """The file in a `task.name` of the form `FILE.py:Class`. None for any other name."""
+    path, _, _ = name.rpartition(":")
     return storage.to_path(path) if path.endswith(".py") else None
 
 
 def find(name: str) -> type[Task]:
-    if (path := file_of(name)) is None:
+    """The class that `task.name` names: a built-in task, or one from the user's file."""
+    path = file_of(name)
+    if path is None:
         require(name in BUILT_IN, f"task.name={name} is unknown: use {', '.join(BUILT_IN)} or FILE.py:Class")
         return BUILT_IN[name]
-    found = usercode.load_object(path, name.rpartition(":")[2])
-    require(isinstance(found, type) and issubclass(found, Task), f"{name} is not a subclass of bertgpt.Task")
-    for field in dataclasses.fields(found):
+
+    _, _, class_name = name.rpartition(":")
+    task_class = usercode.load_object(path, class_name)
+    is_task = isinstance(task_class, type) and issubclass(task_class, Task)
+    require(is_task, f"{name} is not a subclass of bertgpt.Task")
+    for field in dataclasses.fields(task_class):
         require(field.default is not dataclasses.MISSING, f"{name}: the field {field.name} needs a default")
-    return found
+    return task_class
 
 
 def taught(heads: Sequence[Head], framing: TokenTemplate) -> str | None:
-    """The task that a model was fine-tuned to predict for."""
-    if head := next((head for head in heads if head.name in LABELLED), None):
-        return "regress" if head.classes == 1 else head.name
+    """The name of the task that a model with these heads was fine-tuned for. None if it was only pretrained."""
+    for head in heads:
+        if head.name in LABELLED:
+            return "regress" if head.classes == 1 else head.name
     return None if framing.template is None else "text2text"

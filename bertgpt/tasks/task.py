@@ -1,4 +1,8 @@
-"""The seam between data and model: a task makes rows from windows, and a loss from the model's output."""
+"""The base class of every objective. A task builds a batch from tokens, and a loss from the model's output.
+
+A window is the stretch of the corpus that fills one row of a batch. In names, B is rows, W is tokens in a window,
+L is positions in a row and P is predictions in a row.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -14,12 +18,12 @@ from bertgpt.model.transformer import Transformer
 
 
 class Layout(NamedTuple):
-    """What a task needs to know of the run to lay out rows."""
+    """The run's settings that a task needs to lay out its rows."""
 
     tokenizer: Tokenizer
     seq_len: int
     target_len: int  # The length of the rows that targets point into.
-    isolate: bool = True
+    isolate: bool = True  # Whether documents that share a row are hidden from each other.
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Task:
     """Subclass this as a frozen dataclass. Its fields become the `task.*` config keys."""
 
     stacks: ClassVar[tuple[str, ...]] = ("decoder",)
-    """Those that its batches have rows for: "encoder", "decoder" or both."""
+    """The stacks that its batches have rows for: "encoder", "decoder" or both."""
     needs: ClassVar[tuple[str, ...]] = ()
     """Special tokens to append to a tokenizer that lacks them: see `Tokenizer.having`."""
     scores_all_text: ClassVar[bool] = False
@@ -38,11 +42,11 @@ class Task:
         return layout.seq_len
 
     def target_len(self, seq_len: int) -> int:
-        """The decoder's row, for a task with both stacks and a config that does not set it."""
+        """The length of a decoder row, for an encoder-decoder task whose config does not set `target_len`."""
         return seq_len
 
     def framing(self, tokenizer: Tokenizer) -> TokenTemplate:
-        """How text is presented to the trained model. It is stored, so loading needs no task."""
+        """The special tokens that go around a text at inference. They are stored, so loading needs no task."""
         return TokenTemplate(prefix=(tokenizer.special.start,), ends=(tokenizer.special.end,))
 
     def batch(self, windows: Windows, layout: Layout) -> Batch:
@@ -65,7 +69,10 @@ class Task:
         return 1.0
 
     def loss(self, model: Transformer, x_BLD: Array, batch: Batch) -> dict[str, Array]:
-        """A weighted sum for each target. The train step divides each by its total weight, and adds them."""
+        """For each target, the weighted sum of its losses.
+
+        The train step divides each sum by the target's total weight, and adds the results.
+        """
         return {name: model.cross_entropy(x_BLD, target, name) for name, target in batch.targets.items()}
 
     def for_validation(self) -> "Task":

@@ -12,15 +12,22 @@ from bertgpt.tasks.task import Layout, Task
 
 @dataclass(frozen=True)
 class Causal(Task):
-    """A document's inputs are `start, a, b` and its labels `a, b, end`, so every token is scored once."""
+    """A document's inputs are `BOS a b` and its labels are `a b EOS`, so every token is scored once."""
 
     scores_all_text = True
 
     def batch(self, windows: Windows, layout: Layout) -> Batch:
-        special, labels, real = layout.tokenizer.special, windows.ids_BW, windows.real_BW
-        previous = np.concatenate([windows.before_B[:, None], labels[:, :-1]], axis=1)
-        starts = previous == special.end
-        tokens = pack(np.where(starts, special.start, previous), starts, real, special.pad, layout.isolate)
+        special = layout.tokenizer.special
+        labels_BL = windows.ids_BW
+        real_BL = windows.real_BW
+
+        # The inputs are the labels shifted right, with BOS in place of the previous document's EOS.
+        previous_BL = np.concatenate([windows.before_B[:, None], labels_BL[:, :-1]], axis=1)
+        starts_document_BL = previous_BL == special.end
+        inputs_BL = np.where(starts_document_BL, special.start, previous_BL)
+
+        tokens = pack(inputs_BL, starts_document_BL, real_BL, special.pad, layout.isolate)
         if not layout.isolate:
-            tokens = tokens._replace(segments=None)  # Padding comes last, where no token looks.
-        return Batch(decoder=tokens, targets={"tokens": Target(None, labels, real.astype(np.float32))})
+            tokens = tokens._replace(segments=None)  # Padding comes last, so the causal mask already hides it.
+        target = Target(at=None, labels=labels_BL, weights=real_BL.astype(np.float32))
+        return Batch(decoder=tokens, targets={"tokens": target})

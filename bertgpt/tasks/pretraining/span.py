@@ -1,5 +1,6 @@
 """T5's span corruption (Raffel et al. 2020): sentinels replace spans, and the decoder writes the spans out."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,13 +15,20 @@ from bertgpt.tasks.pretraining import spans
 from bertgpt.tasks.task import Layout, Task
 from bertgpt.utils.errors import require
 
+_DRAW_SPAN_LENGTHS = 1  # Which random numbers to take from a row's key. It is part of the run format.
+_TARGET_LEN_MULTIPLE = 8
+
 
 @dataclass(frozen=True)
 class Span(Task):
-    """For each document in a row: `a <0> d end` in, and `<0> b c end` out."""
+    """For each document `a b c d` in a row, the input is like `a <0> d EOS` and the target like `<0> b c EOS`.
 
-    mask_rate: float = 0.15  # The share of a window's tokens that spans cover.
-    mean_span: float = 3.0  # In tokens. Spans grow longer where the 100 sentinels would not be enough.
+    As in the paper, the tokens that spans cover are called noise.
+    """
+
+    mask_rate: float = 0.15  # The share of the text's tokens that corrupted spans cover (T5's noise density).
+    mean_span: float = 3.0
+    """The mean length of a corrupted span, in tokens. Spans grow longer where 100 sentinels would not be enough."""
 
     stacks = ("encoder", "decoder")
     needs = ("sentinels",)
@@ -29,27 +37,20 @@ class Span(Task):
         require(0 < self.mask_rate < 1, f"task.mask_rate must be above 0 and below 1, not {self.mask_rate}")
         require(self.mean_span >= 1, f"task.mean_span must be at least 1, not {self.mean_span}")
 
-    def _counts(self, window: int | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens to cover, and the spans to cover them with."""
-        noise = np.maximum(1, np.round(self.mask_rate * window)).astype(np.int64)
-        most = np.clip(window - noise + 1, 1, len(SENTINELS))
-        return noise, np.clip(np.round(noise / self.mean_span), 1, most).astype(np.int64)
-
-    def _longest_window(self, seq_len: int) -> int:
-        windows = np.arange(1, int(seq_len / (1 - self.mask_rate)) + 2)
-        noise, count = self._counts(windows)
-        return int(windows[windows - noise + count + 1 <= seq_len].max())
-
     def target_len(self, seq_len: int) -> int:
-        """One document's target, with room for a few more end tokens."""
-        noise, count = self._counts(self._longest_window(seq_len))
-        return -(-(int(noise + count) + 3 + seq_len // 64) // 8) * 8
+        """The length of one document's target, with room for the EOS tokens of a few more."""
+        noise_tokens, span_count = self._counts(self._longest_window(seq_len))
+        spare = 3 + seq_len // 64
+        length = int(noise_tokens + span_count) + spare
+        return _TARGET_LEN_MULTIPLE * math.ceil(length / _TARGET_LEN_MULTIPLE)
 
     def window(self, layout: Layout, document_length: float) -> int:
         # A span that crosses a document's end takes a second sentinel.
-        window = self._longest_window(layout.seq_len - round(self.mask_rate * layout.seq_len / document_length))
-        least = int(sum(self._counts(window))) + 1
-        require(least <= layout.target_len, f"target_len={layout.target_len} is too short: these spans need {least}")
+        extra_sentinels = round(self.mask_rate * layout.seq_len / document_length)
+        window = self._longest_window(layout.seq_len - extra_sentinels)
+        noise_tokens, span_count = self._counts(window)
+        needed = int(noise_tokens + span_count) + 1  # The noise, a sentinel for each span, and EOS.
+        require(needed <= layout.target_len, f"target_len={layout.target_len} is too short: these spans need {needed}")
         return window
 
     def for_validation(self) -> Task:
@@ -57,28 +58,63 @@ class Span(Task):
 
     def framing(self, tokenizer: Tokenizer) -> TokenTemplate:
         special = tokenizer.special
-        return TokenTemplate((), (special.end,), special.pad, (special.end,), sentinels=True)
+        return TokenTemplate(suffix=(special.end,), decoder_start=special.pad, ends=(special.end,), sentinels=True)
 
     def batch(self, windows: Windows, layout: Layout) -> Batch:
-        special, keys = layout.tokenizer.special, windows.keys_B
-        # An end token closes the window's last piece too.
-        ids = np.pad(windows.ids_BW, [(0, 0), (0, 1)], constant_values=special.end)
-        is_text = ids != special.end
-        closes = ~is_text & spans.previous(is_text, False)
+        special = layout.tokenizer.special
+        # One more EOS closes the window's last document too.
+        ids_BW = np.pad(windows.ids_BW, [(0, 0), (0, 1)], constant_values=special.end)
+        is_text_BW = ids_BW != special.end
+        ends_document_BW = ~is_text_BW & spans.previous(is_text_BW, False)
 
-        noise, count = self._counts(windows.lengths_B)
-        noise = np.minimum(noise, is_text.sum(1))
-        count = np.minimum(count, np.minimum(noise, is_text.sum(1) - noise + 1))
-        # Cutting the noise at random gaps makes every split into `count` spans equally likely.
-        cuts = spans.choose(uniform(keys, 1, ids.shape[1]), noise - 1, count - 1)
-        row, token = np.nonzero(np.arange(ids.shape[1]) < noise[:, None])
-        lengths = np.zeros((len(ids), len(SENTINELS)), np.int64)
-        np.add.at(lengths, (row, np.cumsum(spans.previous(cuts, False), 1)[row, token]), 1)
-        covered, opens = spans.place(is_text, lengths, count, keys)
+        lengths_BN, span_count_B = self._span_lengths(is_text_BW, windows.lengths_B, windows.keys_B)
+        is_noise_BW, opens_span_BW = spans.place(is_text_BW, lengths_BN, span_count_B, windows.keys_B)
+        sentinels_BW = np.array(special.sentinels)[_span_numbers(opens_span_BW, ends_document_BW)]
 
-        opened = np.cumsum(opens, 1)  # Sentinels count from 0 in each document.
-        number = opened - 1 - np.maximum.accumulate(np.where(closes, opened, 0), axis=1)
-        sentinel = np.array(special.sentinels)[np.maximum(number, 0)]
-        inputs = spans.rebuild(layout.seq_len, (sentinel, opens), (ids, (is_text & ~covered) | closes))
-        labels = spans.rebuild(layout.target_len, (sentinel, opens), (ids, covered | closes))
+        # Both sides get a sentinel where a span opens, and every EOS. The input keeps the text that the target lacks.
+        in_input_BW = (is_text_BW & ~is_noise_BW) | ends_document_BW
+        in_target_BW = is_noise_BW | ends_document_BW
+        inputs = spans.rebuild(layout.seq_len, (sentinels_BW, opens_span_BW), (ids_BW, in_input_BW))
+        labels = spans.rebuild(layout.target_len, (sentinels_BW, opens_span_BW), (ids_BW, in_target_BW))
         return spans.pair_batch(inputs, labels, special.pad, layout)
+
+    def _counts(self, window: int | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How many noise tokens a window of this length has, and in how many spans."""
+        noise_tokens = np.maximum(1, np.round(self.mask_rate * window)).astype(np.int64)
+        gaps = window - noise_tokens + 1  # Spans never touch, so each needs its own gap between the other tokens.
+        max_spans = np.clip(gaps, 1, len(SENTINELS))
+        span_count = np.clip(np.round(noise_tokens / self.mean_span), 1, max_spans).astype(np.int64)
+        return noise_tokens, span_count
+
+    def _longest_window(self, seq_len: int) -> int:
+        """The longest window that fits in `seq_len` once it is corrupted."""
+        window_lengths = np.arange(1, int(seq_len / (1 - self.mask_rate)) + 2)
+        noise_tokens, span_counts = self._counts(window_lengths)
+        input_lengths = window_lengths - noise_tokens + span_counts + 1  # With the sentinels and EOS.
+        return int(window_lengths[input_lengths <= seq_len].max())
+
+    def _span_lengths(
+        self, is_text_BW: np.ndarray, window_lengths_B: np.ndarray, keys_B: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The lengths of each row's spans, `[B, sentinels]`, and how many spans each row has."""
+        B, W = is_text_BW.shape
+        text_tokens_B = is_text_BW.sum(1)
+        noise_tokens_B, span_count_B = self._counts(window_lengths_B)
+        noise_tokens_B = np.minimum(noise_tokens_B, text_tokens_B)
+        gaps_B = text_tokens_B - noise_tokens_B + 1
+        span_count_B = np.minimum(span_count_B, np.minimum(noise_tokens_B, gaps_B))
+
+        # Line up a row's noise tokens, and cut the line at random. Every split into spans is then equally likely.
+        cut_after_BW = spans.choose(uniform(keys_B, _DRAW_SPAN_LENGTHS, W), noise_tokens_B - 1, span_count_B - 1)
+        span_of_token_BW = np.cumsum(spans.previous(cut_after_BW, False), 1)
+        rows, tokens = np.nonzero(np.arange(W) < noise_tokens_B[:, None])
+        lengths_BN = np.zeros((B, len(SENTINELS)), np.int64)
+        np.add.at(lengths_BN, (rows, span_of_token_BW[rows, tokens]), 1)
+        return lengths_BN, span_count_B
+
+
+def _span_numbers(opens_span_BW: np.ndarray, ends_document_BW: np.ndarray) -> np.ndarray:
+    """At each position, the number of the latest span. Spans count from 0 in each document."""
+    spans_so_far_BW = np.cumsum(opens_span_BW, 1)
+    in_earlier_documents_BW = np.maximum.accumulate(np.where(ends_document_BW, spans_so_far_BW, 0), axis=1)
+    return np.maximum(spans_so_far_BW - in_earlier_documents_BW - 1, 0)

@@ -1,4 +1,4 @@
-"""Places spans in rows, and rebuilds rows around them. Span corruption and denoising share this."""
+"""Places noise spans in rows, and rebuilds the rows around them. Span corruption and denoising share this."""
 
 import numpy as np
 
@@ -7,59 +7,95 @@ from bertgpt.data.keyed import uniform
 from bertgpt.data.packing import pack
 from bertgpt.tasks.task import Layout
 
+NO_TOKEN = -1  # Pads the rows that `rebuild` returns.
+_DRAW_GAPS = 10  # Differs from the callers' own uses of a row's key. It is part of the run format.
+
 
 def choose(draws_BN: np.ndarray, among_B: np.ndarray, count_B: np.ndarray) -> np.ndarray:
-    """`[B, N]`: a random `count` of each row's first `among` places."""
-    allowed = np.arange(draws_BN.shape[1]) < among_B[:, None]
-    return allowed & (np.where(allowed, draws_BN, 2).argsort(1).argsort(1) < count_B[:, None])
+    """`[B, N]`: true at a random `count` of each row's first `among` positions."""
+    allowed_BN = np.arange(draws_BN.shape[1]) < among_B[:, None]
+    # Draws are below 1, so the positions that are not allowed rank last.
+    rank_BN = np.where(allowed_BN, draws_BN, 2).argsort(1).argsort(1)
+    return allowed_BN & (rank_BN < count_B[:, None])
 
 
 def place(
     is_text_BL: np.ndarray, lengths_BN: np.ndarray, count_B: np.ndarray, keys_B: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Lays each row's first `count` spans over its text, in order, never touching, and anywhere from end to end.
+    """Lays each row's first `count` spans at random over its text. They keep their order and never touch.
 
-    Returns which tokens are covered, and before which a span opens. A span of no tokens opens and covers none;
-    one that crosses into the next document opens again there.
+    Returns two `[B, L]` masks: the tokens that a span covers, and the tokens before which a span opens. A span of no
+    tokens opens but covers nothing. A span that crosses into the next document opens again there.
     """
     B, L = is_text_BL.shape
-    used = np.arange(lengths_BN.shape[1]) < count_B[:, None]
-    kept = is_text_BL.sum(1) - (lengths_BN * used).sum(1)
-    gaps = choose(uniform(keys_B, 10, L + 1), kept + 1, count_B)  # Each span takes a gap between kept tokens.
-    used &= np.arange(used.shape[1]) < gaps.sum(1, keepdims=True)
-    rows, ends = np.nonzero(used)[0], np.nonzero(gaps)[1] + np.cumsum(lengths_BN, 1)[used]
+    span_numbers_N = np.arange(lengths_BN.shape[1])
+    used_BN = span_numbers_N < count_B[:, None]
+    uncovered_B = is_text_BL.sum(1) - (lengths_BN * used_BN).sum(1)
 
-    # Both are indexed by a token's rank among the row's text.
-    opens, closes = np.zeros((2, B, L + 1), bool)
-    opens[rows, ends - lengths_BN[used]] = closes[rows, ends] = True
-    inside = np.cumsum(opens, 1) > np.cumsum(closes, 1)
-    rank = np.maximum(np.cumsum(is_text_BL, 1) - 1, 0)
-    covered, opens = (np.take_along_axis(x, rank, 1) & is_text_BL for x in (inside, opens))
-    return covered, opens | (covered & ~previous(covered, False))
+    # Each span goes into a gap of its own: between two uncovered tokens, or at either end of the text.
+    chosen_gaps = choose(uniform(keys_B, _DRAW_GAPS, L + 1), uncovered_B + 1, count_B)
+    used_BN &= span_numbers_N < chosen_gaps.sum(1, keepdims=True)
+
+    # One entry for each span in the batch. Offsets count only the row's text tokens.
+    span_rows, _ = np.nonzero(used_BN)
+    _, uncovered_before = np.nonzero(chosen_gaps)
+    span_stops = uncovered_before + np.cumsum(lengths_BN, 1)[used_BN]
+    span_starts = span_stops - lengths_BN[used_BN]
+
+    opens_at_offset = np.zeros((B, L + 1), bool)
+    closes_at_offset = np.zeros((B, L + 1), bool)
+    opens_at_offset[span_rows, span_starts] = True
+    closes_at_offset[span_rows, span_stops] = True
+    covered_at_offset = np.cumsum(opens_at_offset, 1) > np.cumsum(closes_at_offset, 1)
+
+    # From offsets in the text back to positions in the row.
+    offset_BL = np.maximum(np.cumsum(is_text_BL, 1) - 1, 0)
+    covered_BL = np.take_along_axis(covered_at_offset, offset_BL, 1) & is_text_BL
+    opens_BL = np.take_along_axis(opens_at_offset, offset_BL, 1) & is_text_BL
+    reopens_BL = covered_BL & ~previous(covered_BL, False)
+    return covered_BL, opens_BL | reopens_BL
 
 
 def previous(x_BL: np.ndarray, first: int) -> np.ndarray:
+    """Each row shifted right by one position, with `first` at its start."""
     return np.pad(x_BL[:, :-1], [(0, 0), (1, 0)], constant_values=first)
 
 
 def rebuild(length: int, *slots: tuple[np.ndarray | int, np.ndarray]) -> np.ndarray:
-    """Rows of `length`, padded with -1. At each position, each (ids, where) slot in turn may add a token."""
-    ids = np.stack([np.where(where, ids, -1) for ids, where in slots], axis=2).reshape(len(slots[0][1]), -1)
-    places = np.cumsum(ids >= 0, 1) - 1
-    taken = (ids >= 0) & (places < length)
-    rows = np.full((len(ids), length), -1, np.int32)
-    rows[np.nonzero(taken)[0], places[taken]] = ids[taken]
-    return rows
+    """New rows of `length`, padded with `NO_TOKEN`.
+
+    A slot is a pair `(ids, mask)`. At each position of the old row, each slot in turn adds its id if its mask is set.
+    """
+    candidates = np.stack([np.where(mask_BL, ids, NO_TOKEN) for ids, mask_BL in slots], axis=2)
+    candidates_BN = candidates.reshape(len(candidates), -1)
+    is_token_BN = candidates_BN >= 0
+    position_BN = np.cumsum(is_token_BN, 1) - 1
+    kept_BN = is_token_BN & (position_BN < length)
+
+    rebuilt = np.full((len(candidates), length), NO_TOKEN, np.int32)
+    rows, _ = np.nonzero(kept_BN)
+    rebuilt[rows, position_BN[kept_BN]] = candidates_BN[kept_BN]
+    return rebuilt
 
 
 def pair_batch(inputs: np.ndarray, labels: np.ndarray, first: int, layout: Layout) -> Batch:
-    """Packs rows like `rebuild`'s, in which the end token closes each example. The decoder reads `first` first."""
+    """An encoder-decoder batch from rows like those of `rebuild`, in which EOS closes each example.
+
+    The decoder reads the labels shifted right (teacher forcing), and starts each example with the token `first`.
+    """
     special = layout.tokenizer.special
-    encoder = pack(inputs, previous(inputs, -1) == special.end, inputs >= 0, special.pad, layout.isolate)
-    shifted = previous(labels, special.end)
-    starts = shifted == special.end
-    decoder = pack(np.where(starts, first, shifted), starts, labels >= 0, special.pad, layout.isolate)
-    # An example whose input was trimmed away has nothing to read.
-    readable = (labels >= 0) & (decoder.segments <= encoder.segments.max(1, keepdims=True))
-    target = Target(None, np.maximum(labels, 0), readable.astype(np.float32))
-    return Batch(encoder, decoder._replace(segments=decoder.segments * readable), {"tokens": target})
+    encoder_starts = previous(inputs, NO_TOKEN) == special.end
+    encoder = pack(inputs, encoder_starts, inputs >= 0, special.pad, layout.isolate)
+
+    has_label = labels >= 0
+    shifted_labels = previous(labels, special.end)
+    decoder_starts = shifted_labels == special.end
+    decoder_inputs = np.where(decoder_starts, first, shifted_labels)
+    decoder = pack(decoder_inputs, decoder_starts, has_label, special.pad, layout.isolate)
+
+    # An example whose encoder input was trimmed away has nothing to attend to, so it becomes padding.
+    has_encoder_input = decoder.segments <= encoder.segments.max(1, keepdims=True)
+    scored = has_label & has_encoder_input
+    decoder = decoder._replace(segments=decoder.segments * scored)
+    target = Target(at=None, labels=np.maximum(labels, 0), weights=scored.astype(np.float32))
+    return Batch(encoder, decoder, {"tokens": target})
