@@ -1,9 +1,11 @@
-"""BERT: a post-norm encoder trained on masked tokens and next-sentence prediction.
+"""BERT: a post-norm encoder trained with masked language modelling and next-sentence prediction.
 
     bertgpt train --config bert --workdir runs/bert
     bertgpt train --config bert:base --config.data.train=corpus/ --workdir runs/bert-base
 
-This block is slow to start using context, so `tiny` runs longer than `modern_bert:tiny`. See docs/recipes.md.
+The first command trains `tiny` on the built-in text, in minutes on a laptop. Expect a long plateau before the loss
+falls: this block is slow to start using context, so `tiny` runs for more steps than `modern_bert:tiny`.
+docs/recipes.md gives the loss to expect, and lists where we depart from the paper.
 """
 
 from ml_collections import ConfigDict
@@ -11,14 +13,20 @@ from ml_collections import ConfigDict
 from bertgpt.config import defaults, pick
 
 # Layers, width, heads.
-SIZES = {"tiny": (2, 128, 4), "base": (12, 768, 12), "large": (24, 1024, 16)}
+SIZES = {
+    "tiny": (2, 128, 4),
+    "base": (12, 768, 12),
+    "large": (24, 1024, 16),
+}
 
 
 def get_config(size: str = "tiny") -> ConfigDict:
+    layers, width, heads = pick(SIZES, size)
     config = defaults("masked")
-    model, optim = config.model, config.optim
-    model.encoder_layers, model.width, model.heads = pick(SIZES, size)
-    model.update(
+    config.model.update(
+        encoder_layers=layers,
+        width=width,
+        heads=heads,
         norm_position="post",
         norm_eps=1e-12,
         embedding_norm=True,
@@ -30,18 +38,20 @@ def get_config(size: str = "tiny") -> ConfigDict:
         residual_init="same",
     )
     config.task.update(nsp=True, dynamic=False)
-    optim.update(schedule="linear", weight_decay=0.01, beta2=0.999, eps=1e-6)
+    config.optim.update(schedule="linear", weight_decay=0.01, beta2=0.999, eps=1e-6)
 
     if size == "tiny":
         config.update(steps=4000, batch_size=32, seq_len=64)
         config.data.train = ["builtin"]
         config.tokenizer.vocab_size = 2048
-        config.task.dynamic = True  # A small corpus comes round many times, and static masks would be memorised.
-        optim.update(lr=2e-3, warmup=200, beta2=0.98)
-        config.log.every, config.eval.every, config.checkpoint.every = 20, 200, 500
+        config.task.dynamic = True  # Over a small corpus's many epochs, the model would memorise static masks.
+        config.optim.update(lr=2e-3, warmup=200, beta2=0.98)
+        config.log.every = 20
+        config.eval.every = 200
+        config.checkpoint.every = 500
     else:
         config.update(steps=1_000_000, batch_size=256, seq_len=512)
         config.tokenizer.vocab_size = 30_522
-        model.update(context=512, dropout=0.1)
-        optim.update(lr=1e-4, warmup=10_000)
+        config.model.update(context=512, dropout=0.1)
+        config.optim.update(lr=1e-4, warmup=10_000)
     return config

@@ -3,14 +3,15 @@
     bertgpt train --config gpt --workdir runs/gpt
     bertgpt train --config gpt:small --config.data.train=corpus/ --workdir runs/gpt2
 
-`tiny` takes a few minutes on a laptop; docs/recipes.md says what to expect and where we depart from the papers.
+The first command trains `tiny` on the built-in text, in minutes on a laptop. docs/recipes.md gives the loss to expect,
+and lists where we depart from the papers.
 """
 
 from ml_collections import ConfigDict
 
 from bertgpt.config import defaults, pick
 
-# Layers, width, heads, learning rate, rows per step.
+# Layers, width, heads, peak learning rate, batch size.
 SIZES = {
     "tiny": (2, 128, 4, 4e-3, 32),
     "gpt1": (12, 768, 12, 2.5e-4, 64),
@@ -25,36 +26,44 @@ SIZES = {
     "gpt3-1.3b": (24, 2048, 16, 2e-4, 512),  # The paper's 24 heads of 128 do not make 2,048.
     "gpt3-2.7b": (32, 2560, 32, 1.6e-4, 512),
     "gpt3-6.7b": (32, 4096, 32, 1.2e-4, 1024),
-    "gpt3-13b": (40, 5120, 40, 1e-4, 1024),  # Nor do its 40 heads of 128 make 5,140.
+    "gpt3-13b": (40, 5120, 40, 1e-4, 1024),  # The paper's 40 heads of 128 do not make 5,140.
     "gpt3-175b": (96, 12288, 96, 6e-5, 1536),
 }
 
+GPT3_TRAINING_TOKENS = 300e9
+GPT3_WARMUP_TOKENS = 375e6
+
 
 def get_config(size: str = "tiny") -> ConfigDict:
+    layers, width, heads, learning_rate, batch_size = pick(SIZES, size)
     config = defaults("causal")
-    model, optim = config.model, config.optim
-    model.decoder_layers, model.width, model.heads, optim.lr, config.batch_size = pick(SIZES, size)
-    optim.final_lr_ratio = 0.1
+    config.batch_size = batch_size
+    config.model.update(decoder_layers=layers, width=width, heads=heads)
+    config.optim.update(lr=learning_rate, final_lr_ratio=0.1)
 
     if size == "tiny":
         config.update(steps=2000, seq_len=64)
         config.data.train = ["builtin"]
         config.tokenizer.vocab_size = 2048
-        config.log.every, config.eval.every, config.checkpoint.every = 20, 200, 500
+        config.log.every = 20
+        config.eval.every = 200
+        config.checkpoint.every = 500
     elif size == "gpt1":
         config.update(steps=3_000_000, seq_len=512)  # 100 epochs of about a billion tokens.
         config.tokenizer.vocab_size = 40_478
-        model.update(context=512, norm_position="post", residual_init="same", dropout=0.1)
-        optim.update(warmup=2000, beta2=0.999, weight_decay=0.01, final_lr_ratio=0.0)
+        config.model.update(context=512, norm_position="post", residual_init="same", dropout=0.1)
+        config.optim.update(warmup=2000, beta2=0.999, weight_decay=0.01, final_lr_ratio=0.0)
     elif size.startswith("gpt3"):
         config.seq_len = 2048
-        config.steps = round(300e9 / (config.batch_size * config.seq_len))
+        tokens_per_step = config.batch_size * config.seq_len
+        config.steps = round(GPT3_TRAINING_TOKENS / tokens_per_step)
+        config.optim.warmup = round(GPT3_WARMUP_TOKENS / tokens_per_step)
         config.tokenizer.vocab_size = 50_257
-        model.update(context=2048, windows=[0, 256])  # The paper gives no width for its bands; this is GPT-Neo's.
-        optim.warmup = round(375e6 / (config.batch_size * config.seq_len))
-    else:
+        # Global and local attention alternate. The paper gives no width for the local window, so this is GPT-Neo's.
+        config.model.update(context=2048, windows=[0, 256])
+    else:  # GPT-2.
         config.update(steps=100_000, seq_len=1024)
         config.tokenizer.vocab_size = 50_257
-        model.context = 1024
-        optim.warmup = 2000
+        config.model.context = 1024
+        config.optim.warmup = 2000
     return config

@@ -1,12 +1,17 @@
-"""An encoder with ModernBERT's block and every layer global, trained with Muon. It takes the sizes of `bert`.
+"""An encoder with ModernBERT's block (RoPE, GeGLU, pre-norm, no biases), trained with Muon.
 
-bertgpt train --config modern_bert --workdir runs/modern_bert
-bertgpt train --config modern_bert:base --config.data.train=corpus/ --workdir runs/modern_bert-base
+    bertgpt train --config modern_bert --workdir runs/modern_bert
+    bertgpt train --config modern_bert:base --config.data.train=corpus/ --workdir runs/modern_bert-base
+
+The first command trains `tiny` on the built-in text, in minutes on a laptop. docs/recipes.md gives the loss to expect.
+The sizes are those of `bert`. Unlike in ModernBERT, every layer has global attention.
 """
 
 from ml_collections import ConfigDict
 
 import bertgpt
+
+LEARNING_RATES = {"base": 8e-4, "large": 5e-4}
 
 
 def get_config(size: str = "tiny") -> ConfigDict:
@@ -25,14 +30,15 @@ def get_config(size: str = "tiny") -> ConfigDict:
         residual_init="zero",
     )
     config.optim.update(name="muon", schedule="wsd", decay=0.4, beta2=0.95, eps=1e-8, weight_decay=0.1)
+
     if size == "tiny":
         config.steps = 1000
-        # Until attention finds a token's neighbours, the loss stays at the unigram level. Larger first
-        # weights, faster rotations and a larger share of the step for the matrices each shorten that wait.
+        # Until attention finds a token's neighbours, the loss stays at the unigram level. Larger initial
+        # weights, a smaller RoPE base and larger Muon updates each shorten that plateau.
         config.model.update(init_std=None, rotary_bases=[100])
         config.optim.update(lr=3e-3, muon_rms=0.6, warmup=20)
     else:
         config.steps = 250_000
         config.tokenizer.vocab_size = 32_768
-        config.optim.update(lr={"base": 8e-4, "large": 5e-4}[size], warmup=2000)
+        config.optim.update(lr=LEARNING_RATES[size], warmup=2000)
     return config

@@ -1,7 +1,10 @@
-"""A decoder with Qwen3's block, trained with Muon. It takes the sizes of `gpt`.
+"""A decoder with Qwen3's block (RoPE, RMSNorm, QK norm, SwiGLU, no biases), trained with Muon.
 
-bertgpt train --config modern_gpt --workdir runs/modern_gpt
-bertgpt train --config modern_gpt:small --config.data.train=corpus/ --workdir runs/modern_gpt-small
+    bertgpt train --config modern_gpt --workdir runs/modern_gpt
+    bertgpt train --config modern_gpt:small --config.data.train=corpus/ --workdir runs/modern_gpt-small
+
+The first command trains `tiny` on the built-in text, in minutes on a laptop. docs/recipes.md gives the loss to expect.
+The sizes are those of `gpt`.
 """
 
 from ml_collections import ConfigDict
@@ -26,6 +29,7 @@ def get_config(size: str = "tiny") -> ConfigDict:
         residual_init="zero",
     )
     config.optim.update(name="muon", schedule="wsd", decay=0.4, final_lr_ratio=0.0, beta2=0.95, weight_decay=0.1)
+
     if size == "tiny":
         config.steps = 1000
         config.optim.update(lr=8e-3, warmup=20)

@@ -1,14 +1,23 @@
 """RoBERTa: BERT's block with packed rows, dynamic masks, no next-sentence prediction and larger batches.
 
-bertgpt train --config roberta --workdir runs/roberta
-bertgpt train --config roberta:base --config.data.train=corpus/ --workdir runs/roberta-base
+    bertgpt train --config roberta --workdir runs/roberta
+    bertgpt train --config roberta:base --config.data.train=corpus/ --workdir runs/roberta-base
 
-It has one token type, so `task.nsp=true` needs `model.token_types=2` as well.
+The first command trains `tiny` on the built-in text, in minutes on a laptop. docs/recipes.md has no loss for it; the
+nearest is that of `bert:tiny`, whose block, learning rate and number of steps it shares.
+
+The model has one token type, so `task.nsp=true` needs `model.token_types=2` as well.
 """
 
 from ml_collections import ConfigDict
 
 import bertgpt
+
+# Peak learning rate, warmup steps. The shapes are those of `bert`.
+SCHEDULES = {
+    "base": (6e-4, 24_000),
+    "large": (4e-4, 30_000),
+}
 
 
 def get_config(size: str = "tiny") -> ConfigDict:
@@ -16,8 +25,10 @@ def get_config(size: str = "tiny") -> ConfigDict:
     config.task.update(nsp=False, dynamic=True)
     config.model.update(token_types=1, position_offset=2, norm_eps=1e-5, pooler=None)
     config.optim.beta2 = 0.98
+
     if size != "tiny":
+        learning_rate, warmup = SCHEDULES[size]
         config.update(steps=500_000, batch_size=8192)
         config.tokenizer.vocab_size = 50_265
-        config.optim.lr, config.optim.warmup = {"base": (6e-4, 24_000), "large": (4e-4, 30_000)}[size]
+        config.optim.update(lr=learning_rate, warmup=warmup)
     return config
