@@ -26,91 +26,104 @@ MOST_CLASSES = 10_000
 
 @dataclass(frozen=True)
 class _WholeText(Labelled):
+    """What classification and regression share: one label for a whole text or pair, predicted from a pooled vector."""
+
     target = "classify"  # As in `transformers`, a regression is a classifier with one output.
     per_row = 1
 
     def read(self, wanted: Wanted, labelled: bool = True) -> list[Example]:
-        found = wanted.open()
-        usual, guess = (columns.SCORES, found.numbers) if self.real_valued else (columns.LABELS, found.classes)
-        label = [found.label(usual, guess)] if labelled else []
-        texts = found.texts(label or found.usual(usual), (wanted.count,) if wanted.count else (1, 2))
-        return [
-            Example(tuple(columns.as_text(cell, where).strip() for cell in cells[: len(texts)]), cells[-1], where)
-            for where, cells in found.rows({"text": texts, "label": label}, () if labelled else texts)
-        ]
+        table = wanted.open()
+        label_names = columns.SCORES if self.real_valued else columns.LABELS
+        guess_label = table.numbers if self.real_valued else table.classes
+        label_columns = [table.label(label_names, guess_label)] if labelled else []
+        text_counts = (wanted.count,) if wanted.count else (1, 2)
+        text_columns = table.texts(but=label_columns or table.usual(label_names), counts=text_counts)
+
+        roles = {"text": text_columns, "label": label_columns}
+        examples = []
+        for where, cells in table.rows(roles, may_be_blank=() if labelled else text_columns):
+            texts = tuple(columns.as_text(cell, where).strip() for cell in cells[: len(text_columns)])
+            examples.append(Example(texts, cells[-1], where))
+        return examples
 
     def framed(self, form: TaskSpec, examples: Sequence[Example]) -> TokenTemplate:
-        return dataclasses.replace(
-            form.framing, between=form.between or (form.tokenizer.special.separator,), texts=len(examples[0].texts)
-        )
+        between = form.between or (form.tokenizer.special.separator,)
+        return dataclasses.replace(form.framing, between=between, texts=len(examples[0].texts))
 
     def outputs(self, model: Transformer, x_BLD: Array, batch: Batch) -> Array:
-        return model.logits(pool(x_BLD, batch.last.segments, model.heads[0].pooling), name=self.target)
+        pooled_BD = pool(x_BLD, batch.last.segments, model.heads[0].pooling)
+        return model.logits(pooled_BD, name=self.target)
 
     def _logits(self, subject: EvaluatedModel, examples: Sequence[Example]) -> np.ndarray:
-        if (count := subject.form.framing.texts) and any(len(example.texts) != count for example in examples):
-            console.warn(f"this model was trained on {'pairs' if count > 1 else 'single texts'}, which these are not")
+        """`[examples, outputs]`."""
+        texts_in_training = subject.form.framing.texts
+        if texts_in_training and any(len(example.texts) != texts_in_training for example in examples):
+            kind = "pairs" if texts_in_training > 1 else "single texts"
+            console.warn(f"this model was trained on {kind}, which these are not")
         return np.array(self.run(subject, subject.form.cut_rows(examples)))
 
 
 @dataclass(frozen=True)
 class Classify(_WholeText):
-    labels: tuple[str, ...] = ()  # The classes, in the head's order. With none, those of the training data, sorted.
+    """Predicts one class for each text or pair, and is trained with cross-entropy."""
+
+    labels: tuple[str, ...] = ()
+    """The class names, in the order of the head's outputs. If empty, they are the training data's labels, sorted."""
 
     metrics = ("accuracy", "f1", "matthews", "loss")
 
     def read(self, wanted: Wanted, labelled: bool = True) -> list[Example]:
-        found = super().read(wanted, labelled)
-        return (
-            [example._replace(label=columns.as_label(example.label, example.where)) for example in found]
-            if labelled
-            else found
-        )
+        examples = super().read(wanted, labelled)
+        if not labelled:
+            return examples
+        return [example._replace(label=columns.as_label(example.label, example.where)) for example in examples]
 
     def head(self, examples: Sequence[Example], earlier: Head | None) -> Head:
         labels = self.labels or in_order(example.label for example in examples)
-        where = examples[0].where.rpartition(",")[0]
-        require(len(labels) > 1, f"{where} has only one label, {labels[0]!r}: a classifier needs two")
-        many = len(labels) > MOST_CLASSES or len(labels) > 50 + len(examples) / 2
-        require(not many, f"{where} has {len(labels):,} different labels: choose another --label, or --task regress")
-        spellings = collections.Counter(label.casefold() for label in labels)
-        if twins := [label for label in labels if spellings[label.casefold()] > 1]:
-            console.warn(f"the labels {', '.join(map(repr, twins))} differ only in letter case, and are kept apart")
+        _check_labels(labels, examples)
         if earlier and not self.labels and set(labels) <= set(earlier.labels):
             return earlier
         return Head(self.target, len(labels), labels=labels)
 
     def aligned(self, examples: list[Example], form: TaskSpec) -> list[Example]:
-        names = match_labels(examples, form.head.labels, by_number=form.framing.texts is None)
+        head_is_imported = form.framing.texts is None
+        names = match_labels(examples, form.head.labels, by_number=head_is_imported)
         return [example._replace(label=names[example.label]) for example in examples]
 
     def rows(self, examples: Sequence[Example], form: TaskSpec) -> list[Row]:
-        numbers = {label: number for number, label in enumerate(form.head.labels)}
-        return [row._replace(labels=[numbers[examples[row.example].label]]) for row in form.cut_rows(examples)]
+        class_ids = {label: class_id for class_id, label in enumerate(form.head.labels)}
+        return [row._replace(labels=[class_ids[examples[row.example].label]]) for row in form.cut_rows(examples)]
 
     def loss(self, model: Transformer, x_BLD: Array, batch: Batch) -> dict[str, Array]:
         target = batch.targets[self.target]
-        losses = loss.cross_entropy(self.outputs(model, x_BLD, batch)[:, None], target.labels)
-        return {self.target: (losses * target.weights).sum()}
+        logits_BC = self.outputs(model, x_BLD, batch)
+        losses_B1 = loss.cross_entropy(logits_BC[:, None], target.labels)
+        return {self.target: (losses_B1 * target.weights).sum()}
 
     def predict(self, subject: EvaluatedModel, examples: Sequence[Example]) -> Predictions:
-        return verdicts(subject.form.head.labels, log_softmax(self._logits(subject, examples), 1))
+        log_p = log_softmax(self._logits(subject, examples), axis=1)
+        return verdicts(subject.form.head.labels, log_p)
 
     def score(self, subject: EvaluatedModel, examples: Sequence[Example]) -> scores.Scores:
-        labels, log_p = subject.form.head.labels, log_softmax(self._logits(subject, examples), 1)
-        true = [labels.index(example.label) for example in examples]
-        return scores.classification(beside(examples, verdicts(labels, log_p)), true, log_p)
+        labels = subject.form.head.labels
+        log_p = log_softmax(self._logits(subject, examples), axis=1)
+        true_classes = [labels.index(example.label) for example in examples]
+        return scores.classification(beside(examples, verdicts(labels, log_p)), true_classes, log_p)
 
 
 @dataclass(frozen=True)
 class Regress(_WholeText):
+    """Predicts one number for each text or pair. The loss is the squared error, in units of the labels' variance."""
+
     metrics = ("spearman", "pearson", "rmse", "loss")
     real_valued = True
 
     def read(self, wanted: Wanted, labelled: bool = True) -> list[Example]:
-        found = super().read(wanted, labelled)
-        values = columns.as_numbers([(example.where, example.label) for example in found]) if labelled else ()
-        return [example._replace(label=value) for example, value in zip(found, values, strict=False)] or found
+        examples = super().read(wanted, labelled)
+        if not labelled:
+            return examples
+        values = columns.as_numbers([(example.where, example.label) for example in examples])
+        return [example._replace(label=value) for example, value in zip(examples, values, strict=True)]
 
     def head(self, examples: Sequence[Example], earlier: Head | None) -> Head:
         values = np.array([example.label for example in examples])
@@ -124,58 +137,91 @@ class Regress(_WholeText):
 
     def loss(self, model: Transformer, x_BLD: Array, batch: Batch) -> dict[str, Array]:
         target = batch.targets[self.target]
-        errors = (self.outputs(model, x_BLD, batch) - target.labels) / model.heads[0].scale
-        return {self.target: (errors**2 * target.weights).sum()}
+        errors_B1 = (self.outputs(model, x_BLD, batch) - target.labels) / model.heads[0].scale
+        return {self.target: (errors_B1**2 * target.weights).sum()}
 
     def predict(self, subject: EvaluatedModel, examples: Sequence[Example]) -> Predictions:
-        return [{"score": value} for value in self._logits(subject, examples)[:, 0].tolist()]
+        values = self._logits(subject, examples)[:, 0]
+        return [{"score": value} for value in values.tolist()]
 
     def score(self, subject: EvaluatedModel, examples: Sequence[Example]) -> scores.Scores:
         from scipy.stats import rankdata
 
-        def summarise(rows: np.ndarray) -> dict[str, float]:
-            squared = np.square(rows[:, 0] - rows[:, 1]).mean()
+        def summarise(pairs: np.ndarray) -> dict[str, float]:
+            true, predicted = pairs.T
+            mean_squared_error = np.square(true - predicted).mean()
             return {
-                "spearman": _correlation(rankdata(rows, axis=0)),
-                "pearson": _correlation(rows),
-                "rmse": squared**0.5,
-                "loss": squared / subject.form.head.scale**2,
+                "spearman": _pearson(rankdata(pairs, axis=0)),
+                "pearson": _pearson(pairs),
+                "rmse": mean_squared_error**0.5,
+                "loss": mean_squared_error / subject.form.head.scale**2,
             }
 
-        found = self.predict(subject, examples)
-        stats = np.array([(example.label, one["score"]) for example, one in zip(examples, found, strict=True)])
-        return scores.Scores(stats, summarise, beside(examples, found))
+        predictions = self.predict(subject, examples)
+        pairs = [
+            (example.label, prediction["score"]) for example, prediction in zip(examples, predictions, strict=True)
+        ]
+        return scores.Scores(np.array(pairs), summarise, beside(examples, predictions))
 
 
-def _correlation(pairs: np.ndarray) -> float:
-    return (pairs - pairs.mean(0)).prod(1).mean() / pairs.std(0).prod()
+def _pearson(pairs: np.ndarray) -> float:
+    """The correlation between the two columns."""
+    covariance = (pairs - pairs.mean(0)).prod(1).mean()
+    return covariance / pairs.std(0).prod()
+
+
+def _check_labels(labels: Sequence[str], examples: Sequence[Example]) -> None:
+    """Refuses a column that cannot be a set of classes, and warns about labels that may be typos."""
+    file, _, _ = examples[0].where.rpartition(",")
+    require(len(labels) > 1, f"{file} has only one label, {labels[0]!r}: a classifier needs two")
+
+    most_classes = min(MOST_CLASSES, 50 + len(examples) / 2)
+    require(
+        len(labels) <= most_classes,
+        f"{file} has {len(labels):,} different labels: choose another --label, or --task regress",
+    )
+
+    spellings = collections.Counter(label.casefold() for label in labels)
+    lookalikes = [label for label in labels if spellings[label.casefold()] > 1]
+    if lookalikes:
+        console.warn(f"the labels {', '.join(map(repr, lookalikes))} differ only in letter case, and are kept apart")
 
 
 def in_order(labels: Iterable[str]) -> tuple[str, ...]:
-    """Each once. Whole numbers go by their value."""
-    return tuple(sorted(set(labels), key=lambda label: (len(label) if label.isdecimal() else np.inf, label)))
+    """The distinct labels, sorted. Whole numbers come first, and go by their value."""
+
+    def sort_key(label: str) -> tuple[float, str]:
+        digits = len(label) if label.isdecimal() else np.inf
+        return digits, label
+
+    return tuple(sorted(set(labels), key=sort_key))
 
 
 def verdicts(labels: Sequence[str], log_p: np.ndarray) -> Predictions:
-    return [
-        {"label": labels[row.argmax()], "scores": dict(zip(labels, np.exp(row).tolist(), strict=True))} for row in log_p
-    ]
+    """For each row of log-probabilities, the likeliest `label` and every label's probability in `scores`."""
+    predictions = []
+    for row in log_p:
+        probabilities = dict(zip(labels, np.exp(row).tolist(), strict=True))
+        predictions.append({"label": labels[row.argmax()], "scores": probabilities})
+    return predictions
 
 
 def match_labels(examples: Sequence[Example], known: Sequence[str], by_number: bool) -> dict[str, str]:
-    """Each label in the data, as it is known: by its name in any letter case, or else by its number.
+    """Maps each label in the data to one of the head's `known` labels: by name in any letter case, or by number.
 
     Only an imported head is numbered as its data was. Ours are in sorted order, which a file's numbers need not be.
     """
+    first_seen = {example.label: example.where for example in reversed(examples)}
     names = {name.casefold(): name for name in known} | {name: name for name in known}
-    first = {example.label: example.where for example in reversed(examples)}
-    if by_number and not any(map(str.isdecimal, known)) and all(map(str.isdecimal, first)):
+    if by_number and all(map(str.isdecimal, first_seen)) and not any(map(str.isdecimal, known)):
         names = {str(number): name for number, name in enumerate(known)}
         console.say(f"Reading the labels as {', '.join(f'{number} = {name}' for number, name in names.items())}.")
-    found = {label: names.get(label, names.get(label.casefold(), "")) for label in first}
-    if unseen := [label for label, name in found.items() if not name][::-1]:
+
+    matches = {label: names.get(label, names.get(label.casefold(), "")) for label in first_seen}
+    unseen = [label for label in reversed(matches) if not matches[label]]
+    if unseen:
         raise UserError(
-            f"{first[unseen[0]]}: the label {', '.join(map(repr, unseen[:5]))} was not seen in training, which had "
-            f"{', '.join(map(repr, known[:20]))}: correct it, or train with all of them in task.labels"
+            f"{first_seen[unseen[0]]}: the label {', '.join(map(repr, unseen[:5]))} was not seen in training, which "
+            f"had {', '.join(map(repr, known[:20]))}: correct it, or train with all of them in task.labels"
         )
-    return found
+    return matches

@@ -1,8 +1,8 @@
-"""Embeddings from pairs that belong together. The other rows of the global batch are the negatives."""
+"""Contrastive learning of text embeddings from matching pairs (InfoNCE), with the global batch as the negatives."""
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -26,16 +26,20 @@ from bertgpt.utils import console, scores
 from bertgpt.utils.errors import require
 
 RECALLS = (1, 5, 10)
-_JUDGEMENTS = ("label", "labels", "gold_label", "is_duplicate", "quality", "score", "similarity", "relatedness_score")
-_MATCHES = ("1", "true", "yes", "entailment", "duplicate", "paraphrase", "positive")
+_QUERY_COLUMNS = ("question", "query", "anchor", "sentence1")
+_LABEL_COLUMNS = "label labels gold_label is_duplicate quality score similarity relatedness_score".split()
+_MATCHING_LABELS = ("1", "true", "yes", "entailment", "duplicate", "paraphrase", "positive")
+_MATCHING_SIMILARITY = 0.8  # A graded pair matches from this far up the range of the file's scores.
+_MOST_CLASSES = 4  # A numeric label with more values than this is a graded similarity.
 
 
 @dataclass(frozen=True)
 class Contrastive(Labelled):
-    """A row holds a query and its document, as two segments that do not see each other."""
+    """A row holds a query and its document, as two segments that do not attend to each other."""
 
-    temperature: float = 0.05  # Divides the cosines.
-    pooling: str = "mean"  # Or "first" or "last". The model remembers it, for `embed`, `search` and `eval`.
+    temperature: float = 0.05  # The softmax temperature: cosine similarities are divided by it to give the logits.
+    pooling: str = "mean"
+    """How a text's vectors become one: "mean", "first" or "last". The model stores it for embed, search and eval."""
 
     target = "pairs"
     metrics = ("mrr", *(f"recall@{k}" for k in RECALLS), "loss")
@@ -47,20 +51,27 @@ class Contrastive(Labelled):
         require(self.pooling in ("mean", "first", "last"), "task.pooling must be mean, first or last")
 
     def read(self, wanted: Wanted, labelled: bool = True) -> list[Example]:
-        found = wanted.open()
-        label = [found.exactly(wanted.label)] if wanted.label else found.usual(_JUDGEMENTS)[:1]
-        # As in text2text, two columns are a pair whatever they are called.
-        pair = list(found.table.columns) if len(found.table.columns) == 2 and not wanted.text else []
-        pair = [] if found.usual(("question", "query", "anchor", "sentence1")) else pair
-        texts = pair or found.texts(but=label, counts=(2,))
-        rows = list(found.rows({"query": texts[:1], "document": texts[1:], "label": [] if pair else label}))
-        rows = _matching(rows) if label and not pair else rows
-        return [
-            Example(tuple(columns.as_text(c, where).strip() for c in cells[:2]), None, where) for where, cells in rows
-        ]
+        table = wanted.open()
+        label_columns = [table.exactly(wanted.label)] if wanted.label else table.usual(_LABEL_COLUMNS)[:1]
+        all_columns = list(table.table.columns)
+        if len(all_columns) == 2 and not wanted.text and not table.usual(_QUERY_COLUMNS):
+            # As in text2text, two columns are a pair whatever they are called.
+            query_column, document_column = all_columns
+            label_columns = []
+        else:
+            query_column, document_column = table.texts(but=label_columns, counts=(2,))
+
+        rows = list(table.rows({"query": [query_column], "document": [document_column], "label": label_columns}))
+        if label_columns:
+            rows = _matching_rows(rows)
+        examples = []
+        for where, (query, document, *_) in rows:
+            texts = tuple(columns.as_text(cell, where).strip() for cell in (query, document))
+            examples.append(Example(texts, None, where))
+        return examples
 
     def group(self, example: Example) -> str:
-        return example.texts[1]
+        return example.texts[1]  # The document.
 
     def body(self, arch: Filled) -> Filled:
         return super().body(first_stack(arch))
@@ -69,67 +80,103 @@ class Contrastive(Labelled):
         return dataclasses.replace(form.framing, pooling=self.pooling)  # type: ignore[arg-type]
 
     def rows(self, examples: Sequence[Example], form: TaskSpec) -> list[Row]:
-        """Its labels number its two texts, so that a repeat is not taken for a negative."""
-        queries, documents = (form.cut_rows([e._replace(texts=(e.texts[side],)) for e in examples]) for side in (0, 1))
-        numbers = {text: n for n, text in enumerate(dict.fromkeys(t for e in examples for t in e.texts))}
-        return [
-            Row(query.example, query.ids + document.ids, [numbers[text] for text in example.texts], len(query.ids))
-            for example, query, document in zip(examples, queries, documents, strict=True)
-        ]
+        """A row's labels identify its two texts, so that the loss does not take a repeated text for a negative."""
+        queries = form.cut_rows([example._replace(texts=(example.texts[0],)) for example in examples])
+        documents = form.cut_rows([example._replace(texts=(example.texts[1],)) for example in examples])
+        text_ids = _numbered(text for example in examples for text in example.texts)
+        rows = []
+        for example, query, document in zip(examples, queries, documents, strict=True):
+            labels = [text_ids[text] for text in example.texts]
+            rows.append(Row(query.example, query.ids + document.ids, labels, second=len(query.ids)))
+        return rows
 
     def inputs(self, rows: Sequence[Row], form: TaskSpec, multiple: int = 1) -> Batch:
-        tokens = super().inputs(rows, form, multiple).last
-        starts = np.diff(in_second(rows, tokens), prepend=0) > 0
-        tokens = pack(tokens.ids, starts, tokens.segments > 0, form.tokenizer.special.pad, isolate=True)
+        padded = super().inputs(rows, form, multiple).last
+        starts_document_BL = np.diff(in_second(rows, padded), prepend=0) > 0
+        tokens = pack(padded.ids, starts_document_BL, padded.segments > 0, form.tokenizer.special.pad, isolate=True)
         return Batch(decoder=tokens) if form.arch.decoder_layers else Batch(encoder=tokens)
 
     def loss(self, model: Transformer, x_BLD: Array, batch: Batch) -> dict[str, Array]:
-        """Each query picks its document, and each document its query."""
-        target, own = batch.targets[self.target], jnp.arange(len(x_BLD))
-        inside_B2L = batch.last.segments[:, None] == jnp.array([[1], [2]])
-        sides = pool_parts(x_BLD, inside_B2L, self.pooling).astype(jnp.float32).swapaxes(0, 1)
-        queries, documents = (x * (jnp.square(x).sum(1, keepdims=True) + 1e-12) ** -0.5 for x in sides)
-        repeats = (target.labels[:, None, :, None] == target.labels[None, :, None, :]).any((2, 3))
-        real = target.weights[:, 0] > 0
-        counts = (own[:, None] == own) | (~repeats & real & real[:, None])
-        logits = jnp.where(counts, matmul("qd,pd->qp", queries, documents) / self.temperature, -1e9)
-        return {
-            self.target: (loss.cross_entropy(jnp.stack([logits, logits.T], 1), own[:, None]) * target.weights).sum()
-        }
+        """Cross-entropy in both directions: each query picks its document, and each document picks its query."""
+        target = batch.targets[self.target]
+        rows_B = jnp.arange(len(x_BLD))
+
+        in_segment_B2L = batch.last.segments[:, None] == jnp.array([[1], [2]])
+        pooled_B2D = pool_parts(x_BLD, in_segment_B2L, self.pooling).astype(jnp.float32)
+        queries_BD, documents_BD = pooled_B2D.swapaxes(0, 1)
+        cosines_BB = matmul("qd,pd->qp", _normalise(queries_BD), _normalise(documents_BD))
+
+        # Another row is a negative unless it only fills the batch, or has a text in common with this one.
+        shares_text_BB = (target.labels[:, None, :, None] == target.labels[None, :, None, :]).any((2, 3))
+        real_B = target.weights[:, 0] > 0
+        is_positive_BB = rows_B[:, None] == rows_B
+        is_negative_BB = ~shares_text_BB & real_B & real_B[:, None]
+        logits_BB = jnp.where(is_positive_BB | is_negative_BB, cosines_BB / self.temperature, -1e9)
+
+        losses_B2 = loss.cross_entropy(jnp.stack([logits_BB, logits_BB.T], 1), rows_B[:, None])
+        return {self.target: (losses_B2 * target.weights).sum()}
 
     def score(self, subject: EvaluatedModel, examples: Sequence[Example]) -> scores.Scores:
-        """Each different query looks among all the documents. Its rank is that of the first that belongs to it."""
-        documents = {text: n for n, text in enumerate(dict.fromkeys(example.texts[1] for example in examples))}
-        relevant = collections.defaultdict(list)
+        """Retrieval: each distinct query searches all the documents. Its rank is that of its best relevant one."""
+        document_ids = _numbered(example.texts[1] for example in examples)
+        relevant_by_query = collections.defaultdict(list)
         for example in examples:
-            relevant[example.texts[0]].append(documents[example.texts[1]])
-        sides = (subject.form.cut_rows([Example((text,)) for text in side]) for side in (relevant, documents))
-        embedded = (
-            vectors.embed(subject.module, subject.params, [r.ids for r in rows], self.pooling, None) for rows in sides
+            relevant_by_query[example.texts[0]].append(document_ids[example.texts[1]])
+
+        documents = list(document_ids)
+        query_vectors = self._unit_vectors(subject, list(relevant_by_query))
+        document_vectors = self._unit_vectors(subject, documents)
+
+        predictions = []
+        losses = []
+        for (query, relevant), query_vector in zip(relevant_by_query.items(), query_vectors, strict=True):
+            cosines = document_vectors @ query_vector
+            best_relevant = cosines[relevant].max()
+            rank = 1 + int((np.delete(cosines, relevant) >= best_relevant).sum())  # A tie counts against the model.
+            nearest = documents[cosines.argmax()]
+            predictions.append({"input": query, "expected": documents[relevant[0]], "nearest": nearest, "rank": rank})
+            losses.append(logsumexp(cosines / self.temperature) - best_relevant / self.temperature)
+
+        ranks = np.array([prediction["rank"] for prediction in predictions])
+        recalls = {f"recall@{k}": ranks <= k for k in RECALLS}
+        return scores.means(predictions, mrr=1 / ranks, **recalls, loss=losses)
+
+    def _unit_vectors(self, subject: EvaluatedModel, texts: Sequence[str]) -> np.ndarray:
+        rows = subject.form.cut_rows([Example((text,)) for text in texts])
+        embeddings = vectors.embed(subject.module, subject.params, [row.ids for row in rows], self.pooling, None)
+        return vectors.unit(embeddings)
+
+
+def _normalise(x_BD: Array) -> Array:
+    return x_BD * (jnp.square(x_BD).sum(1, keepdims=True) + 1e-12) ** -0.5
+
+
+def _numbered(texts: Iterable[str]) -> dict[str, int]:
+    """A number for each distinct text, in order of first appearance."""
+    return {text: number for number, text in enumerate(dict.fromkeys(texts))}
+
+
+def _matching_rows(rows: list[tuple[str, list]]) -> list[tuple[str, list]]:
+    """The rows whose label says that the two texts belong together."""
+    first_line, _ = rows[0]
+    label_cells = [(where, label) for where, (_, _, label) in rows]
+    labels = [columns.as_label(cell, where).lower() for where, cell in label_cells]
+    distinct = set(labels)
+
+    if all(map(columns.is_number, labels)) and not distinct <= {"0", "1"}:
+        require(
+            len(distinct) > _MOST_CLASSES,
+            f"{first_line}: the labels are classes, and which marks a match is unknown: give them names, "
+            "or keep only the matching pairs",
         )
-        queries, candidates = map(vectors.unit, embedded)
-        texts, found, losses = list(documents), [], []
-        for (query, own), vector in zip(relevant.items(), queries, strict=True):
-            cosines = candidates @ vector
-            rank = 1 + int((np.delete(cosines, own) >= cosines[own].max()).sum())  # A tie counts against it.
-            found.append({"input": query, "expected": texts[own[0]], "nearest": texts[cosines.argmax()], "rank": rank})
-            losses.append(logsumexp(cosines / self.temperature) - cosines[own].max() / self.temperature)
-        ranks = np.array([one["rank"] for one in found])
-        return scores.means(found, mrr=1 / ranks, **{f"recall@{k}": ranks <= k for k in RECALLS}, loss=losses)
-
-
-def _matching(rows: list[tuple[str, list]]) -> list[tuple[str, list]]:
-    """Those whose label says that the texts belong together."""
-    labels = [columns.as_label(cells[2], where).lower() for where, cells in rows]
-    numeric = all(map(columns.is_number, labels))
-    advice = "are classes, and which marks a match is unknown: give them names, or keep only the matching pairs"
-    require(not numeric or set(labels) <= {"0", "1"} or len(set(labels)) > 4, f"{rows[0][0]}: the labels {advice}")
-    if numeric and len(set(labels)) > 2:
-        values = np.array(columns.as_numbers([(where, cells[2]) for where, cells in rows]))
-        least = values.min() + 0.8 * np.ptp(values)
-        kept, rule = (values >= least).tolist(), f"at least {least:g}"
+        similarities = np.array(columns.as_numbers(label_cells))
+        threshold = similarities.min() + _MATCHING_SIMILARITY * np.ptp(similarities)
+        matches = (similarities >= threshold).tolist()
+        rule = f"at least {threshold:g}"
     else:
-        kept, rule = [label in _MATCHES for label in labels], " or ".join(sorted(set(labels) & set(_MATCHES)))
-    require(any(kept), f"{rows[0][0]}: no label is one that marks a matching pair: {', '.join(_MATCHES)}")
-    console.say(f"Kept the {sum(kept):,} of {len(rows):,} pairs whose label is {rule}.")
-    return [row for row, keep in zip(rows, kept, strict=True) if keep]
+        matches = [label in _MATCHING_LABELS for label in labels]
+        rule = " or ".join(sorted(distinct & set(_MATCHING_LABELS)))
+
+    require(any(matches), f"{first_line}: no label is one that marks a matching pair: {', '.join(_MATCHING_LABELS)}")
+    console.say(f"Kept the {sum(matches):,} of {len(rows):,} pairs whose label is {rule}.")
+    return [row for row, is_match in zip(rows, matches, strict=True) if is_match]

@@ -1,4 +1,4 @@
-"""The tasks that learn from labelled examples. They share the train step with pretraining."""
+"""The base class of the tasks that learn from labelled examples. They share the train step with pretraining."""
 
 import dataclasses
 import functools
@@ -28,7 +28,7 @@ Predictions = list[dict[str, Any]]
 
 
 class EvaluatedModel(NamedTuple):
-    """A model to ask."""
+    """The model that a task predicts with or scores. Arguments named `subject` hold one."""
 
     form: TaskSpec
     module: Transformer
@@ -38,85 +38,105 @@ class EvaluatedModel(NamedTuple):
 
 @dataclass(frozen=True)
 class Labelled(Task):
+    """A fine-tuning task. It reads examples from a table, turns them into rows, and scores a model's predictions."""
+
     target: ClassVar[str]
     """The name of its target, and of its head if it has one."""
     metrics: ClassVar[tuple[str, ...]]
-    """Those that can judge a checkpoint. The first is the default."""
+    """The metrics that can choose the best checkpoint. The first is the default."""
     per_row: ClassVar[int] = 0
-    """How many labels a row has, if they belong to no position."""
+    """How many labels a row has, if they belong to the whole row and not to its positions."""
     real_valued: ClassVar[bool] = False
+    """Whether labels are floats, as in regression."""
     couples_rows: ClassVar[bool] = False
     """Whether a row's loss depends on the others in its batch."""
 
     def read(self, wanted: Wanted, labelled: bool = True) -> list[Example]:
+        """The examples in the user's files. Without `labelled`, the files need no labels."""
         raise NotImplementedError
 
     def group(self, example: Example) -> str:
-        """Examples of one group are held out together."""
+        """Examples of one group go to the same side of the validation split."""
         return example.texts[0]
 
     def body(self, arch: Filled) -> Filled:
-        """What it keeps of a pretrained model."""
+        """The part of a pretrained architecture that the task keeps."""
         return dataclasses.replace(arch, token_head=False, pooler=None)
 
     def head(self, examples: Sequence[Example], earlier: Head | None) -> Head | None:
-        """`earlier` is the pretrained model's head of this name, to be kept if it will do."""
+        """The head to train. `earlier` is the pretrained model's head of the same name, to be kept if it fits."""
         return None
 
     def framed(self, form: TaskSpec, examples: Sequence[Example]) -> TokenTemplate:
-        """How the trained model expects its text."""
+        """The special-token template of the fine-tuned model."""
         return form.framing
 
     def generation(self, form: TaskSpec, rows: Sequence[Row]) -> Generation:
+        """The generation settings of the fine-tuned model."""
         return Generation()
 
     def aligned(self, examples: list[Example], form: TaskSpec) -> list[Example]:
-        """With labels as the head spells them. It refuses one that the head cannot give."""
+        """The examples, with labels spelt as the head spells them. A label that the head lacks is an error."""
         return examples
 
     def rows(self, examples: Sequence[Example], form: TaskSpec) -> list[Row]:
-        """To train on."""
+        """The rows to train on."""
         raise NotImplementedError
 
     def outputs(self, model: Transformer, x_BLD: Array, batch: Batch) -> Array:
+        """The head's logits."""
         return model.logits(x_BLD, name=self.target)
 
     def predict(self, subject: EvaluatedModel, examples: Sequence[Example]) -> Predictions:
+        """One dict for each example."""
         raise NotImplementedError
 
     def score(self, subject: EvaluatedModel, examples: Sequence[Example]) -> Scores:
+        """The task's metrics on labelled examples."""
         raise NotImplementedError
 
     def inputs(self, rows: Sequence[Row], form: TaskSpec, multiple: int = 1) -> Batch:
-        """Padded to one of a few lengths."""
-        pad, start = form.tokenizer.special.pad, form.framing.decoder_start or 0
+        """A batch with no targets. It is padded to one of a few lengths, so that few shapes are compiled."""
+        pad = form.tokenizer.special.pad
         tokens = pad_rows([row.ids for row in rows], pad, multiple=multiple)
         if form.arch.token_types > 1:
             tokens = tokens._replace(types=in_second(rows, tokens))
         if len(form.arch.stacks) == 1:
             return Batch(decoder=tokens) if form.arch.decoder_layers else Batch(encoder=tokens)
-        return Batch(tokens, pad_rows([row.decoder or [start, *row.ids[:-1]] for row in rows], pad, multiple=multiple))
+
+        decoder_start = form.framing.decoder_start or 0
+        decoder_rows = [row.decoder or [decoder_start, *row.ids[:-1]] for row in rows]
+        return Batch(encoder=tokens, decoder=pad_rows(decoder_rows, pad, multiple=multiple))
 
     def collate(self, rows: Sequence[Row], form: TaskSpec, size: int, multiple: int = 1) -> Batch:
-        """A batch of `size` rows. Repeats that weigh nothing fill it out."""
-        real, rows = len(rows), [*rows, *[rows[-1]] * (size - len(rows))]
-        batch = self.inputs(rows, form, multiple)
-        at = None if rows[0].at is None else pad_rows([row.at or () for row in rows], 0).ids
-        labels = np.full((size, self.per_row or (batch.last.ids if at is None else at).shape[1]), np.nan)
-        for index, row in enumerate(rows[:real]):
-            labels[index, : len(row.labels)] = row.labels
-        values = np.nan_to_num(labels).astype(np.float32 if self.real_valued else np.int32)
-        return batch._replace(targets={self.target: Target(at, values, np.isfinite(labels).astype(np.float32))})
+        """A training batch of `size` rows. A short one is filled up with copies of its last row, of weight 0."""
+        filler = [rows[-1]] * (size - len(rows))
+        all_rows = [*rows, *filler]
+        batch = self.inputs(all_rows, form, multiple)
+
+        at_BP = None
+        positions = batch.last.ids.shape[1]
+        if rows[0].at is not None:
+            at_BP = pad_rows([row.at or () for row in all_rows], 0).ids
+            positions = at_BP.shape[1]
+
+        labels_BP = np.full((size, self.per_row or positions), np.nan)
+        for index, row in enumerate(rows):
+            labels_BP[index, : len(row.labels)] = row.labels
+        weights_BP = np.isfinite(labels_BP).astype(np.float32)
+        dtype = np.float32 if self.real_valued else np.int32
+        target = Target(at=at_BP, labels=np.nan_to_num(labels_BP).astype(dtype), weights=weights_BP)
+        return batch._replace(targets={self.target: target})
 
     def run(self, subject: EvaluatedModel, rows: Sequence[Row]) -> list[np.ndarray]:
-        """`outputs` for each row."""
-        found: list[Any] = [None] * len(rows)
+        """Runs the model on the rows, in batches of like length, and returns `outputs` for each row."""
+        row_outputs: list[Any] = [None] * len(rows)
         for indices in data_parallel.in_batches(subject.params, [len(row.ids) for row in rows]):
             batch = self.inputs([rows[index] for index in indices], subject.form)
             outputs = sharding.to_host(_outputs(self, subject.module, subject.params, batch))
             for index, output in zip(indices, outputs, strict=True):
-                found[index] = output.astype(float)
-        return found
+                row_outputs[index] = output.astype(float)
+        return row_outputs
 
 
 @data_parallel.over_mesh
@@ -127,19 +147,23 @@ def _outputs(task: Labelled, model: Transformer, params: Params, batch: Batch) -
 
 
 def in_second(rows: Sequence[Row], tokens: Tokens) -> np.ndarray:
-    """`[B, L]`: 1 in the second text of a pair."""
-    starts = np.array([[row.second or len(row.ids)] for row in rows])
-    return (np.arange(tokens.ids.shape[1]) >= starts) * tokens.segments
+    """`[B, L]`: 1 in the second text of a pair, and 0 elsewhere. These are BERT's token type ids."""
+    second_starts_B1 = np.array([[row.second or len(row.ids)] for row in rows])
+    positions_L = np.arange(tokens.ids.shape[1])
+    return (positions_L >= second_starts_B1) * tokens.segments
 
 
 def first_stack(arch: Filled) -> Filled:
-    """An encoder-decoder's encoder."""
-    return dataclasses.replace(arch, decoder_layers=0, causal=False) if len(arch.stacks) == 2 else arch
+    """An encoder-decoder's encoder alone. A model with one stack is returned as it is."""
+    if len(arch.stacks) == 2:
+        return dataclasses.replace(arch, decoder_layers=0, causal=False)
+    return arch
 
 
 def beside(examples: Sequence[Example], predictions: Predictions) -> Predictions:
-    """Each prediction, after its example."""
-    return [
-        {"input": example.texts[0] if len(example.texts) == 1 else example.texts, "expected": example.label, **found}
-        for example, found in zip(examples, predictions, strict=True)
-    ]
+    """Each prediction, with its example's `input` and `expected` label added."""
+    records = []
+    for example, prediction in zip(examples, predictions, strict=True):
+        shown_input = example.texts[0] if len(example.texts) == 1 else example.texts
+        records.append({"input": shown_input, "expected": example.label, **prediction})
+    return records

@@ -1,4 +1,4 @@
-"""Extractive question answering. A long context is read in overlapping windows."""
+"""Extractive question answering, as in SQuAD. A long context is read in overlapping windows."""
 
 import collections
 import dataclasses
@@ -26,171 +26,253 @@ from bertgpt.tasks.finetuning.spec import Example, Row, TaskSpec, windows
 from bertgpt.utils import console, scores
 from bertgpt.utils.errors import require
 
-_ANSWERS = ("answers.text", "answer", "answers", "answer.text", "answer_text", "label")
-_STARTS = ("answers.answer_start", "answer_start", "answer.answer_start", "start")
-_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ANSWER_COLUMNS = ("answers.text", "answer", "answers", "answer.text", "answer_text", "label")
+_START_COLUMNS = ("answers.answer_start", "answer_start", "answer.answer_start", "start")
+_DROP_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 class Answers(NamedTuple):
     texts: list[str]
     """Empty if the question has no answer."""
     start: int = -1
-    """Of the first in the context, if it is there."""
+    """The character offset of the first answer in the context. -1 if it is not there."""
+
+
+class _Candidate(NamedTuple):
+    """A possible answer. Candidates compare by their first field."""
+
+    logit_sum: float  # The start logit plus the end logit.
+    start: int = 0  # Character offsets in the context. Both are 0 for "no answer".
+    end: int = 0
+    log_p: float = 0.0
 
 
 @dataclass(frozen=True)
 class Qa(Labelled):
-    """An example's texts are a question and its context."""
+    """An example's texts are a question and its context. The model predicts the answer's first and last token."""
 
-    overlap: int = 128  # Context tokens that neighbouring windows share; at most half of a window's.
-    longest_answer: int = 30  # In tokens.
+    overlap: int = 128
+    """How many tokens neighbouring windows of a long context share. It is capped at half of a window's context."""
+    longest_answer: int = 30  # The longest answer that the model may predict, in tokens.
 
     target = "qa"
     metrics = ("f1", "exact_match", "loss")
     per_row = 2
 
     def __post_init__(self) -> None:
-        require(self.overlap >= 0 < self.longest_answer, "task.overlap must be 0 or more, and task.longest_answer 1")
+        is_valid = self.overlap >= 0 and self.longest_answer >= 1
+        require(is_valid, "task.overlap must be 0 or more, and task.longest_answer 1")
 
     def read(self, wanted: Wanted, labelled: bool = True) -> list[Example]:
-        found = wanted.open(also=("context", *_ANSWERS))
-        label = [found.label(_ANSWERS, list)] if labelled else []
-        start, texts = found.usual(_STARTS)[:1] * labelled, found.texts(but=label, counts=(2,))
-        roles = {"question": texts[:1], "context": texts[1:], "answer": label, "its start": start}
+        table = wanted.open(also=("context", *_ANSWER_COLUMNS))
+        answer_columns = [table.label(_ANSWER_COLUMNS, guess=lambda: [])] if labelled else []
+        start_columns = table.usual(_START_COLUMNS)[:1] if labelled else []
+        question_column, context_column = table.texts(but=answer_columns, counts=(2,))
+        roles = {
+            "question": [question_column],
+            "context": [context_column],
+            "answer": answer_columns,
+            "its start": start_columns,
+        }
+        may_be_blank = answer_columns + start_columns if labelled else [question_column, context_column]
+
         examples = []
-        for where, cells in found.rows(roles, may_be_blank=label + start if labelled else texts):
-            question, context = (columns.as_text(cell, where) for cell in cells[:2])
-            answers = _locate(context, where, *cells[2:]) if labelled else None
-            examples.append(Example((question.strip(), context), answers, where))
+        for where, (question_cell, context_cell, *answer_cells) in table.rows(roles, may_be_blank):
+            question = columns.as_text(question_cell, where).strip()
+            context = columns.as_text(context_cell, where)
+            answers = _locate(context, where, *answer_cells) if labelled else None
+            examples.append(Example((question, context), answers, where))
         return examples
 
     def group(self, example: Example) -> str:
-        return example.texts[1]
+        return example.texts[1]  # The context.
 
     def head(self, examples: Sequence[Example], earlier: Head | None) -> Head:
         return earlier or Head(self.target, 2, "token", labels=("start", "end"))
 
     def framed(self, form: TaskSpec, examples: Sequence[Example]) -> TokenTemplate:
-        separator, suffix = (form.tokenizer.special.separator,), form.framing.suffix
+        separator = (form.tokenizer.special.separator,)
         return dataclasses.replace(
             form.framing,
             between=form.between or separator,
-            suffix=suffix or separator,  # In a decoder, this is where "no answer" is said.
+            suffix=form.framing.suffix or separator,  # In a decoder, this token stands for "no answer".
             abstains=any(not example.label.texts for example in examples),
         )
 
     def rows(self, examples: Sequence[Example], form: TaskSpec) -> list[Row]:
-        rows = list(self._windows(examples, form, teaching=True))
-        if lost := sorted(set(range(len(examples))) - {row.example for row in rows}):
-            why = f"their answer is not in their context, or fills more than a window ({examples[lost[0]].where})"
-            console.warn(f"dropped {len(lost):,} of {len(examples):,} questions: {why}")
+        rows = list(self._window_rows(examples, form, training=True))
+        has_rows = {row.example for row in rows}
+        dropped = [example for index, example in enumerate(examples) if index not in has_rows]
+        if dropped:
+            why = f"their answer is not in their context, or fills more than a window ({dropped[0].where})"
+            console.warn(f"dropped {len(dropped):,} of {len(examples):,} questions: {why}")
         return rows
 
-    def _windows(self, examples: Sequence[Example], form: TaskSpec, teaching: bool = False) -> Iterator[Row]:
-        """A row's notes are the character offsets of its stretch of the context."""
-        encode, cut = functools.lru_cache(64)(form.tokenizer.encode_with_offsets), list[Example]()
+    def _window_rows(self, examples: Sequence[Example], form: TaskSpec, training: bool = False) -> Iterator[Row]:
+        """A row for each window of each context. Its notes are the character offsets of its context tokens."""
+        encode_context = functools.lru_cache(64)(form.tokenizer.encode_with_offsets)  # Questions share contexts.
         questions = form.encode([example.texts[0] for example in examples])
+        truncated = []
         for index, (example, question) in enumerate(zip(examples, questions, strict=True)):
-            ids, offsets = encode(example.texts[1])
-            if len(question) > (most := max(form.room(2) // 2, form.room(2) - len(ids))):
-                question, cut = question[:most], [*cut, example]
-            room, answer = form.room(2) - len(question), _tokens_of(example.label, offsets)
-            stretches = windows(len(ids), room, min(self.overlap, room // 2))
-            if teaching and example.label.texts and not any(_holds(stretch, answer) for stretch in stretches):
-                if not 0 < len(answer) <= room:
+            context, offsets = encode_context(example.texts[1])
+            room = form.room(texts=2)
+            longest_question = max(room // 2, room - len(context))
+            if len(question) > longest_question:
+                question = question[:longest_question]
+                truncated.append(example)
+
+            context_room = room - len(question)
+            context_windows = windows(len(context), context_room, min(self.overlap, context_room // 2))
+            answer = _answer_tokens(example.label, offsets)
+            if training and example.label.texts and not any(_holds(window, answer) for window in context_windows):
+                if not 0 < len(answer) <= context_room:
                     continue
-                start = max(0, answer.start - (room - len(answer)) // 2)
-                stretches.append(range(start, min(len(ids), start + room)))
-            for stretch in stretches:
-                part = slice(stretch.start, stretch.stop)
-                row = form.row(index, question, ids[part], notes=np.array(offsets[part], np.int32))
-                ends = [row.second + place - stretch.start for place in (answer.start, answer.stop - 1)]
-                yield row._replace(labels=ends if _holds(stretch, answer) else [_nowhere(row, form)] * 2)
-        form.report_cuts(cut, len(examples))
+                # The answer crosses from one window into the next, so add a window with the answer in its middle.
+                start = max(0, answer.start - (context_room - len(answer)) // 2)
+                context_windows.append(range(start, min(len(context), start + context_room)))
+
+            for window in context_windows:
+                window_offsets = np.array(offsets[window.start : window.stop], np.int32)
+                row = form.row(index, question, context[window.start : window.stop], notes=window_offsets)
+                yield row._replace(labels=_answer_positions(row, window, answer, form))
+        form.report_cuts(truncated, len(examples))
 
     def outputs(self, model: Transformer, x_BLD: Array, batch: Batch) -> Array:
-        """`[B, 2, L]`: the logits of the answer's first token, and of its last."""
-        logits = model.logits(x_BLD, name=self.target).swapaxes(1, 2)
-        return jnp.where(batch.last.segments[:, None] > 0, logits, -1e9)
+        """`[B, 2, L]`: the start logits and the end logits."""
+        logits_B2L = model.logits(x_BLD, name=self.target).swapaxes(1, 2)
+        return jnp.where(batch.last.segments[:, None] > 0, logits_B2L, -1e9)
 
     def loss(self, model: Transformer, x_BLD: Array, batch: Batch) -> dict[str, Array]:
         target = batch.targets[self.target]
-        return {
-            self.target: (loss.cross_entropy(self.outputs(model, x_BLD, batch), target.labels) * target.weights).sum()
-        }
+        losses_B2 = loss.cross_entropy(self.outputs(model, x_BLD, batch), target.labels)
+        return {self.target: (losses_B2 * target.weights).sum()}
 
     def predict(self, subject: EvaluatedModel, examples: Sequence[Example]) -> Predictions:
-        return self._answer(subject, examples, subject.form.framing.abstains)[0]
+        predictions, _ = self._answer(subject, examples, subject.form.framing.abstains)
+        return predictions
 
     def score(self, subject: EvaluatedModel, examples: Sequence[Example]) -> scores.Scores:
-        expected = [example._replace(label=example.label.texts) for example in examples]
-        abstains = subject.form.framing.abstains or not all(example.label for example in expected)
-        if abstains and not subject.form.framing.abstains:
+        may_abstain = subject.form.framing.abstains
+        if not may_abstain and any(not example.label.texts for example in examples):
             console.say_once("Some of these questions have no answer, so the model may give none.")
-        found, losses = self._answer(subject, examples, abstains)
-        compared = [
-            [_compare(one["answer"], text) for text in e.label or [""]] for e, one in zip(expected, found, strict=True)
-        ]
-        exact, f1 = np.array([np.max(each, axis=0) for each in compared]).T
-        return scores.means(beside(expected, found), exact_match=exact, f1=f1, loss=losses)
+            may_abstain = True
+        predictions, losses = self._answer(subject, examples, may_abstain)
+
+        best_matches = []
+        for example, prediction in zip(examples, predictions, strict=True):
+            references = example.label.texts or [""]
+            matches = [_compare(prediction["answer"], reference) for reference in references]
+            best_matches.append(np.max(matches, axis=0))
+        exact_match, f1 = np.array(best_matches).T
+
+        shown = [example._replace(label=example.label.texts) for example in examples]
+        return scores.means(beside(shown, predictions), exact_match=exact_match, f1=f1, loss=losses)
 
     def _answer(
-        self, subject: EvaluatedModel, examples: Sequence[Example], abstains: bool
+        self, subject: EvaluatedModel, examples: Sequence[Example], may_abstain: bool
     ) -> tuple[Predictions, np.ndarray]:
-        """The span with the highest start logit + end logit in any window; and each example's mean loss."""
-        rows = list(self._windows(examples, subject.form))
-        best = [(-np.inf, 0, 0, 0.0)] * len(examples)
-        nothing, losses = [(np.inf, 0, 0, 0.0)] * len(examples), []
-        for row, logits in zip(rows, self.run(subject, rows), strict=True):
-            log_p, nowhere, size = log_softmax(logits, 1), _nowhere(row, subject.form), len(row.notes)
-            losses.append(-log_p[[0, 1], row.labels].mean())
-            nothing[row.example] = min(nothing[row.example], (logits[:, nowhere].sum(), 0, 0, log_p[:, nowhere].sum()))
-            if size:
-                length = np.arange(size) - np.arange(size)[:, None]
-                sums = np.add.outer(*logits[:, row.second :][:, :size])
-                sums[(length < 0) | (length >= self.longest_answer)] = -np.inf
-                first, last = divmod(int(sums.argmax()), size)
-                chance = log_p[0, row.second + first] + log_p[1, row.second + last]
-                best[row.example] = max(
-                    best[row.example], (sums.max(), row.notes[first, 0], row.notes[last, 1], chance)
-                )
-        found = []
-        for example, span, none in zip(examples, best, nothing, strict=True):
-            _, start, end, chance = max(span, none) if abstains or np.isinf(span[0]) else span
-            text = example.texts[1][start:end]
-            start, text = int(end - len(text.lstrip())), text.strip()
-            found.append({"answer": text, "start": start, "end": start + len(text), "score": float(np.exp(chance))})
-        owners = [row.example for row in rows]
-        return found, np.bincount(owners, losses) / np.bincount(owners)
+        """For each example, the best span in any of its windows, and the mean loss of those windows."""
+        rows = list(self._window_rows(examples, subject.form))
+        best_spans = [_Candidate(-np.inf)] * len(examples)
+        no_answers = [_Candidate(np.inf)] * len(examples)
+        row_losses = []
+        for row, logits_2L in zip(rows, self.run(subject, rows), strict=True):
+            log_p_2L = log_softmax(logits_2L, axis=1)
+            row_losses.append(-log_p_2L[[0, 1], row.labels].mean())
+
+            # Every window that lacks the answer says "no answer", so the one that is least sure of it counts.
+            nowhere = _nowhere(row, subject.form)
+            no_answer = _Candidate(logits_2L[:, nowhere].sum(), log_p=log_p_2L[:, nowhere].sum())
+            no_answers[row.example] = min(no_answers[row.example], no_answer)
+            if len(row.notes):
+                best_spans[row.example] = max(best_spans[row.example], self._best_span(row, logits_2L, log_p_2L))
+
+        predictions = []
+        for example, span, no_answer in zip(examples, best_spans, no_answers, strict=True):
+            context_is_empty = np.isinf(span.logit_sum)
+            chosen = max(span, no_answer) if may_abstain or context_is_empty else span
+            predictions.append(_as_prediction(chosen, context=example.texts[1]))
+
+        row_examples = [row.example for row in rows]
+        mean_losses = np.bincount(row_examples, weights=row_losses) / np.bincount(row_examples)
+        return predictions, mean_losses
+
+    def _best_span(self, row: Row, logits_2L: np.ndarray, log_p_2L: np.ndarray) -> _Candidate:
+        """The span of the row's context that has the highest start logit + end logit."""
+        offsets = row.notes
+        size = len(offsets)
+        start_logits, end_logits = logits_2L[:, row.second : row.second + size]
+        logit_sums = np.add.outer(start_logits, end_logits)  # By first token, then last token.
+        last_minus_first = np.arange(size) - np.arange(size)[:, None]
+        logit_sums[(last_minus_first < 0) | (last_minus_first >= self.longest_answer)] = -np.inf
+
+        first, last = divmod(int(logit_sums.argmax()), size)
+        log_p = log_p_2L[0, row.second + first] + log_p_2L[1, row.second + last]
+        return _Candidate(logit_sums.max(), start=offsets[first, 0], end=offsets[last, 1], log_p=log_p)
+
+
+def _as_prediction(candidate: _Candidate, context: str) -> dict[str, Any]:
+    """The candidate's text and offsets, without the white space around it."""
+    text = context[candidate.start : candidate.end]
+    start = int(candidate.end - len(text.lstrip()))
+    answer = text.strip()
+    return {"answer": answer, "start": start, "end": start + len(answer), "score": float(np.exp(candidate.log_p))}
 
 
 def _locate(context: str, where: str, answers: Any, starts: Any = None) -> Answers:
-    """A stated offset is often a little out, so this takes the occurrence nearest to it."""
-    texts = [text for cell in columns.as_list(answers) if (text := columns.as_text(cell, where).strip())]
-    stated = re.match(r"\d{1,9}", str([*columns.as_list(starts), ""][0]).strip())
-    places = [found.start() for found in re.finditer(f"(?={re.escape(texts[0])})", context)] if texts else []
-    return Answers(texts, min(places, key=lambda place: abs(place - int(stated[0] if stated else 0)), default=-1))
+    """Finds the first answer in the context. A stated offset is often a little out, so the nearest occurrence wins."""
+    stripped = [columns.as_text(cell, where).strip() for cell in columns.as_list(answers)]
+    texts = [text for text in stripped if text]
+    if not texts:
+        return Answers([])
+
+    start_cells = columns.as_list(starts)
+    digits = re.match(r"\d{1,9}", str(start_cells[0]).strip()) if start_cells else None
+    stated_start = int(digits[0]) if digits else 0
+    # A lookahead also finds occurrences that overlap.
+    occurrences = [match.start() for match in re.finditer(f"(?={re.escape(texts[0])})", context)]
+    return Answers(texts, min(occurrences, key=lambda start: abs(start - stated_start), default=-1))
 
 
-def _tokens_of(answers: Answers | None, offsets: list[tuple[int, int]]) -> range:
+def _answer_tokens(answers: Answers | None, offsets: list[tuple[int, int]]) -> range:
+    """The context tokens that the first answer touches. Empty if there is no answer, or it is not in the context."""
     if not answers or answers.start < 0:
         return range(0)
-    end = answers.start + len(answers.texts[0])
-    inside = [place for place, (low, high) in enumerate(offsets) if low < end and high > answers.start]
-    return range(inside[0], inside[-1] + 1) if inside else range(0)
+    answer_end = answers.start + len(answers.texts[0])
+    touched = [token for token, (start, end) in enumerate(offsets) if start < answer_end and end > answers.start]
+    return range(touched[0], touched[-1] + 1) if touched else range(0)
 
 
-def _holds(stretch: range, answer: range) -> bool:
-    return bool(answer) and answer[0] in stretch and answer[-1] in stretch
+def _holds(window: range, answer: range) -> bool:
+    """Whether there is an answer, and all of it lies in the window."""
+    return bool(answer) and answer[0] in window and answer[-1] in window
+
+
+def _answer_positions(row: Row, window: range, answer: range, form: TaskSpec) -> list[int]:
+    """A row's labels: where the answer's first and last tokens are, or the position for "no answer" twice."""
+    if not _holds(window, answer):
+        return [_nowhere(row, form)] * 2
+    context_to_row = row.second - window.start
+    return [answer[0] + context_to_row, answer[-1] + context_to_row]
 
 
 def _nowhere(row: Row, form: TaskSpec) -> int:
-    """The position that stands for no answer. It must see the whole row."""
+    """The position that stands for "no answer". It must see the whole row, so in a decoder it is the last."""
     return len(row.ids) - 1 if form.arch.stacks == ("decoder",) else 0
 
 
-def _compare(found: str, expected: str) -> tuple[float, float]:
-    """SQuAD's exact match and F1: in lower case, without ASCII punctuation or articles."""
-    a, b = (re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_PUNCTUATION)).split() for text in (found, expected))
-    shared = (collections.Counter(a) & collections.Counter(b)).total()
-    return float(a == b), 2 * shared / (len(a) + len(b)) if a and b else float(a == b)
+def _compare(predicted: str, expected: str) -> tuple[float, float]:
+    """SQuAD's exact match and F1."""
+    predicted_words = _normalised_words(predicted)
+    expected_words = _normalised_words(expected)
+    exact_match = float(predicted_words == expected_words)
+    if not predicted_words or not expected_words:
+        return exact_match, exact_match
+    shared = (collections.Counter(predicted_words) & collections.Counter(expected_words)).total()
+    return exact_match, 2 * shared / (len(predicted_words) + len(expected_words))
+
+
+def _normalised_words(text: str) -> list[str]:
+    """SQuAD's normalisation: lower case, without ASCII punctuation or articles."""
+    text = text.lower().translate(_DROP_PUNCTUATION)
+    return re.sub(r"\b(a|an|the)\b", " ", text).split()

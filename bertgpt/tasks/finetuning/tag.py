@@ -1,4 +1,4 @@
-"""Tagging: named entities or parts of speech. A word's tag stands on its first piece."""
+"""Token classification: named entities (NER) or parts of speech. A word's tag is predicted at its first token."""
 
 import ast
 import contextlib
@@ -21,54 +21,48 @@ from bertgpt.tasks.finetuning.spec import Example, Row, TaskSpec, windows
 from bertgpt.utils import scores
 from bertgpt.utils.errors import require
 
-_MARKED = re.compile(r"([BIESLU])[-_](.+)")
-_SENTENCE_NUMBERS = ("sentence_id", "sent_id", "sentence")
+_PREFIXED_TAG = re.compile(r"(?P<prefix>[BIESLU])[-_](?P<type>.+)")  # As in the BIO, BIOES and BILOU schemes.
+_SENTENCE_ID_COLUMNS = ("sentence_id", "sent_id", "sentence")
 _UNSPACED = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\u3040-\u30ff\u3400-\u9fff]+")  # Kana and Han, one by one.
+_SAMPLED_ROWS = 500  # Enough to tell whether a column holds tags.
 
 
 @dataclass(frozen=True)
 class Tag(Labelled):
-    """An example's texts are its words."""
+    """An example's texts are its words, and its label is a list with a tag for each."""
 
-    labels: tuple[str, ...] = ()  # For a file whose tags are numbers: their names, from 0.
+    labels: tuple[str, ...] = ()  # The names of the tags 0, 1, 2 and so on, for a file whose tags are numbers.
 
     target = "tag"
     metrics = ("f1", "precision", "recall", "accuracy", "loss")
 
     def read(self, wanted: Wanted, labelled: bool = True) -> list[Example]:
-        found = wanted.open(by_word=True)
+        table = wanted.open(by_word=True)
         if not labelled:
-            texts = found.texts(but=(), counts=(1,))
-            return [
-                Example((columns.as_text(text, where),), None, where)
-                for where, (text,) in found.rows({"text": texts}, texts)
-            ]
-        label = found.label(columns.TAGS, lambda: _tag_column(found))
-        others = [name for name, cells in found.table.columns.items() if name != label and _numbers(cells[0]) is False]
-        words = found.asked_texts() or found.usual(columns.WORDS, [label])[:1] or others[:1]
-        roles = {
-            "words": [found.one(words, "text")],
-            "tags": [label],
-            "sentence": found.usual(_SENTENCE_NUMBERS, words)[:1],
-        }
-        rows = list(found.rows(roles, may_be_blank=roles["sentence"]))
-        examples = [self._example(where, *cells[:2]) for where, cells in rows]
-        if len(rows) > 1 and all(
-            isinstance(cells[0], str) and len(e.texts) == 1 for (_, cells), e in zip(rows, examples, strict=True)
-        ):
-            require(
-                roles["sentence"],
-                f"{found.table.name} has one word in each row: add a sentence_id column, or use CoNLL",
-            )
-            return _sentences(examples, [str(cells[2] or "").strip() for _, cells in rows])
+            return _untagged_texts(table)
+
+        roles = _choose_columns(table)
+        rows = list(table.rows(roles, may_be_blank=roles["sentence"]))
+        examples = [self._example(where, words, tags) for where, (words, tags, *_) in rows]
+
+        holds_no_lists = all(isinstance(words, str) for _, (words, *_) in rows)
+        one_word_per_row = holds_no_lists and all(len(example.texts) == 1 for example in examples)
+        if len(rows) > 1 and one_word_per_row:
+            advice = "add a sentence_id column, or use CoNLL"
+            require(roles["sentence"], f"{table.table.name} has one word in each row: {advice}")
+            sentence_ids = [str(sentence_id or "").strip() for _, (_, _, sentence_id) in rows]
+            return _join_into_sentences(examples, sentence_ids)
         return examples
 
-    def _example(self, where: str, *cells: object) -> Example:
-        words, tags = (_items(cell, where) for cell in cells)
-        require(len(words) == len(tags), f"{where}: {len(words)} words and {len(tags)} tags")
-        require(not any(map(columns.is_blank, tags)), f"{where}: a word of this sentence has no tag")
-        names = dict(zip(map(str, itertools.count()), self.labels, strict=False))
-        tags = [names.get(tag := columns.as_label(cell, where), tag) for cell in tags]
+    def _example(self, where: str, words_cell: object, tags_cell: object) -> Example:
+        words = _as_items(words_cell, where)
+        tag_cells = _as_items(tags_cell, where)
+        require(len(words) == len(tag_cells), f"{where}: {len(words)} words and {len(tag_cells)} tags")
+        require(not any(map(columns.is_blank, tag_cells)), f"{where}: a word of this sentence has no tag")
+
+        names = {str(number): name for number, name in enumerate(self.labels)}
+        written_tags = [columns.as_label(cell, where) for cell in tag_cells]
+        tags = [names.get(tag, tag) for tag in written_tags]
         advice = "numbers do not show where entities are: write the tags out, or list their names in task.labels"
         require(not all(map(str.isdecimal, tags)), f"{where}: {advice}")
         return Example(tuple(columns.as_text(word, where) for word in words), tags, where)
@@ -81,157 +75,248 @@ class Tag(Labelled):
 
     def head(self, examples: Sequence[Example], earlier: Head | None) -> Head:
         tags = {tag for example in examples for tag in example.label}
-        marked = [found for tag in tags if (found := _MARKED.fullmatch(tag))]
-        # A rare type may have shown only its B- tag.
-        tags |= {one[0][:2] + other[2] for one in marked for other in marked}
+        # A rare type may have shown only its B- tag, so every type gets every prefix.
+        prefixed_tags = [tag for tag in tags if _PREFIXED_TAG.fullmatch(tag)]
+        prefixes = {tag[:2] for tag in prefixed_tags}
+        types = {_entity_type(tag) for tag in prefixed_tags}
+        tags |= {prefix + entity_type for prefix, entity_type in itertools.product(prefixes, types)}
+
         require(len(tags) > 1, f"the training data has only one tag, {min(tags)!r}: choose the column with --label")
         if earlier and tags <= set(earlier.labels):
             return earlier
-        return Head(
-            self.target, len(tags), "token", labels=tuple(sorted(tags, key=lambda tag: (tag != "O", _type(tag), tag)))
-        )
+        labels = sorted(tags, key=lambda tag: (tag != "O", _entity_type(tag), tag))
+        return Head(self.target, len(labels), "token", labels=tuple(labels))
 
     def aligned(self, examples: list[Example], form: TaskSpec) -> list[Example]:
-        known = dict.fromkeys(map(_type, form.head.labels))
+        known_types = dict.fromkeys(map(_entity_type, form.head.labels))
+        unseen = f"was not seen in training, which had {', '.join(known_types)}"
         for example in examples:
             for tag in example.label:
-                seen = f"was not seen in training, which had {', '.join(known)}"
-                require(_type(tag) in known or tag == "O", f"{example.where}: the tag {tag!r} {seen}")
+                require(tag == "O" or _entity_type(tag) in known_types, f"{example.where}: the tag {tag!r} {unseen}")
         return examples
 
     def rows(self, examples: Sequence[Example], form: TaskSpec) -> list[Row]:
-        """Windows overlap, and a word is tagged in the one where it has the most on both sides."""
-        numbers, room, lead = {tag: n for n, tag in enumerate(form.head.labels)}, form.room(), len(form.framing.prefix)
-        special, overlap, rows = form.tokenizer.special, room // 4, []
-        spaced = [" " * bool(n) + word for example in examples for n, word in enumerate(example.texts)]
-        encoded = iter(form.encode(spaced))
-        for index, example in enumerate(examples):
-            ids: list[int] = []
-            firsts = []
-            for pieces in itertools.islice(encoded, len(example.texts)):
-                lone_space = len(pieces) > 1 and form.tokenizer.pieces[pieces[0]] == b" "
-                firsts.append(len(ids) + lone_space)
-                ids += pieces or [special.unknown if special.unknown >= 0 else special.pad]
+        """A long text makes overlapping windows. A word is tagged in the one where it has most context on both sides.
+
+        A row's notes are the positions of the words that it tags.
+        """
+        tag_ids = {tag: tag_id for tag_id, tag in enumerate(form.head.labels)}
+        room = form.room()
+        overlap = room // 4
+        rows = []
+        for index, (ids, word_starts) in enumerate(_tokenize_words(examples, form)):
+            tags = examples[index].label
             for window in windows(len(ids), room, overlap):
-                low = window.start + overlap // 2 if window.start else 0
-                high = window.stop - overlap + overlap // 2 if window.stop < len(ids) else len(ids)
-                words = range(*np.searchsorted(firsts, [low, high]))
-                places = [lead + firsts[word] - window.start for word in words]
-                row = form.row(index, ids[window.start : window.stop], notes=places)
+                words = _words_to_tag(window, overlap, word_starts, len(ids))
+                text_to_row = len(form.framing.prefix) - window.start
+                positions = [word_starts[word] + text_to_row for word in words]
+                row = form.row(index, ids[window.start : window.stop], notes=positions)
                 labels = np.full(len(row.ids), np.nan)
-                labels[places] = [
-                    numbers.get(example.label[word], np.nan) if example.label else np.nan for word in words
-                ]
+                if tags:
+                    labels[positions] = [tag_ids.get(tags[word], np.nan) for word in words]
                 rows.append(row._replace(labels=labels.tolist()))
         return rows
 
     def predict(self, subject: EvaluatedModel, examples: Sequence[Example]) -> Predictions:
-        texts, labels = [example.texts[0] for example in examples], subject.form.head.labels
-        spans = [list(_words(text)) for text in texts]
-        split = [Example(tuple(text[a:b] for a, b in words)) for text, words in zip(texts, spans, strict=True)]
-        results = []
-        for text, words, log_p in zip(texts, spans, self._log_p(subject, split), strict=True):
-            found = []
-            for kind, first, last in entities([labels[n] for n in log_p.argmax(1)], "O" in labels):
-                start, end, score = (
-                    words[first][0],
-                    words[last][1],
-                    float(np.exp(log_p[first : last + 1].max(1)).mean()),
-                )
-                found.append({"type": kind, "text": text[start:end], "start": start, "end": end, "score": score})
-            results.append({"entities": found})
-        return results
+        texts = [example.texts[0] for example in examples]
+        word_offsets = [list(_word_offsets(text)) for text in texts]
+        split_examples = []
+        for text, offsets in zip(texts, word_offsets, strict=True):
+            split_examples.append(Example(tuple(text[start:end] for start, end in offsets)))
+
+        labels = subject.form.head.labels
+        predictions = []
+        for text, offsets, log_p in zip(texts, word_offsets, self._log_p(subject, split_examples), strict=True):
+            predictions.append({"entities": _describe_entities(text, offsets, log_p, labels)})
+        return predictions
 
     def score(self, subject: EvaluatedModel, examples: Sequence[Example]) -> scores.Scores:
-        labels, stats, found = subject.form.head.labels, [], []
+        labels = subject.form.head.labels
+        has_outside = "O" in labels
+        stats = []
+        predictions = []
         for example, log_p in zip(examples, self._log_p(subject, examples), strict=True):
-            tags = [labels[n] for n in log_p.argmax(1)]
-            true, given = (set(entities(each, "O" in labels)) for each in (example.label, tags))
-            loss = -sum(log_p[n, labels.index(tag)] for n, tag in enumerate(example.label) if tag in labels)
-            right = sum(map(str.__eq__, tags, example.label))
-            stats.append((len(true & given), len(true), len(given), right, loss, len(tags)))
-            found.append({"tags": tags})
-        return scores.Scores(np.array(stats), _summarise, beside(examples, found))
+            true_tags = example.label
+            predicted_tags = [labels[tag_id] for tag_id in log_p.argmax(1)]
+            true = set(entities(true_tags, has_outside))
+            predicted = set(entities(predicted_tags, has_outside))
+            correct_tags = sum(map(str.__eq__, predicted_tags, true_tags))
+            nats = -sum(log_p[word, labels.index(tag)] for word, tag in enumerate(true_tags) if tag in labels)
+            stats.append((len(true & predicted), len(true), len(predicted), correct_tags, nats, len(predicted_tags)))
+            predictions.append({"tags": predicted_tags})
+        return scores.Scores(np.array(stats), _summarise, beside(examples, predictions))
 
     def _log_p(self, subject: EvaluatedModel, examples: Sequence[Example]) -> list[np.ndarray]:
-        """For each example, `[words, tags]`."""
-        rows, found = self.rows(examples, subject.form), [[] for _ in examples]  # type: ignore[var-annotated]
+        """For each example, the log-probabilities `[words, tags]`."""
+        rows = self.rows(examples, subject.form)
+        windows_by_example: list[list[np.ndarray]] = [[] for _ in examples]
         for row, logits in zip(rows, self.run(subject, rows), strict=True):
-            found[row.example].append(log_softmax(logits, 1)[row.notes])
-        return list(map(np.concatenate, found))
+            windows_by_example[row.example].append(log_softmax(logits, axis=1)[row.notes])
+        return [np.concatenate(log_p) for log_p in windows_by_example]
 
 
-def _summarise(rows: np.ndarray) -> dict[str, float]:
-    shared, true, given, right, loss, words = rows.sum(0)
-    return {
-        "f1": scores.share(2 * shared, true + given),
-        "precision": scores.share(shared, given),
-        "recall": scores.share(shared, true),
-        "accuracy": right / words,
-        "loss": loss / words,
-    }
+# From words to rows.
+
+
+def _tokenize_words(examples: Sequence[Example], form: TaskSpec) -> Iterator[tuple[list[int], list[int]]]:
+    """For each example, its token ids, and the index of each word's first token."""
+    spaced_words: list[str] = []
+    for example in examples:
+        spaced_words += example.texts[:1]
+        spaced_words += [" " + word for word in example.texts[1:]]
+    encoded_words = iter(form.encode(spaced_words))
+
+    special = form.tokenizer.special
+    placeholder = special.unknown if special.unknown >= 0 else special.pad  # For a word that gives no tokens.
+    for example in examples:
+        ids: list[int] = []
+        word_starts = []
+        for word_ids in itertools.islice(encoded_words, len(example.texts)):
+            starts_with_lone_space = len(word_ids) > 1 and form.tokenizer.pieces[word_ids[0]] == b" "
+            word_starts.append(len(ids) + 1 if starts_with_lone_space else len(ids))
+            ids += word_ids or [placeholder]
+        yield ids, word_starts
+
+
+def _words_to_tag(window: range, overlap: int, word_starts: list[int], text_length: int) -> range:
+    """The words that this window tags. Neighbouring windows divide their overlap in the middle."""
+    start = window.start + overlap // 2 if window.start else 0
+    stop = window.stop - overlap + overlap // 2 if window.stop < text_length else text_length
+    first_word, stop_word = np.searchsorted(word_starts, [start, stop])
+    return range(first_word, stop_word)
+
+
+def _word_offsets(text: str) -> Iterator[tuple[int, int]]:
+    """Where each word of a raw text starts and ends. Words are split at spaces and around punctuation."""
+    for word, (start, _) in BertPreTokenizer().pre_tokenize_str(well_formed(text)):
+        for part in _UNSPACED.finditer(word):
+            yield start + part.start(), start + part.end()
+
+
+# From tags to entities and metrics.
 
 
 def entities(tags: Sequence[str], has_outside: bool = True) -> list[tuple[str, int, int]]:
-    """Each one's type, first word and last word, by conlleval's rules: a stray I- starts one.
+    """Each entity's type, first word and last word, by conlleval's rules: a stray I- starts an entity.
 
-    Tags without a mark join their like neighbours, unless there is no O, as with parts of speech.
+    A tag with no prefix joins like neighbours, unless the tag set has no O, as with parts of speech.
     """
-    found: list[tuple[str, int, int]] = []
-    is_open = False
-    for place, tag in enumerate(tags):
-        marked = _MARKED.fullmatch(tag)
-        mark, kind = marked.groups() if marked else ("I" if has_outside else "S", tag)
-        if is_open and mark in "IEL" and found[-1][0] == kind and tag != "O":
-            found[-1] = kind, found[-1][1], place
-        elif tag != "O":
-            found.append((kind, place, place))
-        is_open = tag != "O" and mark in "BI"
-    return found
+    default_prefix = "I" if has_outside else "S"
+    spans: list[tuple[str, int, int]] = []
+    open_type = None  # The type of the entity that the next word may continue.
+    for word, tag in enumerate(tags):
+        if tag == "O":
+            open_type = None
+            continue
+        match = _PREFIXED_TAG.fullmatch(tag)
+        prefix = match["prefix"] if match else default_prefix
+        entity_type = _entity_type(tag)
+        first_word = word
+        if entity_type == open_type and prefix in "IEL":
+            _, first_word, _ = spans.pop()
+        spans.append((entity_type, first_word, word))
+        open_type = entity_type if prefix in "BI" else None
+    return spans
 
 
-def _type(tag: str) -> str:
-    return marked[2] if (marked := _MARKED.fullmatch(tag)) else tag
+def _entity_type(tag: str) -> str:
+    """PER for B-PER. A tag with no prefix is its own type."""
+    match = _PREFIXED_TAG.fullmatch(tag)
+    return match["type"] if match else tag
 
 
-def _items(cell: object, where: str) -> list[Any]:
-    """A list; one that pandas has written out; or words between spaces."""
+def _describe_entities(
+    text: str, word_offsets: list[tuple[int, int]], log_p: np.ndarray, labels: Sequence[str]
+) -> list[dict[str, Any]]:
+    """The predicted entities of one text. An entity's score is the mean probability of its words' tags."""
+    tags = [labels[tag_id] for tag_id in log_p.argmax(1)]
+    described = []
+    for entity_type, first_word, last_word in entities(tags, has_outside="O" in labels):
+        start, _ = word_offsets[first_word]
+        _, end = word_offsets[last_word]
+        score = float(np.exp(log_p[first_word : last_word + 1].max(1)).mean())
+        described.append({"type": entity_type, "text": text[start:end], "start": start, "end": end, "score": score})
+    return described
+
+
+def _summarise(rows: np.ndarray) -> dict[str, float]:
+    """F1, precision and recall count whole entities. Accuracy and loss count words."""
+    correct_entities, true_entities, predicted_entities, correct_tags, nats, words = rows.sum(0)
+    return {
+        "f1": scores.share(2 * correct_entities, true_entities + predicted_entities),
+        "precision": scores.share(correct_entities, predicted_entities),
+        "recall": scores.share(correct_entities, true_entities),
+        "accuracy": correct_tags / words,
+        "loss": nats / words,
+    }
+
+
+# Reading a table.
+
+
+def _untagged_texts(table: Columns) -> list[Example]:
+    """Whole texts, which `predict` splits into words."""
+    text_columns = table.texts(but=(), counts=(1,))
+    rows = table.rows({"text": text_columns}, may_be_blank=text_columns)
+    return [Example((columns.as_text(cell, where),), None, where) for where, (cell,) in rows]
+
+
+def _choose_columns(table: Columns) -> dict[str, list[str]]:
+    """The column of the words, that of the tags, and that of the sentence ids if there is one."""
+    tag_column = table.label(columns.TAGS, lambda: _guess_tag_column(table))
+    other_columns = [
+        name for name, cells in table.table.columns.items() if name != tag_column and not _is_word_numbers(cells[0])
+    ]
+    word_columns = table.asked_texts() or table.usual(columns.WORDS, but=[tag_column])[:1] or other_columns[:1]
+    return {
+        "words": [table.one(word_columns, "text")],
+        "tags": [tag_column],
+        "sentence": table.usual(_SENTENCE_ID_COLUMNS, but=word_columns)[:1],
+    }
+
+
+def _guess_tag_column(table: Columns) -> list[str]:
+    """The last column whose values all look like entity tags; or else, in a file with no header, the last column."""
+    candidates = list(table.table.columns)[1:]  # The first holds the words.
+    for name in reversed(candidates):
+        sample = table.table.columns[name][:_SAMPLED_ROWS]
+        tags = [str(tag) for cell in sample for tag in columns.as_list(cell)]
+        if all(tag == "O" or _PREFIXED_TAG.fullmatch(tag) for tag in tags):
+            return [name]
+    return [] if table.table.named else candidates[-1:]
+
+
+def _is_word_numbers(cell: object) -> bool:
+    """Whether the cell only numbers a sentence's words from 1, as CoNLL-U's first column does."""
+    return isinstance(cell, list) and list(map(str, cell)) == [str(index + 1) for index in range(len(cell))]
+
+
+def _as_items(cell: object, where: str) -> list[Any]:
+    """A cell's words or tags. It holds a list, a list that pandas has written as text, or words between spaces."""
     if isinstance(cell, list):
         return cell
     text = columns.as_text(cell, where).strip()
-    with contextlib.suppress(ValueError, SyntaxError, MemoryError, RecursionError):
-        if re.fullmatch(r"\[.+\]", text, re.DOTALL) and isinstance(listed := ast.literal_eval(text), list):
-            return listed
-    return [*text.split()]
+    if re.fullmatch(r"\[.+\]", text, re.DOTALL):
+        with contextlib.suppress(ValueError, SyntaxError, MemoryError, RecursionError):
+            parsed = ast.literal_eval(text)
+            if isinstance(parsed, list):
+                return parsed
+    return text.split()
 
 
-def _sentences(words: list[Example], numbers: list[str]) -> list[Example]:
-    """From one word in each row. A blank number continues the sentence."""
-    filled: Iterator[str] = itertools.accumulate(numbers, lambda last, number: number or last)
-    groups = (
-        [word for _, word in group]
-        for _, group in itertools.groupby(zip(filled, words, strict=True), lambda pair: pair[0])
-    )
-    return [Example(tuple(w.texts[0] for w in own), [w.label[0] for w in own], own[0].where) for own in groups]
+def _join_into_sentences(words: list[Example], sentence_ids: list[str]) -> list[Example]:
+    """Joins one-word examples that follow each other with the same sentence id. A blank id continues the sentence."""
+    sentences: list[list[Example]] = []
+    current_id = ""
+    for word, sentence_id in zip(words, sentence_ids, strict=True):
+        if not sentences or sentence_id not in ("", current_id):
+            sentences.append([])
+            current_id = sentence_id
+        sentences[-1].append(word)
 
-
-def _numbers(cell: object) -> bool:
-    """Whether it numbers a sentence's words."""
-    return isinstance(cell, list) and list(map(str, cell)) == [str(n + 1) for n in range(len(cell))]
-
-
-def _tag_column(found: Columns) -> list[str]:
-    """The last whose values all look like entity tags; or else, in a file with no names, the last."""
-
-    def is_marked(cells: list[object]) -> bool:
-        tags = (str(tag) for cell in cells[:500] for tag in columns.as_list(cell))
-        return all(tag == "O" or _MARKED.fullmatch(tag) for tag in tags)
-
-    names = list(found.table.columns)[1:]
-    return [name for name in names if is_marked(found.table.columns[name])][-1:] or names[-1:] * (not found.table.named)
-
-
-def _words(text: str) -> Iterator[tuple[int, int]]:
-    """Split at spaces and around punctuation."""
-    for word, (start, _) in BertPreTokenizer().pre_tokenize_str(well_formed(text)):
-        yield from ((start + part.start(), start + part.end()) for part in _UNSPACED.finditer(word))
+    examples = []
+    for sentence in sentences:
+        texts = tuple(word.texts[0] for word in sentence)
+        tags = [word.label[0] for word in sentence]
+        examples.append(Example(texts, tags, sentence[0].where))
+    return examples
