@@ -1,4 +1,4 @@
-"""Gets this host's rows of each batch onto its devices, ahead of their use."""
+"""Prefetching: threads build this host's rows of the next batches, and copy them to its devices during the step."""
 
 import collections
 from collections.abc import Callable, Iterable, Iterator
@@ -13,44 +13,55 @@ from bertgpt.batch import Batch
 from bertgpt.devices import hosts, sharding
 from bertgpt.loaders.text import LoadedBatch
 
+_MOST_WORKERS = 8
+_WORKERS_PER_DEVICE = 2
+_SPARE_BATCHES = 2  # Queued beyond one for each worker.
+
 
 def default_workers(mesh: Mesh) -> int:
-    """A CPU's cores are better spent on the step."""
-    return 1 if sharding.device(mesh).platform == "cpu" else min(8, 2 * len(mesh.local_devices))
+    """How many threads build batches."""
+    if sharding.device(mesh).platform == "cpu":
+        return 1  # A CPU's cores are better spent on the step.
+    return min(_MOST_WORKERS, _WORKERS_PER_DEVICE * len(mesh.local_devices))
 
 
 class Prefetcher:
+    """Turns a function that builds batches on the host into an iterator over batches on the devices."""
+
     def __init__(self, mesh: Mesh, batch_size: int) -> None:
-        self._sharding, self._batch_size = sharding.by_rows(mesh), batch_size
-        self.rows = sharding.own_rows(mesh, batch_size)
+        self._sharding = sharding.by_rows(mesh)
+        self._batch_size = batch_size
+        self.rows = sharding.own_rows(mesh, batch_size)  # The rows of the global batch that this host builds.
 
     def __call__(
         self, build: Callable[[Any], LoadedBatch], items: Iterable[Any], workers: int = 1
     ) -> Iterator[LoadedBatch]:
-        """`build(item)` for each item, in order. It makes only `rows` of a batch, and runs on `workers` threads."""
+        """Yields `build(item)` for each item, in order. `build` makes only `self.rows`, on `workers` threads."""
 
-        def fetch(item: Any) -> LoadedBatch:
-            rows = build(item)
-            return rows._replace(batch=self.place(rows.batch))
+        def build_and_place(item: Any) -> LoadedBatch:
+            loaded = build(item)
+            return loaded._replace(batch=self.place(loaded.batch))
 
-        with ThreadPoolExecutor(workers, "prefetch") as pool:
-            ahead = collections.deque[Future[LoadedBatch]]()
+        with ThreadPoolExecutor(workers, thread_name_prefix="prefetch") as pool:
+            queue: collections.deque[Future[LoadedBatch]] = collections.deque()
             for item in items:
-                ahead.append(pool.submit(fetch, item))
-                if len(ahead) > workers + 2:
-                    yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
+                queue.append(pool.submit(build_and_place, item))
+                if len(queue) > workers + _SPARE_BATCHES:
+                    yield queue.popleft().result()
+            while queue:
+                yield queue.popleft().result()
 
-    def place(self, own: Batch) -> Batch:
-        """The whole batch on the devices, from this host's rows of it."""
+    def place(self, host_batch: Batch) -> Batch:
+        """The global batch on the devices, from this host's rows of it."""
 
-        def place(x: np.ndarray) -> jax.Array:
-            return jax.make_array_from_process_local_data(self._sharding, x, (self._batch_size, *x.shape[1:]))
+        def to_global_array(host_rows: np.ndarray) -> jax.Array:
+            global_shape = (self._batch_size, *host_rows.shape[1:])
+            return jax.make_array_from_process_local_data(self._sharding, host_rows, global_shape)
 
-        return jax.tree.map(place, own)
+        return jax.tree.map(to_global_array, host_batch)
 
     def total(self, count: float) -> float:
-        """From a count over this host's rows to the count over all, in which no row counts twice."""
-        counts, rows = np.sum(hosts.gather([count, len(self.rows)]), axis=0)
-        return float(counts / (rows / self._batch_size))
+        """Turns a count over this host's rows into the count over the global batch."""
+        summed_count, summed_rows = np.sum(hosts.gather([count, len(self.rows)]), axis=0)
+        hosts_per_row = summed_rows / self._batch_size  # Above 1 where several hosts hold the same rows.
+        return float(summed_count / hosts_per_row)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import string
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -17,56 +18,78 @@ from bertgpt.data.windows import Reader, Windows
 from bertgpt.settings import Settings
 from bertgpt.tasks import Layout, Task
 
+# Each use of the data seed gets independent keys. These values are part of the run format.
+_DRAW_STEP_KEYS = 0
+_DRAW_STATIC_KEYS = 1
+_DRAW_BLOCK_KEYS = 2
+
+_ENDLESS = 2**40  # The length of a synthetic stream, in tokens.
+
 
 class LoadedBatch(NamedTuple):
     batch: Batch
     tokens: int
-    """Corpus tokens read."""
+    """How many corpus tokens it was built from."""
     bytes: float
-    """Of their text."""
+    """The size of those tokens' text."""
 
 
-class _Windowed:
-    """Streams, cut into the windows that a task asks for."""
+class _WindowLoader:
+    """Cuts token streams into windows of the length that a task asks for, and has the task build batches of them."""
 
     def __init__(self, streams: list[Stream], task: Task, layout: Layout) -> None:
-        self.task, self.layout = task, layout
+        self.task = task
+        self.layout = layout
         self.reader = Reader(streams, layout.tokenizer.special.end)
+        # For each stream: the tokens in a window, and the number of windows.
         self.sizes = [task.window(layout, stream.tokens / stream.documents) for stream in streams]
-        self.counts = [-(-stream.tokens // size) for stream, size in zip(streams, self.sizes, strict=True)]
+        self.counts = [math.ceil(stream.tokens / size) for stream, size in zip(streams, self.sizes, strict=True)]
 
     def rows(self, sources: np.ndarray, indices: np.ndarray, keys: np.ndarray, static_keys: np.ndarray) -> LoadedBatch:
-        return self._build(self.reader.read(sources, self._starts(sources, indices), self.sizes, keys, static_keys))
+        """A batch with one row for each window. `sources` says which stream it is in, and `indices` where."""
+        windows = self.reader.read(sources, self._starts(sources, indices), self.sizes, keys, static_keys)
+        return self._build(windows)
 
-    def _starts(self, sources: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        return indices * np.array(self.sizes)[sources]
+    def unseeded_batch(self, indices_B: np.ndarray) -> LoadedBatch:
+        """A batch of these windows of the first stream. Its random draws, such as masks, depend only on the indices."""
+        keys_B = mix(indices_B)
+        return self.rows(np.zeros_like(indices_B), indices_B, keys_B, static_keys=keys_B)
+
+    def _starts(self, sources_B: np.ndarray, indices_B: np.ndarray) -> np.ndarray:
+        """Where each window starts in its stream."""
+        return indices_B * np.array(self.sizes)[sources_B]
 
     def _build(self, windows: Windows) -> LoadedBatch:
-        if self.layout.tokenizer.lossless:
-            size = self.layout.tokenizer.byte_lengths[windows.ids_BW].sum()
-        else:  # Its pieces do not add up to the text, so go by the source's bytes per token.
-            rates = np.array([stream.bytes / stream.tokens for stream in self.reader.streams])
-            size = windows.lengths_B @ rates[windows.sources_B]
-        return LoadedBatch(self.task.batch(windows, self.layout), int(windows.lengths_B.sum()), float(size))
+        tokenizer = self.layout.tokenizer
+        if tokenizer.lossless:
+            text_bytes = tokenizer.byte_lengths[windows.ids_BW].sum()
+        else:  # Its tokens do not add up to the text, so go by each source's mean.
+            bytes_per_token = np.array([stream.bytes / stream.tokens for stream in self.reader.streams])
+            text_bytes = windows.lengths_B @ bytes_per_token[windows.sources_B]
+        batch = self.task.batch(windows, self.layout)
+        return LoadedBatch(batch, tokens=int(windows.lengths_B.sum()), bytes=float(text_bytes))
 
 
-class TrainLoader(_Windowed):
+class TrainLoader(_WindowLoader):
+    """Training batches from a mixture of streams. `Order` decides which window each row of each step reads."""
+
     def __init__(
         self, streams: Mapping[str, Stream], task: Task, layout: Layout, settings: Settings, origin: Origin
     ) -> None:
         super().__init__(list(streams.values()), task, layout)
-        shares = np.array(settings.data.weights or [stream.tokens for stream in streams.values()], float)
-        seed = settings.data_seed
-        self.order = Order(self.counts, list(shares / self.sizes), settings.batch_size, seed, origin)
+        token_weights = np.array(settings.data.weights or [stream.tokens for stream in streams.values()], float)
+        row_weights = list(token_weights / self.sizes)
+        self.order = Order(self.counts, row_weights, settings.batch_size, settings.data_seed, origin)
         self._reader_for = functools.lru_cache(2)(self._new_reader)  # Workers may be on both sides of a round's end.
-        rows_per_step = settings.batch_size * self.order.quotas / self.order.quotas.sum()
+
+        rows_per_step = settings.batch_size * self.order.quotas / self.order.quotas.sum()  # From each stream.
         self.tokens_per_step = float(rows_per_step @ self.sizes)
         self.epochs_per_step = dict(zip(streams, rows_per_step / self.counts, strict=True))
 
     def _new_reader(self, round_: int) -> Reader:
-        """Rows change blocks together, so each round has its own reader, whose blocks are dropped with it."""
-        spans = [self.order.block * size for size in self.sizes] if self.order.block > 1 else []
-        return dataclasses.replace(self.reader, spans=spans)
+        """All rows move to new blocks when a round ends. So each round has a reader, whose cached blocks go with it."""
+        block_tokens = [self.order.block * size for size in self.sizes] if self.order.block > 1 else []
+        return dataclasses.replace(self.reader, spans=block_tokens)
 
     @property
     def steps_per_epoch(self) -> float:
@@ -74,73 +97,87 @@ class TrainLoader(_Windowed):
 
     def at(self, step: int, rows: np.ndarray | None = None) -> LoadedBatch:
         """The batch that the model at `step` trains on, or some of its rows. Several threads may call this."""
-        rows, seed = np.arange(self.order.batch_size) if rows is None else rows, self.order.seed
-        sources, indices = self.order.at(step, rows)
-        reader = self._reader_for(self.order.round(step))
-        keys = mix(seed, 0, step, rows)
-        static_keys = mix(seed, 1, sources, indices)
-        windows = reader.read(sources, self._starts(sources, indices), self.sizes, keys, static_keys)
-        block_keys = mix(seed, 2, self.order.round(step), rows // 2) if reader.spans else None
-        return self._build(dataclasses.replace(windows, block_keys_B=block_keys))
+        if rows is None:
+            rows = np.arange(self.order.batch_size)
+        seed = self.order.seed
+        round_ = self.order.round(step)
+        sources_B, indices_B = self.order.at(step, rows)
+
+        keys_B = mix(seed, _DRAW_STEP_KEYS, step, rows)
+        static_keys_B = mix(seed, _DRAW_STATIC_KEYS, sources_B, indices_B)
+        reader = self._reader_for(round_)
+        windows = reader.read(sources_B, self._starts(sources_B, indices_B), self.sizes, keys_B, static_keys_B)
+        if reader.spans:
+            block_keys_B = mix(seed, _DRAW_BLOCK_KEYS, round_, rows // 2)
+            windows = dataclasses.replace(windows, block_keys_B=block_keys_B)
+        return self._build(windows)
 
 
-class ValidationLoader(_Windowed):
+class ValidationLoader(_WindowLoader):
     """About `tokens` tokens, spread evenly over the stream. Neither seed nor batch size changes a row."""
 
     def __init__(self, stream: Stream, task: Task, layout: Layout, tokens: float, batch_size: int) -> None:
         task = task.for_validation()
         super().__init__([stream], task, layout._replace(target_len=task.target_len(layout.seq_len)))
-        windows = self.counts[0]
-        count = min(windows, max(1, int(np.ceil(tokens / self.sizes[0]))))
-        chosen = np.arange(count) * windows // count
-        # Windows past the stream's end are empty, and fill out the last batch.
-        self._indices = np.pad(chosen, (0, -count % batch_size), constant_values=windows).reshape(-1, batch_size)
+        (window_size,) = self.sizes
+        (available,) = self.counts
+        count = min(available, max(1, math.ceil(tokens / window_size)))
+        indices = np.arange(count) * available // count
+        # Windows past the stream's end are empty, and fill up the last batch.
+        padded = np.pad(indices, (0, -count % batch_size), constant_values=available)
+        self._indices_by_batch = padded.reshape(-1, batch_size)
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self._indices_by_batch)
 
     def __iter__(self) -> Iterator[LoadedBatch]:
         return map(self.at, range(len(self)))
 
     def at(self, number: int, rows: np.ndarray | None = None) -> LoadedBatch:
         """One batch, or some of its rows."""
-        own = self._indices[number] if rows is None else self._indices[number, rows]
-        return self.rows(np.zeros_like(own), own, mix(own), mix(own))
+        indices_B = self._indices_by_batch[number]
+        return self.unseeded_batch(indices_B if rows is None else indices_B[rows])
 
 
-class _Filler(Stream):
-    """One long document of one token."""
+class _ConstantStream(Stream):
+    """One endless document that repeats one token."""
 
     def __init__(self, token: int) -> None:
-        self._token, self.documents, self.tokens, self.bytes = token, 1, 2**40, 2**40
+        self._token = token
+        self.documents = 1
+        self.tokens = _ENDLESS
+        self.bytes = _ENDLESS
 
     def read(self, starts: Iterable[int], length: int) -> list[np.ndarray]:
         return [np.full(length, self._token) for _ in starts]
 
 
 def dummy_batch(task: Task, layout: Layout) -> LoadedBatch:
-    """One row of the task's shapes, made from no text."""
-    zero = np.zeros(1, np.int64)
-    return _Windowed([_Filler(layout.tokenizer.encode("a")[0])], task, layout).rows(zero, zero, mix(zero), mix(zero))
+    """A batch of one row, with the task's shapes. It needs no corpus."""
+    any_token = layout.tokenizer.encode("a")[0]
+    loader = _WindowLoader([_ConstantStream(any_token)], task, layout)
+    return loader.unseeded_batch(np.zeros(1, np.int64))
 
 
-class _Noise(Stream):
+class _RandomStream(Stream):
     """Random letters and spaces, in documents of random lengths."""
 
-    def __init__(self, tokenizer: Tokenizer, document_length: int = 400) -> None:
+    def __init__(self, tokenizer: Tokenizer, mean_document_length: int = 400) -> None:
         self._alphabet = np.array(tokenizer.encode(string.ascii_letters + " " * 10))
-        self._end = tokenizer.special.end
-        self._document_length = document_length
-        self.tokens = self.bytes = 2**40
-        self.documents = self.tokens // document_length
+        self._eos = tokenizer.special.end
+        self._mean_document_length = mean_document_length
+        self.documents = _ENDLESS // mean_document_length
+        self.tokens = _ENDLESS
+        self.bytes = _ENDLESS
 
     def read(self, starts: Iterable[int], length: int) -> list[np.ndarray]:
-        places = np.array(list(starts))[:, None] + np.arange(length)
-        ids = self._alphabet[mix(0, places) % len(self._alphabet)]
-        return list(np.where(mix(1, places) % self._document_length == 0, self._end, ids))
+        offsets = np.array(list(starts))[:, None] + np.arange(length)
+        ids = self._alphabet[mix(0, offsets) % len(self._alphabet)]
+        ends_document = mix(1, offsets) % self._mean_document_length == 0
+        return list(np.where(ends_document, self._eos, ids))
 
 
 def synthetic(task: Task, layout: Layout, count: int) -> LoadedBatch:
-    """Packed rows like those of real text, made from none."""
-    rows = np.arange(count)
-    return _Windowed([_Noise(layout.tokenizer)], task, layout).rows(np.zeros_like(rows), rows, mix(rows), mix(rows))
+    """A batch of `count` rows of random text, packed as real text would be. It needs no corpus."""
+    loader = _WindowLoader([_RandomStream(layout.tokenizer)], task, layout)
+    return loader.unseeded_batch(np.arange(count))
