@@ -1,6 +1,8 @@
 """A model for lm-evaluation-harness. This runs the harness's own command line, with the model registered:
 
-python -m bertgpt.harness --model bertgpt --model_args model=runs/gpt --tasks lambada_openai
+    python -m bertgpt.harness --model bertgpt --model_args model=runs/gpt --tasks lambada_openai
+
+In Python, pass `BertGpt("runs/gpt")` to the harness as its model.
 """
 
 import collections
@@ -15,12 +17,13 @@ from bertgpt.tasks.finetuning.text2text import writer
 from bertgpt.utils.errors import require
 
 if not importlib.util.find_spec("lm_eval"):
-    raise (SystemExit if __name__ == "__main__" else ImportError)(
-        "this needs the harness: pip install 'bertgpt[harness]'"
-    )
+    _error_type = SystemExit if __name__ == "__main__" else ImportError  # A command gets no traceback.
+    raise _error_type("this needs the harness: pip install 'bertgpt[harness]'")
 
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
+
+_DEFAULT_MAX_NEW_TOKENS = 256
 
 
 @register_model("bertgpt")
@@ -30,41 +33,60 @@ class BertGpt(LM):
         super().__init__()
         self.model = model if isinstance(model, Model) else load(str(model), precision=precision)
         self.model.require_language_model("be prompted")
-        self._form = self.model.subject.form
+        self._spec = self.model.subject.form
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
-        cases = [prompting.cases(self._form, r.args[0], r.args[1], self.model.arch.context)[0] for r in requests]
-        log_p, likeliest = self.model.judge.totals(cases)
-        return list(zip(log_p.tolist(), likeliest.tolist(), strict=True))
+        """For each context and continuation: its log-probability, and whether greedy decoding would give it."""
+        cases_by_request = []
+        for request in requests:
+            context, continuation, *_ = request.args
+            cases, _ = prompting.cases(self._spec, context, continuation, self.model.arch.context)
+            cases_by_request.append(cases)
+        log_p, is_greedy = self.model.judge.totals(cases_by_request)
+        return list(zip(log_p.tolist(), is_greedy.tolist(), strict=True))
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
-        """As the harness asks: every token is scored, the first after a start token, in windows that do not overlap."""
+        """As the harness asks: every token is scored, the first after a BOS, in windows that do not overlap."""
         require(self.model.arch.stacks == ("decoder",), "only a decoder gives a probability to a whole text")
-        window, start = min(self.model.arch.context, corpus.LONGEST), self._form.tokenizer.special.start
-        encoded = self._form.encode([request.args[0] for request in requests])
-        cases = [[case for case, _ in corpus.strided([start, *ids], 1, window, window)] for ids in encoded]
-        return self.model.judge.totals(cases)[0].tolist()
+        window = min(self.model.arch.context, corpus.LONGEST)
+        bos = self._spec.tokenizer.special.start
+        cases_by_request = []
+        for ids in self._spec.encode([request.args[0] for request in requests]):
+            windows = corpus.strided([bos, *ids], first=1, window=window, stride=window)
+            cases_by_request.append([case for case, _ in windows])
+        log_p, _ = self.model.judge.totals(cases_by_request)
+        return log_p.tolist()
 
     def generate_until(self, requests: list[Any]) -> list[str]:
+        """Generates a text for each prompt. Requests with the same generation arguments are batched together."""
         require(self.model.arch.decoder_layers, "an encoder cannot generate")
-        groups, found = collections.defaultdict(list), [""] * len(requests)
-        for index, request in enumerate(requests):
-            groups[repr(request.args[1])].append(index)
+        prompts = [request.args[0] for request in requests]
+        arguments = [request.args[1] for request in requests]
+        groups = collections.defaultdict(list)
+        for index, request_arguments in enumerate(arguments):
+            groups[repr(request_arguments)].append(index)
+
+        texts = [""] * len(requests)
         for indices in groups.values():
-            asked = requests[indices[0]].args[1]
-            stop, most = asked.get("until") or [], asked.get("max_gen_toks") or asked.get("max_new_tokens") or 256
-            sampling = ("temperature", "top_k", "top_p") if asked.get("do_sample") else ()
-            given = {name: asked.get(name) for name in sampling} | {
-                "max_new_tokens": most,
-                "beams": asked.get("num_beams"),
-            }
-            subject = self.model.subject._replace(generation=settle(Generation(), given))
-            prompts, _ = prompting.fitted(subject, [requests[index].args[0] for index in indices])
-            for index, result in zip(
-                indices, writer(subject, [stop] if isinstance(stop, str) else stop)(prompts, 0, None), strict=True
-            ):
-                found[index] = result["text"]
-        return found
+            generated = self._generate([prompts[index] for index in indices], arguments[indices[0]])
+            for index, text in zip(indices, generated, strict=True):
+                texts[index] = text
+        return texts
+
+    def _generate(self, prompts: list[str], arguments: dict[str, Any]) -> list[str]:
+        """`arguments` has the harness's names for the generation settings."""
+        max_new_tokens = arguments.get("max_gen_toks") or arguments.get("max_new_tokens") or _DEFAULT_MAX_NEW_TOKENS
+        settings = {"max_new_tokens": max_new_tokens, "beams": arguments.get("num_beams")}
+        if arguments.get("do_sample"):
+            settings |= {name: arguments.get(name) for name in ("temperature", "top_k", "top_p")}
+        stop = arguments.get("until") or []
+        if isinstance(stop, str):
+            stop = [stop]
+
+        subject = self.model.subject._replace(generation=settle(Generation(), settings))
+        prompt_ids, _ = prompting.fit_prompts(subject, prompts)
+        generate = writer(subject, stop)
+        return [result["text"] for result in generate(prompt_ids, seed=0, stream=None)]
 
 
 if __name__ == "__main__":

@@ -1,14 +1,15 @@
-"""Scores a model on a task, with intervals."""
+"""Scores a model on a task: by perplexity, by prompting, or with its fine-tuned head. `bertgpt eval` runs this."""
 
 import dataclasses
 
 from bertgpt import tasks
-from bertgpt.evaluate import corpus, prompting
+from bertgpt.evaluate import corpus, minimal_pairs, prompting
 from bertgpt.evaluate.options import Options
 from bertgpt.inference.decoding.generate import settle
 from bertgpt.inference.decoding.options import Generation
 from bertgpt.pretrained import Model
 from bertgpt.tasks.finetuning.contrastive import Contrastive
+from bertgpt.tasks.finetuning.labelled import EvaluatedModel
 from bertgpt.tasks.finetuning.text2text import Text2Text
 from bertgpt.utils.errors import require
 from bertgpt.utils.scores import Scores
@@ -17,32 +18,51 @@ __all__ = ["Options", "score"]
 
 
 def score(model: Model, options: Options) -> Scores:
-    name, taught = options.task, tasks.taught(model.heads, model.framing)
-    if name in ("perplexity", "causal", "masked"):
+    """The metrics of `options.task`, with each example's prediction."""
+    if options.task in ("perplexity", "causal", "masked"):
         return corpus.score(model, corpus.documents(options), options)
-    if name == "pairs":
-        return prompting.minimal_pairs(model, options)
-    if name in ("last-word", "choice") or (name == "classify" and model.arch.token_head):
+    if options.task == "pairs":
+        return minimal_pairs.score(model, options)
+    classifies_by_prompting = options.task == "classify" and model.arch.token_head
+    if options.task in ("last-word", "choice") or classifies_by_prompting:
         return prompting.choose(model, options)
 
-    task, subject = tasks.LABELLED[name.replace("retrieval", "contrastive")](), model.subject
-    if name == "text2text":
-        model.require_language_model("write")
-        task = Text2Text(options.template or model.framing.template)
-        task.body(model.arch)
-        given = {key: getattr(options, key) for key in ("beams", "max_new_tokens", "early_stopping")}
-        subject = subject._replace(generation=settle(Generation() if options.plain else model.generation, given))
-    elif isinstance(task, Contrastive):
-        task = Contrastive(pooling=model.framing.pooled_by(options.pool))
-    else:
-        has = f"was fine-tuned for {taught}" if taught else "has no task head"
-        require(taught == name, f"this model {has}, so it cannot be scored on {name}: run finetune --task {name} first")
-        prompted = options.template or options.shots or options.label_words
-        require(not prompted, "this model has a head for the task, so it takes no template, shots or label words")
-    if options.window:
-        framing = dataclasses.replace(model.framing, window=options.window_for(model.arch.context))
-        subject = subject._replace(form=dataclasses.replace(subject.form, framing=framing))
+    task = _labelled_task(model, options)
+    subject = _with_options(model, options)
     examples = task.read(dataclasses.replace(options.wanted, count=model.framing.texts))
     if isinstance(task, Text2Text) and options.shots:
         return prompting.write_after_shots(subject, task, examples, options)
     return task.score(subject, task.aligned(examples[: options.limit], subject.form))
+
+
+def _labelled_task(model: Model, options: Options) -> tasks.Labelled:
+    """The fine-tuning task that reads and scores the data. A model that cannot do it is an error."""
+    name = options.task
+    if name == "text2text":
+        model.require_language_model("write")
+        task = Text2Text(options.template or model.framing.template)
+        task.body(model.arch)  # Refuses a model with no decoder.
+        return task
+    if name in ("retrieval", "contrastive"):
+        return Contrastive(pooling=model.framing.pooled_by(options.pool))
+
+    finetuned_for = tasks.taught(model.heads, model.framing)
+    state = f"was fine-tuned for {finetuned_for}" if finetuned_for else "has no task head"
+    advice = f"run finetune --task {name} first"
+    require(finetuned_for == name, f"this model {state}, so it cannot be scored on {name}: {advice}")
+    is_prompted = options.template or options.shots or options.label_words
+    require(not is_prompted, "this model has a head for the task, so it takes no template, shots or label words")
+    return tasks.LABELLED[name]()
+
+
+def _with_options(model: Model, options: Options) -> EvaluatedModel:
+    """The model, with the generation settings and the window that the options ask for."""
+    subject = model.subject
+    if options.task == "text2text":
+        defaults = Generation() if options.plain else model.generation
+        overrides = {key: getattr(options, key) for key in ("beams", "max_new_tokens", "early_stopping")}
+        subject = subject._replace(generation=settle(defaults, overrides))
+    if options.window:
+        framing = dataclasses.replace(model.framing, window=options.window_for(model.arch.context))
+        subject = subject._replace(form=dataclasses.replace(subject.form, framing=framing))
+    return subject

@@ -7,22 +7,22 @@ from bertgpt.data.tables.columns import Wanted
 from bertgpt.settings import at_least
 from bertgpt.utils.errors import nearest, require
 
-_PROMPTS, _WINDOWS = "template shots shots_from", "window stride max_tokens"
-# Each task, and the options that it has a use for, beside those that all have.
+_PROMPTING = ("template", "shots", "shots_from")
+# Each task, and the options that it takes. An option that is listed for no task applies to all of them.
 TASKS = {
-    "perplexity": _WINDOWS,
-    "causal": _WINDOWS,
-    "masked": "window max_tokens",
-    "last-word": _PROMPTS,
-    "choice": f"{_PROMPTS} label_words choices",
-    "pairs": "",
-    "retrieval": "window pool",
-    "contrastive": "window pool",
-    "classify": f"{_PROMPTS} label_words window",
-    "regress": "window",
-    "tag": "window",
-    "qa": "window",
-    "text2text": f"{_PROMPTS} window beams max_new_tokens early_stopping plain",
+    "perplexity": ("window", "stride", "max_tokens"),
+    "causal": ("window", "stride", "max_tokens"),
+    "masked": ("window", "max_tokens"),
+    "last-word": _PROMPTING,
+    "choice": (*_PROMPTING, "label_words", "choices"),
+    "pairs": (),
+    "retrieval": ("window", "pool"),
+    "contrastive": ("window", "pool"),
+    "classify": (*_PROMPTING, "label_words", "window"),
+    "regress": ("window",),
+    "tag": ("window",),
+    "qa": ("window",),
+    "text2text": (*_PROMPTING, "window", "beams", "max_new_tokens", "early_stopping", "plain"),
 }
 
 
@@ -56,17 +56,24 @@ class Options:
         at_least(1, self, "--", "limit stride max_tokens")
         at_least(0, self, "--", "shots seed")
         at_least(2, self, "--", "window")
-        for field in dataclasses.fields(self):
-            usual = (None, "mean") if field.name == "pool" else (field.default,)
-            special = any(field.name in names.split() for names in TASKS.values())
-            used = not special or field.name in TASKS[self.task].split() or getattr(self, field.name) in usual
-            require(used, f"--task {self.task} has no use for --{field.name.replace('_', '-')}")
+        self._refuse_unused_options()
         require(self.shots or not self.shots_from, "--shots-from needs --shots K")
+
+    def _refuse_unused_options(self) -> None:
+        for field in dataclasses.fields(self):
+            is_task_specific = any(field.name in names for names in TASKS.values())
+            if is_task_specific and field.name not in TASKS[self.task]:
+                default_values = (None, "mean") if field.name == "pool" else (field.default,)
+                flag = "--" + field.name.replace("_", "-")
+                require(getattr(self, field.name) in default_values, f"--task {self.task} has no use for {flag}")
 
     @property
     def wanted(self) -> Wanted:
+        """The files to read, with their columns and encoding."""
         return Wanted(self.data, self.text, self.label, self.encoding, self.tfds_dir)
 
     def window_for(self, context: int) -> int:
-        require((self.window or 0) <= context, f"--window {self.window} is longer than the model's context, {context}")
-        return self.window or context
+        """The longest row to give a model with this context length."""
+        window = self.window or context
+        require(window <= context, f"--window {window} is longer than the model's context, {context}")
+        return window

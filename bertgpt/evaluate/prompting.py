@@ -1,6 +1,8 @@
-"""Tasks that a pretrained model does as it is, by which text it finds likelier."""
+"""Zero-shot and few-shot prompting: a pretrained model picks the choice it finds likeliest, or writes an answer."""
 
 import dataclasses
+import itertools
+import math
 import os
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -8,9 +10,10 @@ import numpy as np
 from scipy.special import log_softmax
 
 from bertgpt.data.keyed import mix
-from bertgpt.data.tables import columns, templates
+from bertgpt.data.tables import templates
 from bertgpt.evaluate import questions
 from bertgpt.evaluate.options import Options
+from bertgpt.evaluate.questions import Question
 from bertgpt.inference import scoring
 from bertgpt.inference.scoring import Case
 from bertgpt.pretrained import Model
@@ -21,150 +24,214 @@ from bertgpt.utils import console, scores
 from bertgpt.utils.errors import require
 
 BETWEEN_SHOTS = "\n\n"
-_PAIRS = [
-    ("sentence_good", "sentence_bad"),
-    ("good", "bad"),
-    ("grammatical", "ungrammatical"),
-    ("correct", "incorrect"),
-]
 
 
 def choose(model: Model, options: Options) -> scores.Scores:
-    """Multiple choice, classification by label words, and the last word of a passage."""
+    """Scores multiple choice, classification by label words, or the last word of a passage."""
     model.require_language_model("be prompted")
-    asked = questions.read(options.wanted, options)
-    pool = (
-        questions.read(dataclasses.replace(options.wanted, files=options.shots_from), options, asked.labels)
-        if options.shots_from
-        else asked
-    )
-    each, form = asked.each[: options.limit], model.subject.form
-    solved = [(q.prompt, q.prompt + q.choices[q.answer] + q.after) for q in pool.each]
-    prompts = [
-        shots + q.prompt for shots, q in zip(draw_shots([q.prompt for q in each], solved, options), each, strict=True)
-    ]
-    window = options.window_for(model.arch.context)
-    built = [
-        [cases(form, prompt, choice, window, q.after, q.gap) for choice in q.choices]
-        for prompt, q in zip(prompts, each, strict=True)
-    ]
-    _report_cuts(sum(any(cut for _, cut in own) for own in built), len(each), window)
-    log_p, likeliest = model.judge.totals([found for own in built for found, _ in own])
-
-    if options.task == "last-word":
-        rows = [
-            {"input": prompt, "expected": q.choices[0], "log_probability": value, "correct": right}
-            for prompt, q, value, right in zip(prompts, each, log_p.tolist(), likeliest.tolist(), strict=True)
-        ]
-        return scores.Scores(
-            np.stack([likeliest, -log_p], 1),
-            lambda stats: {
-                "accuracy": stats[:, 0].mean(),
-                "perplexity": np.exp(stats[:, 1].mean()),
-                "loss": stats[:, 1].mean(),
-            },
-            rows,
+    test_set = questions.read(options.wanted, options)
+    shot_set = test_set
+    if options.shots_from:
+        shot_set = questions.read(
+            dataclasses.replace(options.wanted, files=options.shots_from), options, test_set.labels
         )
-    split = np.split(log_p, np.cumsum([len(q.choices) for q in each])[:-1])
-    names = [asked.labels or range(len(q.choices)) for q in each]
-    rows = [
-        {
-            "input": prompt,
-            "choices": q.choices,
-            "expected": name[q.answer],
-            "label": name[int(own.argmax())],
-            "log_probabilities": own.tolist(),
-        }
-        for prompt, q, own, name in zip(prompts, each, split, names, strict=True)
-    ]
-    if asked.labels:
-        return scores.classification(rows, [q.answer for q in each], log_softmax(np.array(split), 1))
-    right = [
-        (own.argmax() == q.answer, np.argmax(own / [max(1, len(c.removeprefix(" "))) for c in q.choices]) == q.answer)
-        for q, own in zip(each, split, strict=True)
-    ]
-    accuracy, normalised = np.array(right).T
-    return scores.means(rows, accuracy=accuracy, accuracy_norm=normalised)
+    asked = test_set.each[: options.limit]
+
+    prompts = _few_shot_prompts(asked, shot_set.each, options)
+    log_p, is_greedy = _score_choices(model, asked, prompts, options.window_for(model.arch.context))
+    if options.task == "last-word":
+        return _last_word_scores(asked, prompts, log_p, is_greedy)
+    return _choice_scores(asked, prompts, log_p, test_set.labels)
 
 
-def draw_shots(own: Sequence[Hashable], pool: Sequence[tuple[Hashable, str]], options: Options) -> Iterator[str]:
-    """For each example, solved ones to put before it. None has the example's own text, wherever it came from."""
-    for index, text in enumerate(own):
-        order = np.argsort(mix(options.seed, index, np.arange(len(pool)))) if options.shots else ()
-        others = (pool[number][1] for number in order if pool[number][0] != text)
-        shots = [shot for _, shot in zip(range(options.shots), others, strict=False)]
+def _few_shot_prompts(asked: Sequence[Question], shots_from: Sequence[Question], options: Options) -> list[str]:
+    """Each question's prompt, after its solved examples."""
+    solved = [(shot.prompt, shot.prompt + shot.choices[shot.answer] + shot.after) for shot in shots_from]
+    prompts = [question.prompt for question in asked]
+    return [shots + prompt for shots, prompt in zip(_draw_shots(prompts, solved, options), prompts, strict=True)]
+
+
+def _draw_shots(inputs: Sequence[Hashable], solved: Sequence[tuple[Hashable, str]], options: Options) -> Iterator[str]:
+    """For each input, the text of the solved examples to put before it. `solved` has each one's input and full text.
+
+    No shot has the same input as the example that it precedes, wherever it came from.
+    """
+    for index, asked_input in enumerate(inputs):
+        order = np.argsort(mix(options.seed, index, np.arange(len(solved)))) if options.shots else ()
+        shuffled = (solved[number] for number in order)
+        candidates = (text for shot_input, text in shuffled if shot_input != asked_input)
+        shots = list(itertools.islice(candidates, options.shots))
         require(len(shots) == options.shots, f"--shots {options.shots}: there are only {len(shots)} other examples")
         yield "".join(shot + BETWEEN_SHOTS for shot in shots)
 
 
+def _score_choices(
+    model: Model, asked: Sequence[Question], prompts: Sequence[str], window: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """For every choice of every question in turn: its log-probability, and whether greedy decoding would give it."""
+    spec = model.subject.form
+    cases_by_choice = []
+    truncated_questions = set()
+    for index, (question, prompt) in enumerate(zip(asked, prompts, strict=True)):
+        for choice in question.choices:
+            choice_cases, was_truncated = cases(spec, prompt, choice, window, question.after, question.gap)
+            cases_by_choice.append(choice_cases)
+            if was_truncated:
+                truncated_questions.add(index)
+    _warn_of_truncation(len(truncated_questions), len(asked), window)
+    return model.judge.totals(cases_by_choice)
+
+
+def _last_word_scores(
+    asked: Sequence[Question], prompts: Sequence[str], log_p: np.ndarray, is_greedy: np.ndarray
+) -> scores.Scores:
+    """LAMBADA's metrics. A word is correct only if every one of its tokens is the likeliest."""
+    records = []
+    for question, prompt, word_log_p, correct in zip(asked, prompts, log_p.tolist(), is_greedy.tolist(), strict=True):
+        (word,) = question.choices
+        records.append({"input": prompt, "expected": word, "log_probability": word_log_p, "correct": correct})
+
+    def summarise(stats: np.ndarray) -> dict[str, float]:
+        correct, losses = stats.T
+        return {"accuracy": correct.mean(), "perplexity": np.exp(losses.mean()), "loss": losses.mean()}
+
+    return scores.Scores(np.stack([is_greedy, -log_p], axis=1), summarise, records)
+
+
+def _choice_scores(
+    asked: Sequence[Question], prompts: Sequence[str], log_p: np.ndarray, labels: Sequence[str]
+) -> scores.Scores:
+    """Classification metrics if the choices stand for `labels`, and otherwise multiple-choice accuracy."""
+    question_stops = np.cumsum([len(question.choices) for question in asked])
+    log_p_by_question = np.split(log_p, question_stops[:-1])
+    records = []
+    for question, prompt, choice_log_p in zip(asked, prompts, log_p_by_question, strict=True):
+        names = labels or range(len(question.choices))
+        records.append(
+            {
+                "input": prompt,
+                "choices": question.choices,
+                "expected": names[question.answer],
+                "label": names[int(choice_log_p.argmax())],
+                "log_probabilities": choice_log_p.tolist(),
+            }
+        )
+    if labels:
+        true_classes = [question.answer for question in asked]
+        return scores.classification(records, true_classes, log_softmax(np.array(log_p_by_question), axis=1))
+
+    correct = []
+    correct_per_character = []  # lm-evaluation-harness's acc_norm.
+    for question, choice_log_p in zip(asked, log_p_by_question, strict=True):
+        characters = [max(1, len(choice.removeprefix(" "))) for choice in question.choices]
+        correct.append(np.argmax(choice_log_p) == question.answer)
+        correct_per_character.append(np.argmax(choice_log_p / characters) == question.answer)
+    return scores.means(records, accuracy=correct, accuracy_norm=correct_per_character)
+
+
 def cases(
-    form: TaskSpec, prompt: str, choice: str, window: int, after: str = "", gap: bool = False
+    spec: TaskSpec, prompt: str, choice: str, window: int, after: str = "", gap: bool = False
 ) -> tuple[list[Case], bool]:
-    """What scores a choice after a prompt, and whether the start of the prompt had to go."""
-    special, prefix, suffix = form.tokenizer.special, form.framing.prefix, form.framing.suffix
-    choice, prompt = prompt[len(prompt.rstrip()) :] + choice, prompt.rstrip()  # A token holds the space before it.
-    if len(form.arch.stacks) == 2:
-        marks = [special.sentinels[0]] if gap and form.framing.sentinels else [special.mask] * gap
-        source, ending, answer = form.encode([prompt, after, choice.lstrip(" ") if not gap else choice])
-        ids, room = [*source, *marks, *ending], window - len(prefix + suffix)
-        # T5 answers a gap after its sentinel, and BART writes the whole text out again.
-        lead = [*prefix, *(marks if form.framing.sentinels else source[-room // 2 :] * gap)]
-        case = scoring.continuation([form.framing.decoder_start or 0, *lead, *answer[: room // 2]], 1 + len(lead))
-        return [case._replace(rows=([*prefix, *ids[-room:], *suffix], *case.rows))], len(ids) > room
+    """The model inputs that score a choice after a prompt, and whether the start of the prompt was cut to fit.
 
-    if form.arch.encoder_layers and not gap and choice[-1:].isalnum():
+    With `gap`, the choice stands at a template's `[MASK]`, and the text `after` follows it.
+    """
+    # A token holds the space before it, so the prompt's trailing white space moves to the choice.
+    stripped_prompt = prompt.rstrip()
+    choice = prompt[len(stripped_prompt) :] + choice
+    if len(spec.arch.stacks) == 2:
+        return _encoder_decoder_cases(spec, stripped_prompt, choice, window, after, gap)
+    if spec.arch.encoder_layers and not gap and choice[-1:].isalnum():
         after = "."  # Or an encoder would expect punctuation where the choice stands.
-    before, through, whole = form.encode([prompt, prompt + choice, prompt + choice + after])
-    first = len(os.path.commonprefix([before, through]))  # noqa: RUF071
-    require(first < len(through), f"the choice {choice!r} has no tokens")
-    room = window - len(prefix + suffix) + bool(form.arch.decoder_layers)
-    lost = max(0, len(whole) - room)
-    require(lost < max(1, first), f"the choice {choice[:30]!r} does not fit the model's context of {window} tokens")
-    if form.arch.decoder_layers:
-        lead = list(prefix) or [special.start] * (first == 0)
-        return [scoring.continuation(lead + whole[lost:], len(lead) + first - lost)], lost > 0
-    places = range(len(prefix) + first - lost, len(prefix) + len(through) - lost)
-    return scoring.each_masked([*prefix, *whole[lost:], *suffix], places, special.mask), lost > 0
+    return _one_stack_cases(spec, stripped_prompt, choice, window, after)
 
 
-def _report_cuts(cut: int, total: int, window: int) -> None:
-    if cut:
-        console.warn(f"cut the start of {cut:,} of {total:,} prompts to fit {window} tokens")
+def _encoder_decoder_cases(
+    spec: TaskSpec, prompt: str, choice: str, window: int, after: str, gap: bool
+) -> tuple[list[Case], bool]:
+    """The encoder reads the prompt, and the decoder is scored on the choice."""
+    special = spec.tokenizer.special
+    framing = spec.framing
+    room = window - len(framing.prefix) - len(framing.suffix)
+    prompt_ids, after_ids, choice_ids = spec.encode([prompt, after, choice if gap else choice.lstrip(" ")])
+
+    gap_marker = []
+    before_choice = []  # In the decoder.
+    if gap and framing.sentinels:  # T5 answers a gap after its sentinel.
+        gap_marker = [special.sentinels[0]]
+        before_choice = gap_marker
+    elif gap:  # BART writes the whole text out again.
+        gap_marker = [special.mask]
+        before_choice = prompt_ids[-math.ceil(room / 2) :]
+
+    text_ids = [*prompt_ids, *gap_marker, *after_ids]
+    encoder_ids = [*framing.prefix, *text_ids[-room:], *framing.suffix]
+    decoder_context = [framing.decoder_start or 0, *framing.prefix, *before_choice]
+    case = scoring.continuation([*decoder_context, *choice_ids[: room // 2]], len(decoder_context))
+    return [case._replace(rows=(encoder_ids, *case.rows))], len(text_ids) > room
+
+
+def _one_stack_cases(spec: TaskSpec, prompt: str, choice: str, window: int, after: str) -> tuple[list[Case], bool]:
+    """A decoder is scored on the choice and all that follows it. An encoder has each of its tokens masked in turn."""
+    special = spec.tokenizer.special
+    framing = spec.framing
+    prompt_ids, through_choice_ids, all_ids = spec.encode([prompt, prompt + choice, prompt + choice + after])
+    # The choice starts where the two tokenizations differ, since a token may span the join.
+    choice_start = len(os.path.commonprefix([prompt_ids, through_choice_ids]))  # noqa: RUF071
+    choice_stop = len(through_choice_ids)
+    require(choice_start < choice_stop, f"the choice {choice!r} has no tokens")
+
+    room = window - len(framing.prefix) - len(framing.suffix)
+    if spec.arch.decoder_layers:
+        room += 1  # The last token is predicted, but never read.
+    dropped = max(0, len(all_ids) - room)
+    too_long = f"the choice {choice[:30]!r} does not fit the model's context of {window} tokens"
+    require(dropped < max(1, choice_start), too_long)
+    kept_ids = all_ids[dropped:]
+
+    if spec.arch.decoder_layers:
+        prefix = list(framing.prefix)
+        if not prefix and choice_start == 0:
+            prefix = [special.start]  # The first token needs something to be predicted from.
+        return [scoring.continuation(prefix + kept_ids, len(prefix) + choice_start - dropped)], dropped > 0
+
+    text_to_row = len(framing.prefix) - dropped
+    choice_positions = range(choice_start + text_to_row, choice_stop + text_to_row)
+    row = [*framing.prefix, *kept_ids, *framing.suffix]
+    return scoring.each_masked(row, choice_positions, special.mask), dropped > 0
+
+
+def _warn_of_truncation(truncated: int, total: int, window: int) -> None:
+    if truncated:
+        console.warn(f"cut the start of {truncated:,} of {total:,} prompts to fit {window} tokens")
 
 
 def write_after_shots(
     subject: EvaluatedModel, task: Text2Text, examples: Sequence[Example], options: Options
 ) -> scores.Scores:
-    form, each = subject.form, examples[: options.limit]
-    pool = task.read(dataclasses.replace(options.wanted, files=options.shots_from)) if options.shots_from else examples
-    template = task.template_for(form)
-    solved = [
-        (e.texts, templates.fill(template, e.texts) + " " * (not template[-1].isspace()) + e.label[0]) for e in pool
-    ]
-    shots = draw_shots([example.texts for example in each], solved, options)
-    texts = [before + templates.fill(template, e.texts) for before, e in zip(shots, each, strict=True)]
-    prompts, cut = fitted(subject, texts)
-    _report_cuts(cut, len(each), form.window)
-    return overlap_scores(each, [{"text": text} for text in write(subject, prompts)])
+    """Few-shot text2text: generates each answer after some solved examples, and scores it."""
+    asked = examples[: options.limit]
+    shots_from = examples
+    if options.shots_from:
+        shots_from = task.read(dataclasses.replace(options.wanted, files=options.shots_from))
+
+    template = task.template_for(subject.form)
+    space = "" if template[-1].isspace() else " "
+    solved = [(shot.texts, templates.fill(template, shot.texts) + space + shot.label[0]) for shot in shots_from]
+    all_shots = _draw_shots([example.texts for example in asked], solved, options)
+    texts = [shots + templates.fill(template, example.texts) for shots, example in zip(all_shots, asked, strict=True)]
+
+    prompts, truncated = fit_prompts(subject, texts)
+    _warn_of_truncation(truncated, len(asked), subject.form.window)
+    return overlap_scores(asked, [{"text": text} for text in write(subject, prompts)])
 
 
-def fitted(subject: EvaluatedModel, texts: Sequence[str]) -> tuple[list[list[int]], int]:
-    """Framed prompts that leave room to write, and how many lost their start for it."""
-    form, encoded = subject.form, subject.form.encode(texts)
-    room = form.room() - (0 if form.arch.encoder_layers else min(subject.generation.max_new_tokens, form.room() // 2))
-    return [form.row(0, ids[-room:]).ids for ids in encoded], sum(len(ids) > room for ids in encoded)
-
-
-def minimal_pairs(model: Model, options: Options) -> scores.Scores:
-    """A pair is right if its first sentence is strictly the likelier."""
-    found = options.wanted.open(also=[name for pair in _PAIRS for name in pair])
-    usual = (list(map(str, names)) for pair in _PAIRS if all(names := [found.named(name) for name in pair]))
-    good, bad = (not options.text and next(usual, None)) or found.texts(but=(), counts=(2,))
-    rows = list(found.rows({"good": [good], "bad": [bad]}))[: options.limit]
-    texts = [columns.as_text(cell, where).strip() for where, cells in rows for cell in cells]
-    log_p = np.array([result["log_probability"] for result in model.score(texts)]).reshape(-1, 2)
-    shown = [
-        {"good": a, "bad": b, "log_probabilities": pair}
-        for a, b, pair in zip(texts[::2], texts[1::2], log_p.tolist(), strict=True)
-    ]
-    return scores.means(shown, accuracy=log_p[:, 0] > log_p[:, 1])
+def fit_prompts(subject: EvaluatedModel, texts: Sequence[str]) -> tuple[list[list[int]], int]:
+    """Tokenized prompts that leave room to generate, and how many of them lost their start for it."""
+    spec = subject.form
+    encoded = spec.encode(texts)
+    room = spec.room()
+    if not spec.arch.encoder_layers:  # The answer shares the prompt's row.
+        room -= min(subject.generation.max_new_tokens, room // 2)
+    prompts = [spec.row(0, ids[-room:]).ids for ids in encoded]
+    return prompts, sum(len(ids) > room for ids in encoded)
