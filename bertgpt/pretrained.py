@@ -1,4 +1,4 @@
-"""`Model`, and `load`."""
+"""The Python API for a trained model: `load` gives a `Model`, which generates, fills, scores, embeds and predicts."""
 
 import functools
 import os
@@ -54,16 +54,20 @@ class Model:
         """The model's output. It is pure, and without dropout.
 
         That is token logits, `[B, L, V]`, or `[B, P, V]` at the batch's `tokens` target. A fine-tuned model gives its
-        head's logits instead, and a model with no head its last vectors.
+        head's logits instead, and a model with no head its final hidden states.
         """
-        given = tuple(name for name in ("encoder", "decoder") if getattr(batch, name) is not None)
-        require(given == self.arch.stacks, f"this model needs a Batch with {' and '.join(self.arch.stacks)} rows only")
-        model, target = self.module.bind({"params": params}), batch.targets.get("tokens")
+        batch_stacks = tuple(name for name in ("encoder", "decoder") if getattr(batch, name) is not None)
+        needed = " and ".join(self.arch.stacks)
+        require(batch_stacks == self.arch.stacks, f"this model needs a Batch with {needed} rows only")
+
+        model = self.module.bind({"params": params})
         x_BLD = model(batch)
         if self.arch.token_head:
-            return model.logits(x_BLD, target and target.at)
+            target = batch.targets.get("tokens")
+            return model.logits(x_BLD, None if target is None else target.at)
         if self.heads:
-            return model.logits(pool(x_BLD, batch.last.segments, self.heads[0].pooling), name=self.heads[0].name)
+            head = self.heads[0]
+            return model.logits(pool(x_BLD, batch.last.segments, head.pooling), name=head.name)
         return x_BLD
 
     def generate(
@@ -88,13 +92,17 @@ class Model:
             "what comes next, so it cannot generate. Use fill",
         )
         self.require_language_model("generate")
-        chosen = generate.settle(
-            Generation() if plain else self.generation, {"max_new_tokens": max_new_tokens, **settings}
-        )
-        gaps = (self._spell_gaps(text) if self.arch.encoder_layers else text for text in _as_list(texts))
-        prompts = self._fitting([self._frame(self._tokenizer.encode_prompt(text)) for text in gaps])
+        defaults = Generation() if plain else self.generation
+        generation = generate.settle(defaults, {"max_new_tokens": max_new_tokens, **settings})
+
+        texts = _as_list(texts)
+        if self.arch.encoder_layers:
+            texts = [self._spell_gaps(text) for text in texts]
+        prompts = [self._add_special_tokens(self._tokenizer.encode_prompt(text)) for text in texts]
+        self._require_fit(prompts)
+
         generator = generate.Generator(
-            self.module, self._unstacked, self._tokenizer, self.framing, chosen, _as_list(stop)
+            self.module, self._unstacked_params, self._tokenizer, self.framing, generation, _as_list(stop)
         )
         return generator(prompts, seed, stream)
 
@@ -108,37 +116,47 @@ class Model:
         require(not self.framing.sentinels, f"this model writes gaps out, in any length: use generate, with {MASK}")
         self.require_language_model("fill")
         require(top >= 1, f"top must be at least 1, not {top}")
-        tokenizer, rows = self._tokenizer, []
-        require(tokenizer.special.mask >= 0, "this model's tokenizer has no mask token")
+        tokenizer = self._tokenizer
+        mask_id = tokenizer.special.mask
+        require(mask_id >= 0, "this model's tokenizer has no mask token")
+
+        # A word's token holds the space before it, so the mask stands for that too.
+        mask_pattern = f" ?(?:{re.escape(MASK)}|{re.escape(tokenizer.spelling(mask_id))})"
+        rows = []
         for number, text in enumerate(_as_list(texts), 1):
-            # A word's token holds the space before it, so the mask stands for that too.
-            first, *rest = re.split(
-                f" ?(?:{re.escape(MASK)}|{re.escape(tokenizer.spelling(tokenizer.special.mask))})", text
-            )
-            require(rest, f"text {number} has no {MASK} to fill")
-            masked = [token for part in rest for token in (tokenizer.special.mask, *tokenizer.encode(part))]
-            rows.append(self._frame([*tokenizer.encode(first), *masked]))
-        return [{"masks": masks} for masks in self.judge.fills(self._fitting(rows), min(top, tokenizer.vocab_size))]
+            first_part, *parts_after_masks = re.split(mask_pattern, text)
+            require(parts_after_masks, f"text {number} has no {MASK} to fill")
+            ids = list(tokenizer.encode(first_part))
+            for part in parts_after_masks:
+                ids += [mask_id, *tokenizer.encode(part)]
+            rows.append(self._add_special_tokens(ids))
+        self._require_fit(rows)
+        return [{"masks": masks} for masks in self.judge.fills(rows, min(top, tokenizer.vocab_size))]
 
     def score(self, texts: Texts) -> Results:
         """`{log_probability, tokens}`, in nats. An encoder gives the pseudo-log-likelihood."""
         require(len(self.arch.stacks) == 1, "an encoder-decoder gives no probability to a text by itself: use generate")
         self.require_language_model("score")
+        special = self._tokenizer.special
         encoded = self._encode(texts)
         if self.arch.decoder_layers:
-            start = self._tokenizer.special.start
-            cases = [[scoring.continuation([start, *ids], 1)] for ids in self._fitting(encoded)]
+            self._require_fit(encoded)
+            cases = [[scoring.continuation([special.start, *ids], 1)] for ids in encoded]
         else:
-            first, mask = len(self.framing.prefix), self._tokenizer.special.mask
-            rows = zip(self._fitting([self._frame(ids) for ids in encoded]), encoded, strict=True)
-            cases = [scoring.each_masked(row, range(first, first + len(ids)), mask) for row, ids in rows]
-        scores, _ = self.judge.totals(cases)
+            rows = [self._add_special_tokens(ids) for ids in encoded]
+            self._require_fit(rows)
+            text_start = len(self.framing.prefix)
+            cases = [
+                scoring.each_masked(row, range(text_start, text_start + len(ids)), special.mask)
+                for row, ids in zip(rows, encoded, strict=True)
+            ]
+        totals, _ = self.judge.totals(cases)
         return [
-            {"log_probability": float(score), "tokens": len(ids)} for score, ids in zip(scores, encoded, strict=True)
+            {"log_probability": float(log_p), "tokens": len(ids)} for log_p, ids in zip(totals, encoded, strict=True)
         ]
 
     def embed(self, texts: Texts, pool: str | None = None, layer: int = -1) -> Results:
-        """`{vector}`: the "mean", "cls" (first) or "last" of a layer's vectors. Layer 0 is the embeddings.
+        """`{vector}`: the "mean", "cls" (first) or "last" of a layer's hidden states. Layer 0 is the embeddings.
 
         With no `pool`, it is the mean, unless contrastive fine-tuning taught the model another.
         """
@@ -150,61 +168,84 @@ class Model:
         """`{hits}`: the `{index, text, score}` of the documents nearest to each text, by cosine."""
         require(top >= 1, f"top must be at least 1, not {top}")
         require(len(documents), "there are no documents to search")
-        found = vectors.nearest(self._vectors(texts, pool, layer), self._vectors(documents, pool, layer), top)
-        return [{"hits": [{"index": n, "text": documents[n], "score": score} for n, score in hits]} for hits in found]
+        query_vectors = self._vectors(texts, pool, layer)
+        document_vectors = self._vectors(documents, pool, layer)
+        results = []
+        for neighbours in vectors.nearest(query_vectors, document_vectors, top):
+            hits = [{"index": index, "text": documents[index], "score": cosine} for index, cosine in neighbours]
+            results.append({"hits": hits})
+        return results
 
     def predict(self, texts: Texts | Sequence[Sequence[str]], context: Texts | None = None) -> Results:
         """By the model's task: `{label, scores}`, `{score}`, `{entities}`, `{text}` or `{answer, ...}`.
 
         A pair is given as two texts in a tuple. `context` is the second of each: one for all, or a list.
         """
-        name = self.task
-        inputs = [(text,) if isinstance(text, str) else tuple(text) for text in _as_list(texts)]
-        if context is not None:
-            seconds = [context] * len(inputs) if isinstance(context, str) else context
-            require(len(seconds) == len(inputs), f"there are {len(inputs)} texts and {len(seconds)} contexts")
-            inputs = [(*first, second) for first, second in zip(inputs, seconds, strict=True)]
-        counts = {len(each) for each in inputs}
-        require(name != "qa" or counts <= {2}, "this model answers a question from a passage: give one with --context")
-        require(name == "text2text" or counts <= ({1} if name == "tag" else {1, 2}), f"{name} takes no further text")
-        if name != "tag":  # Whose offsets count from the text as it was given.
-            inputs = [(first.strip(), *(rest if name == "qa" else map(str.strip, rest))) for first, *rest in inputs]
-        return tasks.LABELLED[name]().predict(self.subject, list(map(Example, inputs))) if inputs else []
+        task_name = self.task
+        examples = _prediction_examples(task_name, texts, context)
+        if not examples:
+            return []
+        task = tasks.LABELLED[task_name]()
+        return task.predict(self.subject, examples)
 
     @property
     def task(self) -> str:
-        """What `predict` does."""
-        if name := tasks.taught(self.heads, self.framing):
-            return name
-        paired = len(self.arch.stacks) == 2 and self.arch.token_head
-        require(paired, "this model has no task head: fine-tune it first, or use generate, fill, score or embed")
+        """The name of the task that `predict` does."""
+        finetuned_for = tasks.taught(self.heads, self.framing)
+        if finetuned_for:
+            return finetuned_for
+        is_seq2seq = len(self.arch.stacks) == 2 and self.arch.token_head
+        require(is_seq2seq, "this model has no task head: fine-tune it first, or use generate, fill, score or embed")
         return "text2text"
 
     @property
     def layer_weights(self) -> list[float] | None:
-        """In a model with a layer mix: the share of the embeddings, and of each layer."""
-        return LayerMix.shares(self.params["layer_mix"]["bias"]).tolist() if self.arch.mix_layers else None
+        """In a model with a layer mix: the weight of the embeddings, and of each layer."""
+        if not self.arch.mix_layers:
+            return None
+        return LayerMix.shares(self.params["layer_mix"]["bias"]).tolist()
 
     @property
     def subject(self) -> EvaluatedModel:
-        """The model as a task sees it."""
-        form = TaskSpec(self._tokenizer, self.framing, self.arch, self.heads)
-        return EvaluatedModel(form, self.module, self.params, self.generation)
+        """The model in the form that a fine-tuning task's `predict` and `score` take."""
+        spec = TaskSpec(self._tokenizer, self.framing, self.arch, self.heads)
+        return EvaluatedModel(spec, self.module, self.params, self.generation)
+
+    @property
+    def judge(self) -> scoring.Scorer:
+        """A scorer, which gives this model's log-probabilities for rows of token ids."""
+        return scoring.Scorer(self.module, self.params, self._tokenizer, self.framing)
+
+    def require_language_model(self, action: str) -> None:
+        """Raises a `UserError`, which says that the model cannot do `action`, unless it can predict tokens."""
+        require(self.arch.token_head, f"this checkpoint has no language-model head, so it cannot {action}")
+        reads_ahead = self.arch.decoder_layers and not self.arch.causal
+        require(not reads_ahead, f"this decoder has model.causal=false and reads ahead, so it cannot {action}")
 
     def _vectors(self, texts: Texts, pool: str | None, layer: int) -> Any:
+        """`[texts, width]`: the pooled hidden states of one layer."""
         depth = self.arch.encoder_layers or self.arch.decoder_layers
         require(pool in (None, "mean", "cls", "last"), f"pool must be mean, cls or last, not {pool!r}")
         require(-depth - 1 <= layer <= depth, f"layer must be from 0 (the embeddings) to {depth}, not {layer}")
-        encoded, room = self._encode(texts), self.arch.context - len(self.framing.prefix + self.framing.suffix)
-        if cut := sum(len(ids) > room for ids in encoded):
-            console.warn(f"{cut} of {len(encoded)} texts were cut to the model's context of {self.arch.context} tokens")
-        until = None if layer in (-1, depth) else layer % (depth + 1)
-        params = self.params if until is None else self._unstacked
-        rows = [self._frame(ids[:room]) for ids in encoded]
-        return vectors.embed(self.module, params, rows, self.framing.pooled_by(pool), until)
+
+        encoded = self._encode(texts)
+        context = self.arch.context
+        room = context - len(self.framing.prefix) - len(self.framing.suffix)
+        truncated = sum(len(ids) > room for ids in encoded)
+        if truncated:
+            console.warn(f"{truncated} of {len(encoded)} texts were cut to the model's context of {context} tokens")
+        rows = [self._add_special_tokens(ids[:room]) for ids in encoded]
+
+        pooling = self.framing.pooled_by(pool)
+        if layer < 0:
+            layer += depth + 1
+        if layer == depth:
+            return vectors.embed(self.module, self.params, rows, pooling, None)
+        return vectors.embed(self.module, self._unstacked_params, rows, pooling, layer)
 
     @functools.cached_property
-    def _unstacked(self) -> Params:
+    def _unstacked_params(self) -> Params:
+        """The parameters layer by layer, as decoding and stopping at an inner layer need them."""
         return data_parallel.gathered(for_decoding(self.params, self.precision))
 
     @property
@@ -213,40 +254,68 @@ class Model:
             raise UserError("this checkpoint has no tokenizer.json, vocab.txt or vocab.json, so it cannot read text")
         return self.tokenizer
 
-    @property
-    def judge(self) -> scoring.Scorer:
-        return scoring.Scorer(self.module, self.params, self._tokenizer, self.framing)
-
-    def require_language_model(self, action: str) -> None:
-        require(self.arch.token_head, f"this checkpoint has no language-model head, so it cannot {action}")
-        reads_ahead = self.arch.decoder_layers and not self.arch.causal
-        require(not reads_ahead, f"this decoder has model.causal=false and reads ahead, so it cannot {action}")
-
     def _spell_gaps(self, text: str) -> str:
-        special, (first, *rest) = self._tokenizer.special, text.split(MASK)
-        gaps = special.sentinels if self.framing.sentinels else [special.mask] * len(rest) * (special.mask >= 0)
-        require(len(rest) <= len(gaps), f"this model's tokenizer can mark {len(gaps)} gaps, and a text has {len(rest)}")
-        return first + "".join(self._tokenizer.spelling(gap) + part for gap, part in zip(gaps, rest, strict=False))
+        """Replaces each `[MASK]` with the model's own marker: the next sentinel, or its mask token."""
+        special = self._tokenizer.special
+        gap_count = text.count(MASK)
+        markers: Sequence[int] = ()
+        if self.framing.sentinels:
+            markers = special.sentinels
+        elif special.mask >= 0:
+            markers = [special.mask] * gap_count
+        require(
+            gap_count <= len(markers),
+            f"this model's tokenizer can mark {len(markers)} gaps, and a text has {gap_count}",
+        )
+        spelt, *parts_after_gaps = text.split(MASK)
+        for marker, part in zip(markers, parts_after_gaps, strict=False):
+            spelt += self._tokenizer.spelling(marker) + part
+        return spelt
 
     def _encode(self, texts: Texts) -> list[list[int]]:
         return [ids.tolist() for ids in self._tokenizer.encode_all(_as_list(texts))]
 
-    def _frame(self, ids: list[int]) -> list[int]:
+    def _add_special_tokens(self, ids: list[int]) -> list[int]:
+        """A row that would be empty gets a BOS."""
         return [*self.framing.prefix, *ids, *self.framing.suffix] or [self._tokenizer.special.start]
 
-    def _fitting(self, rows: list[list[int]]) -> list[list[int]]:
+    def _require_fit(self, rows: list[list[int]]) -> None:
+        """Refuses a row that is longer than the model's context."""
         for number, row in enumerate(rows, 1):
             lengths = f"text {number} takes {len(row)} tokens, and the model's context is {self.arch.context}"
             require(len(row) <= self.arch.context, f"{lengths}: shorten it")
-        return rows
 
 
 def _as_list(texts: str | Sequence[Any]) -> list[Any]:
     return [texts] if isinstance(texts, str) else list(texts)
 
 
+def _prediction_examples(
+    task_name: str, texts: Texts | Sequence[Sequence[str]], context: Texts | None
+) -> list[Example]:
+    """The arguments of `Model.predict` as examples, each with as many texts as the task takes."""
+    inputs = [(text,) if isinstance(text, str) else tuple(text) for text in _as_list(texts)]
+    if context is not None:
+        contexts = [context] * len(inputs) if isinstance(context, str) else context
+        require(len(contexts) == len(inputs), f"there are {len(inputs)} texts and {len(contexts)} contexts")
+        inputs = [(*first, second) for first, second in zip(inputs, contexts, strict=True)]
+
+    text_counts = {len(example_texts) for example_texts in inputs}
+    if task_name == "qa":
+        require(text_counts <= {2}, "this model answers a question from a passage: give one with --context")
+        # An answer's offsets count from the passage as it was given, so that is not stripped.
+        return [Example((question.strip(), passage)) for question, passage in inputs]
+    if task_name == "tag":
+        require(text_counts <= {1}, "tag takes no further text")
+        # An entity's offsets count from the text as it was given, so that is not stripped.
+        return [Example(example_texts) for example_texts in inputs]
+    if task_name != "text2text":
+        require(text_counts <= {1, 2}, f"{task_name} takes no further text")
+    return [Example(tuple(text.strip() for text in example_texts)) for example_texts in inputs]
+
+
 def load(name: str | os.PathLike[str], *, precision: str = "float32") -> Model:
-    """Any MODEL: a run directory (`RUN@8000` chooses a checkpoint), an export, a Hugging Face folder or `hf:NAME`."""
+    """Loads a run directory (`RUN@8000` chooses a checkpoint), an export, a Hugging Face folder or `hf:NAME`."""
     require(precision in ("float32", "bfloat16"), f"precision must be float32 or bfloat16, not {precision!r}")
     process.prepare()
     stored = formats.find_model(name)
