@@ -1,6 +1,8 @@
 """Which of the changes from GPT-2's recipe to today's lower the loss?
 
-bertgpt sweep modern_recipe --workdir runs/modern_recipe
+    bertgpt sweep modern_recipe --workdir runs/modern_recipe
+
+Each variant adds one change to the variant before it, and is compared with that one. The last is `modern_gpt`.
 """
 
 from typing import Any
@@ -9,7 +11,7 @@ from bertgpt import Experiment, Variant
 from bertgpt.config import get_config, to_flat
 from bertgpt.study.scales import scale
 
-# Each variant adds one to those before it, and is compared with the one before. The last makes `modern_gpt`.
+# For each change, the keys that take their values from `modern_gpt`.
 CHANGES = {
     "rotary positions": ("model.positions", "model.context"),
     "RMSNorm, no biases": ("model.norm", "model.norm_eps", "model.bias"),
@@ -21,10 +23,14 @@ CHANGES = {
 
 
 def get_experiment(size: str = "tiny") -> Experiment:
-    at = scale(size)
-    modern, so_far = to_flat(get_config(f"modern_gpt:{at.decoder}")) | at.config, dict[str, Any]()
-    variants = {"GPT-2": Variant()}
-    for name, keys in CHANGES.items():
-        so_far = so_far | {key: modern[key] for key in keys}
-        variants[f"and {name}"] = Variant(so_far, against=[*variants][-1])
-    return Experiment(base=f"gpt:{at.decoder}", config=at.config, variants=variants)
+    setup = scale(size)
+    modern = to_flat(get_config(f"modern_gpt:{setup.decoder}")) | setup.config
+    previous = "GPT-2"
+    variants = {previous: Variant()}
+    changes_so_far: dict[str, Any] = {}
+    for change, keys in CHANGES.items():
+        changes_so_far = changes_so_far | {key: modern[key] for key in keys}
+        name = f"and {change}"
+        variants[name] = Variant(changes_so_far, against=previous)
+        previous = name
+    return Experiment(base=f"gpt:{setup.decoder}", config=setup.config, variants=variants)
