@@ -1,1 +1,1 @@
-"""Experiments: running them, judging them, and showing the results."""
+"""Experiments: sweeps over variants and seeds, significance tests, scaling laws and reports."""

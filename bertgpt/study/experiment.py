@@ -1,4 +1,4 @@
-"""What an experiment's file is made of, and how one is found."""
+"""The classes that an experiment's file is written with, and the loading of such a file."""
 
 import itertools
 import re
@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from bertgpt.utils import storage, usercode
-from bertgpt.utils.errors import nearest, require
+from bertgpt.utils.errors import UserError, nearest, require
 
 Keys = Mapping[str, Any]
 MOST_SEEDS = 10_000
+_MAX_FOLDER_BYTES = 200
 
 
 @dataclass(frozen=True)
 class Finetune:
-    """Fine-tunes the variant's model, as `bertgpt finetune` does. With no data, it takes a TFDS set."""
+    """Fine-tunes the variant's model, as `bertgpt finetune` does. If it names no data, it uses a TFDS set."""
 
     task: str
     train: str | None = None
@@ -24,9 +25,9 @@ class Finetune:
     test: str | None = None
     text: str | None = None
     label: str | None = None
-    limit: int | None = None  # Of the examples that are scored.
+    limit: int | None = None  # The most examples to score.
     config: Keys = field(default_factory=dict)
-    name: str | None = None  # Its metrics are called NAME/METRIC. With none, its task.
+    name: str | None = None  # Its metrics are called NAME/METRIC. The default is its task.
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,9 @@ class Evaluate:
 
 @dataclass(frozen=True)
 class Probe:
-    """A measure of your own: `function(model, trial)` gives a dict of numbers or texts.
+    """A measurement of your own: `function(model, trial)` returns a dict of numbers or texts.
 
-    `trial` has `seed`, `path`, and `held_out()`, which gives the pretraining run's validation documents.
+    `trial` has `seed`, `path`, and `held_out()`, which yields the pretraining run's validation documents.
     """
 
     name: str
@@ -55,115 +56,127 @@ Step = Finetune | Evaluate | Probe
 
 @dataclass(frozen=True)
 class Variant:
-    """In `variants`, a plain dict stands for `Variant(config=...)`."""
+    """One of the things that an experiment compares. In `variants`, a plain dict stands for `Variant(config=...)`."""
 
     config: Keys = field(default_factory=dict)
-    base: str | None = None  # Another CONFIG than the experiment's.
-    length: float = 1.0  # As a multiple of the budget that all share.
-    branch: str | None = None  # An earlier variant, whose run this one leaves where its own cool-down starts.
+    base: str | None = None  # A CONFIG to use in place of the experiment's.
+    length: float = 1.0  # Its training length, as a multiple of the budget that all variants share.
+    branch: str | None = None  # An earlier variant. This one branches from its run, and trains only its decay phase.
     model: str | None = None  # A MODEL to use in place of pretraining one.
-    then: Step | Sequence[Step] | None = None  # In place of the experiment's.
+    then: Step | Sequence[Step] | None = None  # Downstream steps to use in place of the experiment's.
     against: str | None = None  # The variant that it is compared with, if not the baseline.
-    tags: Keys = field(default_factory=dict)  # For `report` alone, which takes them for settings: `--x labels`.
+    tags: Keys = field(default_factory=dict)  # Only `report` reads these, as extra settings: `--x labels`.
 
 
 @dataclass(frozen=True)
 class Experiment:
+    """Variants of a model, each run over several seeds and compared with a baseline."""
+
     base: str | None = None
     """The CONFIG that variants change."""
     variants: Mapping[str, Variant | Keys] | Sequence[Variant | Keys] = ()
-    """By name; or a list, whose names come from its values."""
+    """A dict by name, or a list, in which each variant is named after its config keys."""
     baseline: str | None = None
-    """With none, the first variant."""
+    """The variant that the others are compared with. The default is the first."""
     then: Step | Sequence[Step] = ()
-    """What is done with each trained model."""
+    """The downstream steps to run on each trained model."""
     metric: str | Sequence[str] = "valid/loss"
-    """From `metrics.jsonl` or from a step: `f1`, or `tag/f1` where two steps have one."""
+    """What is compared, from `metrics.jsonl` or from a step: `f1`, or `tag/f1` where two steps have one."""
     seeds: int = 3
     equal: Literal["steps", "tokens", "flops"] | None = "steps"
-    """What every variant gets as much of as the baseline, unless it sets its own length."""
+    """The budget that every variant shares with the baseline, unless it sets its own length."""
     grid: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    """Every combination of these keys' values, for each of `variants`."""
+    """Each of `variants` is run with every combination of these keys' values."""
     config: Keys = field(default_factory=dict)
-    """For all variants."""
+    """Config keys for all variants."""
     model: str | None = None
     """A MODEL in place of `base`: nothing is pretrained."""
     question: str = ""
-    """With none, the first line of the file's docstring."""
+    """The default is the first line of the file's docstring."""
     lower_is_better: bool | None = None
-    """Of the first metric. With none, true of a loss, a perplexity, bits per byte and RMSE."""
+    """Applies to the first metric. By default it is true of a loss, a perplexity, bits per byte and RMSE."""
     verdicts: bool = True
-    """False where the variants are not rivals, as on a scaling ladder."""
+    """False turns off the significance tests, for variants that are not rivals, as on a scaling ladder."""
 
     def __post_init__(self) -> None:
         require(self.equal in ("steps", "tokens", "flops", None), "equal must be steps, tokens, flops or None")
         require(1 <= self.seeds <= MOST_SEEDS, f"an experiment needs from 1 to {MOST_SEEDS:,} seeds, not {self.seeds}")
         for key, values in self.grid.items():
-            require(
-                isinstance(values, Collection) and not isinstance(values, str), f"grid[{key!r}] must list its values"
-            )
-        given = self.variants.values() if isinstance(self.variants, Mapping) else self.variants
-        require(
-            all(isinstance(v, Variant | Mapping) for v in given), "each variant must be a dict of keys, or a Variant"
-        )
-        names = list(self.each)
+            is_list = isinstance(values, Collection) and not isinstance(values, str)
+            require(is_list, f"grid[{key!r}] must list its values")
+        declared = self.variants.values() if isinstance(self.variants, Mapping) else self.variants
+        for variant in declared:
+            require(isinstance(variant, Variant | Mapping), "each variant must be a dict of keys, or a Variant")
+
+        variants = self.each
+        names = list(variants)
         require(names and self.metrics, "an experiment needs a metric, and variants or a grid")
         require(
             self.baseline in (None, *names),
             f"the baseline {self.baseline!r} is none of the variants: {', '.join(names)}",
         )
         folders = [folder_name(name).casefold() for name in names]
-        clash = [name for name, folder in zip(names, folders, strict=True) if folders.count(folder) > 1]
-        require(not clash, f"the variants {' and '.join(map(repr, clash))} would share a folder: rename one")
-        for number, (name, variant) in enumerate(self.each.items()):
-            require(variant.base or variant.model or self.base or self.model, f"{name} has no base config and no model")
-            require(
-                variant.branch in (None, *names[:number]),
-                f"{name} branches from {variant.branch!r}, which is not an earlier variant",
-            )
-            require(
-                variant.against in (None, *names), f"{name} is compared with {variant.against!r}, which is no variant"
-            )
-            require(
-                "seed" not in {**self.config, **variant.config},
-                "a sweep sets each run's seed: choose how many with seeds=",
-            )
-            require(variant.length > 0, f"the length of {name} must be above 0")
+        clashing = [name for name, folder in zip(names, folders, strict=True) if folders.count(folder) > 1]
+        require(not clashing, f"the variants {' and '.join(map(repr, clashing))} would share a folder: rename one")
+        for name in names:
+            self._check_variant(name, variants[name], names)
+
+    def _check_variant(self, name: str, variant: Variant, all_names: list[str]) -> None:
+        earlier_names = all_names[: all_names.index(name)]
+        require(variant.base or variant.model or self.base or self.model, f"{name} has no base config and no model")
+        require(
+            variant.branch in (None, *earlier_names),
+            f"{name} branches from {variant.branch!r}, which is not an earlier variant",
+        )
+        require(
+            variant.against in (None, *all_names), f"{name} is compared with {variant.against!r}, which is no variant"
+        )
+        sets_seed = "seed" in self.config or "seed" in variant.config
+        require(not sets_seed, "a sweep sets each run's seed: choose how many with seeds=")
+        require(variant.length > 0, f"the length of {name} must be above 0")
 
     @property
     def each(self) -> dict[str, Variant]:
-        listed = (
-            self.variants.items()
-            if isinstance(self.variants, Mapping)
-            else [
-                (_title(v.config if isinstance(v, Variant) else v) or getattr(v, "base", None) or "base", v)
-                for v in self.variants
-            ]
-        )
-        named = [(str(name), v if isinstance(v, Variant) else Variant(v)) for name, v in listed]
-        require(len(dict(named)) == len(named), "two variants have the same name")
+        """Every variant by name, with the grid expanded."""
+        variants = self._declared_variants()
         if not self.grid:
-            return dict(named)
-        points = [dict(zip(self.grid, values, strict=True)) for values in itertools.product(*self.grid.values())]
-        return {
-            ",".join(filter(None, [name, _title(point)])): replace(variant, config={**variant.config, **point})
-            for name, variant in named or [("", Variant())]
-            for point in points
-        }
+            return variants
+        expanded = {}
+        for name, variant in (variants or {"": Variant()}).items():
+            for values in itertools.product(*self.grid.values()):
+                grid_point = dict(zip(self.grid, values, strict=True))
+                full_name = f"{name},{_name_from(grid_point)}" if name else _name_from(grid_point)
+                expanded[full_name] = replace(variant, config={**variant.config, **grid_point})
+        return expanded
+
+    def _declared_variants(self) -> dict[str, Variant]:
+        if isinstance(self.variants, Mapping):
+            variants = {str(name): _as_variant(variant) for name, variant in self.variants.items()}
+        else:
+            listed = [_as_variant(variant) for variant in self.variants]
+            variants = {str(_name_from(variant.config) or variant.base or "base"): variant for variant in listed}
+        require(len(variants) == len(self.variants), "two variants have the same name")
+        return variants
 
     @property
     def metrics(self) -> list[str]:
         return [self.metric] if isinstance(self.metric, str) else list(self.metric)
 
 
-def _title(keys: Keys) -> str:
+def _as_variant(variant: Variant | Keys) -> Variant:
+    return variant if isinstance(variant, Variant) else Variant(config=variant)
+
+
+def _name_from(keys: Keys) -> str:
     return ",".join(f"{key}={value}" for key, value in keys.items())
 
 
 def folder_name(variant: str) -> str:
-    """The name itself, if it is harmless as one part of a path."""
+    """The variant's name, made safe and short enough to be one part of a path."""
     name = re.sub(r"[/\\@*?\[\]#:\x00-\x1f]|^\.", "_", variant.strip()) or "_"
-    return name if len(name.encode(errors="replace")) <= 200 else f"{name[:40]}-{storage.fingerprint(variant)}"
+    if len(name.encode(errors="replace")) > _MAX_FOLDER_BYTES:
+        return f"{name[:40]}-{storage.fingerprint(variant)}"
+    return name
 
 
 class Source(NamedTuple):
@@ -173,29 +186,36 @@ class Source(NamedTuple):
     name: str
     question: str
     file: Path | None
-    """If it is the user's own."""
+    """None for a built-in experiment."""
 
 
 def built_in() -> dict[str, Path]:
+    """The built-in experiments' files, by name."""
     return {path.stem: path for path in sorted(usercode.built_in("experiments").glob("[a-z]*.py"))}
 
 
 def question_of(path: Path) -> str:
-    return (usercode.load_object(path, "__doc__") or "").strip().partition("\n")[0]
+    """The first line of the file's docstring."""
+    docstring = usercode.load_object(path, "__doc__") or ""
+    first_line, _, _rest = docstring.strip().partition("\n")
+    return first_line
 
 
 def find(name: str) -> Source:
-    """A built-in name or FILE.py, with an optional `:SIZE`; or `FILE.py:Object`."""
-    stem, size = found.groups() if (found := re.fullmatch(r"(.*):([^/:]*)", name)) else (name, "")
-    known = built_in()
+    """Loads an experiment. `name` is a built-in name or FILE.py, with an optional `:SIZE`; or `FILE.py:Object`."""
+    with_suffix = re.fullmatch(r"(.*):([^/:]*)", name)
+    stem, suffix = with_suffix.groups() if with_suffix else (name, "")
+    built_in_files = built_in()
     require(
-        stem in known or stem.endswith(".py"),
-        f"{stem} is not a .py file or a built-in experiment: the nearest is {nearest(stem, known)}",
+        stem in built_in_files or stem.endswith(".py"),
+        f"{stem} is not a .py file or a built-in experiment: the nearest is {nearest(stem, built_in_files)}",
     )
-    path = known.get(stem) or storage.to_path(stem)
-    made = usercode.load_object(path, "__dict__").get(size)
-    if not isinstance(made, Experiment):
-        made = usercode.with_size(path, "get_experiment", size)()
-    require(isinstance(made, Experiment), f"{path}: get_experiment must return a bertgpt.Experiment")
-    assert isinstance(made, Experiment)
-    return Source(made, name, made.question or question_of(path), None if stem in known else path)
+    path = built_in_files.get(stem) or storage.to_path(stem)
+
+    experiment = usercode.load_object(path, "__dict__").get(suffix)
+    if not isinstance(experiment, Experiment):
+        experiment = usercode.with_size(path, "get_experiment", suffix)()
+    if not isinstance(experiment, Experiment):
+        raise UserError(f"{path}: get_experiment must return a bertgpt.Experiment")
+    user_file = None if stem in built_in_files else path
+    return Source(experiment, name, experiment.question or question_of(path), user_file)

@@ -1,4 +1,4 @@
-"""A table of results, as text, CSV, Markdown, LaTeX or HTML. In each, a cell's text stays text."""
+"""A table of results, rendered as text, CSV, Markdown, LaTeX or HTML. Each format escapes the cells' text."""
 
 import html
 import re
@@ -8,11 +8,23 @@ from typing import Any
 
 from bertgpt.utils import console, sheets
 
-_LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {c: f"{{{c}}}" for c in "[]*"}
-_LATEX |= {
-    c: f"\\text{name}{{}}"
-    for c, name in zip("\\~^<>|", "backslash asciitilde asciicircum less greater bar".split(), strict=True)
+_LATEX_ESCAPES = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{character: f"{{{character}}}" for character in "[]*"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
 }
+# An underscore between two letters or digits is not emphasis, so it needs no escape.
+_MARKDOWN_INLINE = re.compile(r"([\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_]))")
+_MARKDOWN_LINE_START = re.compile(r"^([#+=-])")
+
+
+class Interval(list[float]):
+    """A cell that holds a low and a high bound."""
 
 
 @dataclass(frozen=True)
@@ -22,92 +34,106 @@ class Grid:
 
     @property
     def cells(self) -> list[list[str]]:
-        """The header, then the rows. A column with nothing in it is left out."""
-        names = list(dict.fromkeys(name for row in self.rows for name in row))
-        names = [name for name in names if any(row.get(name) is not None for row in self.rows)]
-        return [list(map(shown, names)), *([shown(row.get(name)) for name in names] for row in self.rows)]
+        """The header, then the rows. An empty column is left out."""
+        all_columns = dict.fromkeys(column for row in self.rows for column in row)
+        columns = [column for column in all_columns if any(row.get(column) is not None for row in self.rows)]
+        header = [format_value(column) for column in columns]
+        body = [[format_value(row.get(column)) for column in columns] for row in self.rows]
+        return [header, *body]
 
     def text(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self.cells, strict=True)]
-        return "\n".join(
-            [*("  ".join(map(str.ljust, row, widths)).rstrip() for row in self.cells), *map(shown, self.notes)]
-        )
+        cells = self.cells
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+        lines += [format_value(note) for note in self.notes]
+        return "\n".join(lines)
 
     def csv(self) -> str:
-        """With every digit, and an interval in two columns."""
-
-        def flat(name: str, value: Any) -> dict[str, Any]:
-            return (
-                dict(zip((f"{name} low", f"{name} high"), value, strict=True))
-                if isinstance(value, Interval)
-                else {name: value}
-            )
-
-        return sheets.delimited(
-            [{k: v for cell in row.items() if cell[1] is not None for k, v in flat(*cell).items()} for row in self.rows]
-        ).decode()
+        """Numbers keep every digit, and an interval takes two columns."""
+        return sheets.delimited([_csv_row(row) for row in self.rows]).decode()
 
     def markdown(self) -> str:
-        def plain(text: str) -> str:
-            return re.sub(r"([\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", text)
-
-        header, *rows = [[plain(cell) for cell in row] for row in self.cells]
-        table = "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
-        return table + "".join("\n" + re.sub(r"^([#+=-])", r"\\\1", plain(shown(note))) + "\n" for note in self.notes)
+        header, *body = [[_escape_markdown(cell) for cell in row] for row in self.cells]
+        rule = ["---"] * len(header)
+        lines = [f"| {' | '.join(row)} |" for row in (header, rule, *body)]
+        for note in self.notes:
+            paragraph = _MARKDOWN_LINE_START.sub(r"\\\1", _escape_markdown(format_value(note)))
+            lines += ["", paragraph]
+        return "\n".join(lines) + "\n"
 
     def latex(self) -> str:
-        header, *rows = [
-            " & ".join("".join(_LATEX.get(c, c) for c in cell) for cell in row) + r" \\" for row in self.cells
-        ]
-        lines = [
-            rf"\begin{{tabular}}{{{'l' * len(self.cells[0])}}}",
-            r"\hline",
-            header,
-            r"\hline",
-            *rows,
-            r"\hline",
-            r"\end{tabular}",
-        ]
-        return "\n".join([*lines, *(f"% {shown(note)}" for note in self.notes), ""])
+        cells = self.cells
+        alignment = "l" * len(cells[0])
+        header, *body = [" & ".join(map(_escape_latex, row)) + r" \\" for row in cells]
+        lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}"]
+        lines += [f"% {format_value(note)}" for note in self.notes]
+        return "\n".join(lines) + "\n"
 
     def html(self) -> str:
-        rows = [
-            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-            for n, row in enumerate(self.cells)
-            for tag in ["td" if n else "th"]
-        ]
-        notes = "".join(f'<p class="note">{html.escape(shown(note))}</p>' for note in self.notes)
-        return f'<div class="wide"><table>{"".join(f"<tr>{row}</tr>" for row in rows)}</table></div>{notes}'
+        header, *body = self.cells
+        rows = _html_row("th", header) + "".join(_html_row("td", row) for row in body)
+        notes = "".join(f'<p class="note">{html.escape(format_value(note))}</p>' for note in self.notes)
+        return f'<div class="wide"><table>{rows}</table></div>{notes}'
 
 
-class Interval(list[float]):
-    pass
+def _csv_row(row: dict[str, Any]) -> dict[str, Any]:
+    cells = {}
+    for column, value in row.items():
+        if isinstance(value, Interval):
+            cells[f"{column} low"], cells[f"{column} high"] = value
+        elif value is not None:
+            cells[column] = value
+    return cells
 
 
-def shown(value: Any) -> str:
+def _escape_markdown(text: str) -> str:
+    return _MARKDOWN_INLINE.sub(r"\\\1", text)
+
+
+def _escape_latex(text: str) -> str:
+    return "".join(_LATEX_ESCAPES.get(character, character) for character in text)
+
+
+def _html_row(tag: str, row: Sequence[str]) -> str:
+    cells = "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
+    return f"<tr>{cells}</tr>"
+
+
+def format_value(value: Any) -> str:
+    """A value as one line of text. A float keeps four significant digits."""
+    if value is None:
+        return ""
+    if isinstance(value, Interval):
+        return " to ".join(map(format_value, value))
     if isinstance(value, list | tuple):
-        return (" to " if isinstance(value, Interval) else ",").join(map(shown, value))
+        return ",".join(map(format_value, value))
     if isinstance(value, float):
         return f"{value:.4g}"
-    return "" if value is None else console.visible(str(value))
+    return console.visible(str(value))
 
 
 def of_verdicts(rows: Sequence[dict[str, Any]], baseline: str | None, notes: Sequence[str]) -> Grid:
-    def verdict(row: dict[str, Any]) -> str | None:
-        if row["verdict"] == "within noise":
-            return f"within noise (could have seen {row['detectable']:.2g})"
-        return row["verdict"] or ("(baseline)" if row["variant"] == baseline else None)
+    """The table of the rows from `significance.judge`."""
+    has_other_baselines = any(row.get("against", baseline) != baseline for row in rows)
+    table_rows = [
+        {
+            "variant": row["variant"],
+            "metric": row["metric"],
+            "seeds": row["seeds"],
+            "mean": row["mean"],
+            "95% interval": Interval(row["interval"]) if row["interval"] else None,
+            "difference": row["difference"],
+            "from": row.get("against") if has_other_baselines else None,
+            "verdict": _verdict_cell(row, baseline),
+        }
+        for row in rows
+    ]
+    return Grid(table_rows, notes)
 
-    return Grid(
-        [
-            {
-                **{name: row[name] for name in ("variant", "metric", "seeds", "mean")},
-                "95% interval": row["interval"] and Interval(row["interval"]),
-                "difference": row["difference"],
-                "from": row.get("against") if any(r.get("against", baseline) != baseline for r in rows) else None,
-                "verdict": verdict(row),
-            }
-            for row in rows
-        ],
-        notes,
-    )
+
+def _verdict_cell(row: dict[str, Any], baseline: str | None) -> str | None:
+    if row["verdict"] == "within noise":
+        return f"within noise (could have seen {row['detectable']:.2g})"
+    if row["verdict"]:
+        return row["verdict"]
+    return "(baseline)" if row["variant"] == baseline else None

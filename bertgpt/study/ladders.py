@@ -1,4 +1,4 @@
-"""Collects the points of a scaling fit, from runs or from a table, and draws the fit."""
+"""Collects the data of a scaling fit from a ladder (runs of several sizes and lengths), given as folders or a table."""
 
 import collections
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from bertgpt import config
 from bertgpt.checkpoints import formats
@@ -14,28 +13,38 @@ from bertgpt.data.tables import columns
 from bertgpt.data.tables.columns import Columns, Wanted
 from bertgpt.model import cost
 from bertgpt.model.transformer import Transformer
-from bertgpt.study import plots, results, scaling
-from bertgpt.study.grids import shown
-from bertgpt.study.scaling import Law, Points
-from bertgpt.utils import console, figures
-from bertgpt.utils.errors import nearest, require
+from bertgpt.study import results, scaling
+from bertgpt.study.grids import format_value
+from bertgpt.study.results import Entry
+from bertgpt.study.scaling import Points
+from bertgpt.utils import console
+from bertgpt.utils.errors import UserError, nearest, require
 
-# What a ladder varies by its nature.
-_SIZE = [f"model.{name}" for name in "width heads kv_heads head_size mlp_width encoder_layers decoder_layers".split()]
-_RUNGS = {*_SIZE, *config.LENGTH_KEYS, "branch", "seed", "data.seed", "variant"}
-_ADVICE = "fit each value apart with --by, or take the best with --best-of"
-_NAMES = {
+# The settings that a ladder varies by its nature. Any other that varies would confound the fit.
+_SIZE_FIELDS = "width heads kv_heads head_size mlp_width encoder_layers decoder_layers".split()
+_LADDER_KEYS = {
+    *(f"model.{name}" for name in _SIZE_FIELDS),
+    *config.LENGTH_KEYS,
+    "branch",
+    "seed",
+    "data.seed",
+    "variant",
+}
+_CONFOUND_ADVICE = "fit each value apart with --by, or take the best with --best-of"
+
+_USUAL_COLUMN_NAMES = {
     "parameters": "parameters params model_size n size".split(),
     "non-embedding": "non_embedding_parameters params_no_embed non_embedding_params".split(),
     "tokens": "tokens training_tokens train_tokens d".split(),
     "flops": "flops training_flop training_flops flop compute c".split(),
     "loss": "loss valid_loss val_loss validation_loss".split(),
 }
+_FLOPS_PER_PARAMETER_AND_TOKEN = 6  # C = 6 N D, for a table that lacks either C or D.
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The flags of `scaling`."""
+    """The flags of `bertgpt scaling` that choose and group the runs."""
 
     by: Sequence[str] = ()
     best_of: Sequence[str] = ()
@@ -45,190 +54,199 @@ class Choice:
     drop_highest: int = 0
 
 
-class _Point(NamedTuple):
-    group: str | None
-    choice: str
-    values: Sequence[float]
+class _Run(NamedTuple):
+    group: str | None  # Its values of the `--by` settings.
+    candidate: str  # Its values of the `--best-of` settings.
+    parameters: float
+    tokens: float
+    flops: float
+    loss: float
 
 
-def _titles(keys: Sequence[str], values: Sequence[Any]) -> str | None:
-    return (
-        shown(values[0]) if len(keys) == 1 else ", ".join(f"{k}={shown(v)}" for k, v in zip(keys, values, strict=True))
-    ) or None
+def _group_name(keys: Sequence[str], values: Sequence[Any]) -> str | None:
+    if len(keys) == 1:
+        return format_value(values[0]) or None
+    return ", ".join(f"{key}={format_value(value)}" for key, value in zip(keys, values, strict=True)) or None
 
 
-def from_runs(names: Sequence[str], choice: Choice) -> dict[str | None, Points]:
-    entries = [entry for entry in results.gather(names)[0] if entry.record]
-    require(entries, f"{', '.join(names)} holds no pretraining run")
+def from_runs(folders: Sequence[str], choice: Choice) -> dict[str | None, Points]:
+    """The points of each `--by` group, from the pretraining runs at or below the folders."""
+    entries = _finished_pretraining_runs(folders)
+    metric = results.full_metric_name(choice.metric or "valid/loss", entries)
+    settings = {key for entry in entries for key in entry.settings}
+    for key in (*choice.by, *choice.best_of):
+        require(key in settings, f"no run has the setting {key}: the nearest is {nearest(key, settings)}")
+
+    groups = collections.defaultdict(list)
+    for entry in entries:
+        groups[_group_name(choice.by, [entry.settings.get(key) for key in choice.by])].append(entry)
+
+    may_vary = {*_LADDER_KEYS, *choice.best_of}
+    runs = []
+    for group, members in groups.items():
+        confounds = [key for key in results.differing_settings(members) if key not in may_vary]
+        require(not confounds, f"the runs also differ in {', '.join(confounds)}: {_CONFOUND_ADVICE}")
+        if reason := results.why_not_comparable(metric, members):
+            raise UserError(reason)
+        runs += [_read_run(entry, group, metric, choice) for entry in members]
+    return _to_points(runs, choice)
+
+
+def _finished_pretraining_runs(folders: Sequence[str]) -> list[Entry]:
+    entries, _sweeps = results.gather(folders)
+    entries = [entry for entry in entries if entry.record]
+    require(entries, f"{', '.join(folders)} holds no pretraining run")
     unfinished = [entry.name for entry in entries if not entry.is_trained]
     require(
         not unfinished,
         f"{', '.join(unfinished[:3])} is unfinished, and a loss from before the end of its schedule "
-        "would bend the fit: finish it, or name the others",
+        "would bias the fit: finish it, or name the others",
     )
-    known, metric = (
-        {key for entry in entries for key in entry.settings},
-        results.full_name(choice.metric or "valid/loss", entries),
+    return entries
+
+
+def _read_run(entry: Entry, group: str | None, metric: str, choice: Choice) -> _Run:
+    arch, heads, _template = formats.shape(entry.record)
+    parameters_by_part = cost.parameters(Transformer(arch, heads))
+    parameters = sum(parameters_by_part.values())
+    if choice.count != "total":
+        parameters -= parameters_by_part["embeddings"]
+
+    final = entry.final_metrics
+    require(isinstance(final.get(metric), float) and final[metric] > 0, f"{entry.name} has no positive {metric}")
+    candidate = repr([entry.settings.get(key) for key in choice.best_of])
+    return _Run(group, candidate, parameters, final["tokens"], final["flops"], final[metric])
+
+
+def from_table(file: str, choice: Choice) -> dict[str | None, Points]:
+    """The points of each `--by` group, from a table with a row for each run."""
+    requested = _requested_columns(choice)
+    usual_names = [name for names in _USUAL_COLUMN_NAMES.values() for name in names]
+    table = Wanted([file]).open(also=[*requested.values(), *usual_names])
+    column_of = _find_columns(file, table, requested, choice.count)
+    by = [table.exactly(key) for key in choice.by]
+    best_of = [table.exactly(key) for key in choice.best_of]
+    length_column = column_of.get("tokens", column_of.get("flops", ""))
+    _refuse_confounds(
+        table, fixed=[column_of["parameters"], length_column, *by], may_vary=[*best_of, column_of["loss"]]
     )
-    for key in (*choice.by, *choice.best_of):
-        require(key in known, f"no run has the setting {key}: the nearest is {nearest(key, known)}")
 
-    groups, found = collections.defaultdict(list), []
-    for entry in entries:
-        groups[_titles(choice.by, [entry.settings.get(key) for key in choice.by])].append(entry)
-    for group, members in groups.items():
-        others = [key for key in results.differing(members) if key not in {*_RUNGS, *choice.best_of}]
-        require(
-            not others,
-            f"the runs also differ in {', '.join(others)}: {_ADVICE}",
-        )
-        require(not (why := results.why_not_comparable(metric, members)), str(why))
-        for entry in members:
-            parts = cost.parameters(Transformer(*formats.shape(entry.record)[:2]))
-            size, loss = sum(parts.values()) - parts["embeddings"] * (choice.count != "total"), entry.final.get(metric)
-            require(isinstance(loss, float) and loss > 0, f"{entry.name} has no positive {metric}")
-            own = repr([entry.settings.get(key) for key in choice.best_of])
-            found.append(_Point(group, own, (size, entry.final["tokens"], entry.final["flops"], entry.final[metric])))
-    return _grouped(found, choice)
+    roles = {role: [column] for role, column in column_of.items()}
+    rows = list(table.rows(roles | {"by": by, "best of": best_of}))
+    numbers = _read_numbers(rows, list(roles))
+    runs = []
+    for index, (_place, cells) in enumerate(rows):
+        settings = cells[len(roles) :]
+        group = _group_name(by, settings[: len(by)])
+        candidate = repr(settings[len(by) :])
+        runs.append(_Run(group, candidate, *(numbers[role][index] for role in Points._fields)))
+    return _to_points(runs, choice)
 
 
-def from_table(name: str, choice: Choice) -> dict[str | None, Points]:
-    pairs = [part.partition("=") for part in choice.columns.split(",") if part]
-    asked = {role.strip(): column for role, _, column in pairs} | ({"loss": choice.metric} if choice.metric else {})
+def _requested_columns(choice: Choice) -> dict[str, str]:
+    """The columns that `--columns` and `--metric` name, by role. A role is a field of `Points`."""
+    requested = {}
+    for assignment in filter(None, choice.columns.split(",")):
+        role, _, column = assignment.partition("=")
+        requested[role.strip()] = column
+    if choice.metric:
+        requested["loss"] = choice.metric
     require(
-        asked.keys() <= set(Points._fields) and all(asked.values()),
+        requested.keys() <= set(Points._fields) and all(requested.values()),
         "--columns is like parameters=COL,tokens=COL,flops=COL,loss=COL",
     )
-    table = Wanted([name]).open(also=[*asked.values(), *(usual for names in _NAMES.values() for usual in names)])
-    chosen = {
-        role: [table.exactly(asked[role])] if role in asked else _usual(table, role, choice.count)
-        for role in Points._fields
-    }
-    for role, found in chosen.items():
-        needed = role in ("parameters", "loss") or not chosen["tokens"] + chosen["flops"]
-        require(
-            len(found) == 1 or not (found or needed),
-            f"{name}: cannot tell which column holds {role}; give --columns {role}=COL, from {table.listing()}",
-        )
-    by, best_of = ([table.exactly(key) for key in keys] for keys in (choice.by, choice.best_of))
-    _refuse_hidden_settings(
-        table, [*chosen["parameters"], *(chosen["tokens"] or chosen["flops"]), *by], best_of + chosen["loss"]
-    )
+    return requested
 
-    rows, roles = list(table.rows(chosen | {"by": by, "best of": best_of})), [role for role in chosen if chosen[role]]
-    numbers = {
-        role: np.array(columns.as_numbers([(where, cells[n]) for where, cells in rows])) for n, role in enumerate(roles)
-    }
+
+def _find_columns(file: str, table: Columns, requested: dict[str, str], count: str) -> dict[str, str]:
+    """The column of each role. Either tokens or FLOPs may be missing."""
+    matches = {}
+    for role in Points._fields:
+        matches[role] = [table.exactly(requested[role])] if role in requested else _usual_columns(table, role, count)
+
+    has_length = bool(matches["tokens"] or matches["flops"])
+    column_of = {}
+    for role, names in matches.items():
+        if not names and role in ("tokens", "flops") and has_length:
+            continue
+        require(
+            len(names) == 1,
+            f"{file}: cannot tell which column holds {role}; give --columns {role}=COL, from {table.listing()}",
+        )
+        column_of[role] = names[0]
+    return column_of
+
+
+def _usual_columns(table: Columns, role: str, count: str) -> list[str]:
+    if role == "parameters" and count != "total":
+        role = "non-embedding"
+    names = table.usual(_USUAL_COLUMN_NAMES[role])
+    if not names and role == "loss":
+        return [name for name in table.table.columns if "loss" in name.lower()]
+    return names
+
+
+def _refuse_confounds(table: Columns, fixed: list[str], may_vary: list[str]) -> None:
+    """Refuses a column that looks like a setting: it has few values, and splits many runs that agree in `fixed`."""
+    cells_of = {name: [str(cell) for cell in cells] for name, cells in table.table.columns.items()}
+    row_keys = list(zip(*(cells_of[name] for name in fixed), strict=True))
+    for name, cells in cells_of.items():
+        has_few_values = len(set(cells)) <= min(10, len(cells) / 2)
+        if name in may_vary or "seed" in name.lower() or not has_few_values:
+            continue
+        splits = len(set(zip(row_keys, cells, strict=True))) - len(set(row_keys))
+        require(splits < len(row_keys) / 5, f"the runs also differ in {name!r}: {_CONFOUND_ADVICE}")
+
+
+def _read_numbers(rows: Sequence[tuple[str, list[Any]]], roles: Sequence[str]) -> dict[str, np.ndarray]:
+    """Every role's values. Each row is its place in the file and its cells, which begin with those of `roles`."""
+    numbers = {}
+    for index, role in enumerate(roles):
+        numbers[role] = np.array(columns.as_numbers([(place, cells[index]) for place, cells in rows]))
     for role, values in numbers.items():
-        require(values.min() > 0, f"{rows[values.argmin()][0]}: {role} must be above 0")
+        place, _cells = rows[int(values.argmin())]
+        require(values.min() > 0, f"{place}: {role} must be above 0")
+
+    flops_per_token = _FLOPS_PER_PARAMETER_AND_TOKEN * numbers["parameters"]
     if "tokens" not in numbers:
-        numbers["tokens"] = numbers["flops"] / (6 * numbers["parameters"])
-    numbers.setdefault("flops", 6 * numbers["parameters"] * numbers["tokens"])
-    settings = [cells[len(roles) :] for _, cells in rows]
-    points = [
-        _Point(_titles(by, own[: len(by)]), repr(own[len(by) :]), [numbers[role][n] for role in Points._fields])
-        for n, own in enumerate(settings)
-    ]
-    return _grouped(points, choice)
+        numbers["tokens"] = numbers["flops"] / flops_per_token
+    if "flops" not in numbers:
+        numbers["flops"] = flops_per_token * numbers["tokens"]
+    return numbers
 
 
-def _usual(table: Columns, role: str, count: str) -> list[str]:
-    found = table.usual(_NAMES["non-embedding" if role == "parameters" and count != "total" else role])
-    return found or [name for name in table.table.columns if role == "loss" and "loss" in name.lower()]
+def _to_points(runs: list[_Run], choice: Choice) -> dict[str | None, Points]:
+    """Groups the runs, and applies `--best-of` and `--drop-highest` within each group."""
+    groups = collections.defaultdict(list)
+    for run in runs:
+        groups[run.group].append(run)
+
+    points_of = {}
+    for group, members in groups.items():
+        selected = _best_candidates(members) if choice.best_of else members
+        points = Points(*np.array([(run.parameters, run.tokens, run.flops, run.loss) for run in selected], float).T)
+        keep_count = max(0, len(selected) - choice.drop_highest)
+        lowest_losses = np.argsort(points.loss, kind="stable")[:keep_count]
+        points_of[group] = points.take(np.sort(lowest_losses))
+        if keep_count < len(members):
+            of_group = f" of {group}" if group else ""
+            console.say(f"Using {keep_count} of {len(members)} runs{of_group}.")
+    return points_of
 
 
-def _refuse_hidden_settings(found: Columns, same: list[str], allowed: list[str]) -> None:
-    """A column of a few values that tells apart many runs of one size and length is a setting."""
-    table = found.table.columns
-    keys = list(zip(*(map(str, table[name]) for name in same), strict=True))
-    for name, cells in table.items():
-        apart = len(set(zip(keys, map(str, cells), strict=True))) - len(set(keys))
-        is_setting = (
-            name not in allowed and "seed" not in name.lower() and len(set(map(str, cells))) <= min(10, len(cells) / 2)
-        )
-        require(
-            not is_setting or 5 * apart < len(keys),
-            f"the runs also differ in {name!r}: {_ADVICE}",
-        )
+def _best_candidates(runs: list[_Run]) -> list[_Run]:
+    """At each size and length, all the seeds of the candidate with the lowest mean loss."""
+    token_levels = scaling.levels(np.array([run.tokens for run in runs]))
+    cells: dict[Any, dict[str, list[_Run]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+    for run in runs:
+        token_level = np.searchsorted(token_levels, run.tokens, "right")
+        cells[run.parameters, token_level][run.candidate].append(run)
+
+    best = []
+    for by_candidate in cells.values():
+        best += min(by_candidate.values(), key=_mean_loss)
+    return best
 
 
-def _grouped(found: list[_Point], choice: Choice) -> dict[str | None, Points]:
-    groups = {}
-    for group in dict.fromkeys(point.group for point in found):
-        own = [point for point in found if point.group == group]
-        values = np.array([point.values for point in (_best(own) if choice.best_of else own)], float)
-        kept = np.sort(np.argsort(values[:, 3], kind="stable")[: max(0, len(values) - choice.drop_highest)])
-        if len(kept) < len(own):
-            console.say(f"Using {len(kept)} of {len(own)} runs{f' of {group}' if group else ''}.")
-        groups[group] = Points(*values[kept].T)
-    return groups
-
-
-def _best(points: list[_Point]) -> list[_Point]:
-    """At each size and length, the seeds of the choice with the lowest mean."""
-    starts = scaling.distinct(np.array([point.values[1] for point in points]))
-    cells: dict[Any, dict[str, list[_Point]]] = collections.defaultdict(lambda: collections.defaultdict(list))
-    for point in points:
-        cells[point.values[0], np.searchsorted(starts, point.values[1], "right")][point.choice].append(point)
-    return [
-        point
-        for cell in cells.values()
-        for point in min(cell.values(), key=lambda own: float(np.mean([p.values[3] for p in own])))
-    ]
-
-
-def draw(groups: dict[str | None, Points], fits: Sequence[dict[str, Any]]) -> Figure:
-    """For each group: the runs beside the fitted curves, the fit's errors, and any IsoFLOP minima."""
-    across = 2 + any(found["isoflop"]["minima"] for found in fits)
-    with figures.styled():
-        figure = Figure(figsize=(4.3 * across, 3.5 * len(groups)), layout="constrained")
-        for panels, (group, points), found in zip(
-            figure.subplots(len(groups), across, squeeze=False), groups.items(), fits, strict=True
-        ):
-            law = Law(*(found[name] for name in Law._fields))
-            _draw_law(panels[0], points, law, f"{group}: " if group else "")
-            panels[1].scatter(
-                points.flops,
-                100 * (law(points.parameters, points.tokens) / points.loss - 1),
-                s=12,
-                color=plots.COLOURS[0],
-            )
-            panels[1].axhline(0, color="grey", linewidth=0.8)
-            panels[1].set(xlabel="FLOPs", ylabel="error of the fit, %")
-            if across == 3:
-                _draw_minima(panels[2], points, found["isoflop"]["minima"])
-            for panel in panels:
-                panel.grid(alpha=0.25)
-                if panel.has_data():
-                    plots.log_axis(panel.xaxis)
-    return figure
-
-
-def _draw_law(panel: Any, points: Points, law: Law, title: str) -> None:
-    from matplotlib import colormaps, colors
-
-    sizes, shade = np.unique(points.parameters), colors.LogNorm(points.parameters.min(), 1.5 * points.parameters.max())
-    panel.scatter(points.tokens, points.loss, s=14, c=points.parameters, norm=shade, cmap="viridis")
-    tokens = np.geomspace(points.tokens.min(), points.tokens.max())
-    for size in np.unique(sizes[np.linspace(0, len(sizes) - 1, 6).round().astype(int)]):
-        panel.plot(
-            tokens, law(size, tokens), color=colormaps["viridis"](shade(size)), linewidth=1, label=f"N = {size:.3g}"
-        )
-    panel.set(xlabel="tokens", ylabel="loss")
-    panel.set_title(
-        f"{title}{law.E:.3g} + {law.A:.3g} / N^{law.alpha:.3f} + {law.B:.3g} / D^{law.beta:.3f}", fontsize=9
-    )
-    panel.legend(frameon=False, fontsize=7)
-
-
-def _draw_minima(panel: Any, points: Points, minima: Sequence[dict[str, float]]) -> None:
-    for index, group in enumerate(scaling.budgets(points)):
-        if own := [
-            found for found in minima if 0.999 * group.flops.min() <= found["flops"] <= 1.001 * group.flops.max()
-        ]:
-            sizes, colour = np.geomspace(group.parameters.min(), group.parameters.max()), plots.look(index)["color"]
-            panel.scatter(group.parameters, group.loss, s=8, color=colour)
-            panel.plot(sizes, np.polyval(scaling.parabola(group), np.log(sizes)), color=colour, linewidth=1)
-            panel.plot(own[0]["parameters"], own[0]["loss"], "k*", markersize=8)
-    panel.set(xlabel="parameters", ylabel="loss")
-    panel.set_title("IsoFLOP curves, and their minima", fontsize=9)
+def _mean_loss(runs: list[_Run]) -> float:
+    return float(np.mean([run.loss for run in runs]))

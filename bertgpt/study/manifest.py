@@ -1,8 +1,8 @@
-"""A sweep's own files.
+"""The files in a sweep's workdir, and how they are read.
 
-sweep.json        the plan: variants, seeds, metrics, and what decides each variant's results
-code/             the user's experiment file
-VARIANT/seed-N/   a run, with `then/` for its fine-tuning runs and `result.json` once all of it is done
+sweep.json        the manifest: variants, seeds, metrics, and what decides each variant's results
+code/             copies of the user's Python files
+VARIANT/seed-N/   a trial: its run, `then/` for its fine-tuning runs, and `result.json` once all of it is done
 """
 
 from pathlib import Path
@@ -13,37 +13,50 @@ from bertgpt.utils import records, storage
 from bertgpt.utils.errors import require
 
 FORMAT = 1
-RECORD, RESULT, FAILURE = "sweep.json", "result.json", ".failure"
-_SHAPE = {
-    **dict.fromkeys(("experiment", "question"), str),
-    **{name: {"*": dict} for name in ("variants", "removed", "tags")},
+MANIFEST = "sweep.json"
+RESULT = "result.json"
+FAILURE = ".failure"  # Holds the error message of a trial that failed.
+
+_MANIFEST_SCHEMA = {
+    "experiment": str,
+    "question": str,
+    "variants": {"*": dict},
+    "removed": {"*": dict},
+    "tags": {"*": dict},
     "recipes": {"*": {"task": {"name": str}}},
-    **{name: {"*": str} for name in ("against", "code")},
+    "against": {"*": str},
+    "code": {"*": str},
     "baseline": str | None,
     "metrics": [str],
     "lower_is_better": bool | None,
     "seeds": int,
 }
-_RESULT_SHAPE = {"metrics": {"*": int | float | str | None}, "steps": {"*": dict}, "seconds": int | float}
+_RESULT_SCHEMA = {"metrics": {"*": int | float | str | None}, "steps": {"*": dict}, "seconds": int | float}
 
 
 def read(root: Path) -> dict[str, Any]:
-    """Empty if there is no sweep yet."""
-    if not storage.exists(root / RECORD):
+    """The manifest, or an empty dict if there is no sweep yet."""
+    path = root / MANIFEST
+    if not storage.exists(path):
         return {}
-    record = records.read(root / RECORD, FORMAT, _SHAPE)
-    whole = record["metrics"] and record["variants"].keys() <= record["tags"].keys()
+    record = records.read(path, FORMAT, _MANIFEST_SCHEMA)
+    all_have_tags = record["variants"].keys() <= record["tags"].keys()
     require(
-        whole and 1 <= record["seeds"] <= MOST_SEEDS, f"{root / RECORD} is damaged: see its metrics, tags and seeds"
+        record["metrics"] and all_have_tags and 1 <= record["seeds"] <= MOST_SEEDS,
+        f"{path} is damaged: see its metrics, tags and seeds",
     )
     return record
 
 
-def result(folder: Path) -> dict[str, Any] | None:
+def read_result(trial_path: Path) -> dict[str, Any] | None:
+    """A trial's `result.json`, or None if the trial is unfinished."""
+    path = trial_path / RESULT
+    if not storage.exists(path):
+        return None
     remedy = "Delete it and run the sweep again: what was trained is kept"
-    return records.read(folder / RESULT, FORMAT, _RESULT_SHAPE, remedy) if storage.exists(folder / RESULT) else None
+    return records.read(path, FORMAT, _RESULT_SCHEMA, remedy)
 
 
-def ever_planned(record: dict[str, Any]) -> dict[str, Any]:
-    """The variants, with those that have since been taken out of the experiment."""
+def all_variants(record: dict[str, Any]) -> dict[str, Any]:
+    """The manifest's variants, with those that have since been removed from the experiment."""
     return record.get("removed", {}) | record.get("variants", {})

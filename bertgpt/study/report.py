@@ -1,23 +1,23 @@
-"""Compares runs: a table of what differs, and a page that needs no other file."""
+"""Compares runs and sweeps: a ranked table with the settings that differ, plots, and a self-contained HTML page."""
 
 import collections
 import html
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from bertgpt.study import grids, plots, results
-from bertgpt.study.grids import Grid
+from bertgpt.study import plots, results
+from bertgpt.study.grids import Grid, format_value
 from bertgpt.study.results import Entry, Sweep
-from bertgpt.utils import figures
+from bertgpt.utils import figures, scores
 from bertgpt.utils.errors import nearest, require
-from bertgpt.utils.scores import lower_is_better
 
-AXES = ("step", "tokens", "flops", "seconds")
-_STYLE = """
+X_AXES = ("step", "tokens", "flops", "seconds")
+_X_AXIS_SYNONYMS = {"steps": "step", "time": "seconds"}
+_CSS = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1b1b1b; background: #fff }
 body { max-width: 1400px; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
@@ -29,33 +29,31 @@ svg { max-width: 100%; height: auto }
 .key { display: inline-block; margin-right: 1.5em }
 .key i { display: inline-block; width: 2em; margin-right: .4em; vertical-align: middle }
 """
+_HEAD = (
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    f"<title>bertgpt report</title><style>{_CSS}</style>"
+)
 
 
 @dataclass
 class Report:
     entries: list[Entry]
     sweeps: list[Sweep]
-    metric: str
-    by: str | None = None
+    metric: str  # What the runs are ranked by.
+    by: str | None = None  # The setting that the curves are coloured by.
 
     @classmethod
-    def of(cls, names: Sequence[str], metric: str | None, by: str | None) -> "Report":
-        entries, sweeps = results.gather(names)
-        require(entries, f"no run in {', '.join(names)} has begun")
-        known = {key for entry in entries for key in entry.settings}
-        require(
-            by is None or by in known, f"--by {by}: no run has that setting; the nearest is {nearest(by or '', known)}"
-        )
-        if metric:
-            return cls(entries, sweeps, results.full_name(metric, entries), by)
-        judged = [found.record["metrics"][0] for found in sweeps] + [
-            f"valid/{e.settings.get('eval.best') or 'loss'}" for e in entries
-        ]
-        there = [key for entry in entries for key in entry.final if key == judged[0] or key.endswith(f"/{judged[0]}")]
-        return cls(entries, sweeps, next(iter(there), "valid/loss"), by)
+    def of(cls, folders: Sequence[str], metric: str | None, by: str | None) -> "Report":
+        entries, sweeps = results.gather(folders)
+        require(entries, f"no run in {', '.join(folders)} has begun")
+        if by is not None:
+            settings = {key for entry in entries for key in entry.settings}
+            require(by in settings, f"--by {by}: no run has that setting; the nearest is {nearest(by, settings)}")
+        metric = results.full_metric_name(metric, entries) if metric else _default_metric(entries, sweeps)
+        return cls(entries, sweeps, metric, by)
 
     @property
-    def obstacle(self) -> str | None:
+    def why_not_comparable(self) -> str | None:
         return results.why_not_comparable(self.metric, self.entries)
 
     @property
@@ -63,120 +61,166 @@ class Report:
         return len(self.sweeps) == 1 and all(entry.variant for entry in self.entries)
 
     def rows(self) -> list[dict[str, Any]]:
-        """The fields of `--json`, best first. Only finished runs whose figures are comparable have a rank."""
-        wants_less = self.sweeps[0].wants_less if self.sweeps else lower_is_better
-        keys, sign = results.differing(self.entries), 1 if wants_less(self.metric) else -1
-        scored = [
-            e for e in self.entries if e.state == "finished" and isinstance(e.final.get(self.metric), int | float)
-        ]
-        ranked = [] if self.obstacle else sorted(scored, key=lambda entry: sign * entry.final[self.metric])
-        names = dict(zip((entry.path for entry in self.entries), results.short_names(self.entries), strict=True))
+        """The fields of `--json` for each run, best first."""
+        ranked = self._ranked()
+        ranks = {entry.path: rank for rank, entry in enumerate(ranked, 1)}
+        unranked = [entry for entry in self.entries if entry.path not in ranks]
+        paths = [entry.path for entry in self.entries]
+        short_names = dict(zip(paths, results.short_names(self.entries), strict=True))
+        differing = results.differing_settings(self.entries)
         return [
             {
                 "run": entry.name,
-                "name": names[entry.path],
-                "settings": {key: entry.settings.get(key) for key in keys},
-                "metrics": entry.final,
+                "name": short_names[entry.path],
+                "settings": {key: entry.settings.get(key) for key in differing},
+                "metrics": entry.final_metrics,
                 "state": entry.state,
-                "rank": number if number <= len(ranked) else None,
+                "rank": ranks.get(entry.path),
             }
-            for number, entry in enumerate([*ranked, *(entry for entry in self.entries if entry not in ranked)], 1)
+            for entry in (*ranked, *unranked)
         ]
+
+    def _ranked(self) -> list[Entry]:
+        """The finished runs, best first. None is ranked unless the metric is comparable across all."""
+        if self.why_not_comparable:
+            return []
+        lower_is_better = self.sweeps[0].lower_is_better if self.sweeps else scores.lower_is_better
+        sign = 1 if lower_is_better(self.metric) else -1
+        return sorted(self._scored(), key=lambda entry: sign * entry.final_metrics[self.metric])
+
+    def _scored(self) -> list[Entry]:
+        """The finished runs that have a number for the metric."""
+        finished = [entry for entry in self.entries if entry.state == "finished"]
+        return [entry for entry in finished if isinstance(entry.final_metrics.get(self.metric), int | float)]
 
     def runs(self) -> Grid:
-        shown = dict.fromkeys((self.metric, "valid/loss", "valid/bits_per_byte", "step", "tokens", "flops"))
-        rows = [
-            {
-                "rank": row["rank"],
-                "run": row["name"],
-                **{key: row["metrics"].get(key) for key in shown},
-                **{key: value for key, value in row["settings"].items() if key != "variant"},
-                "state": None if row["state"] == "finished" else row["state"].partition(":")[0],
-            }
-            for row in self.rows()
-        ]
-        mixed = [] if self.is_one_sweep else results.mixed_precisions(self.entries)  # Its verdicts have the note.
-        return Grid(rows, [self.obstacle or f"Ranked by {self.metric}.", *mixed])
+        """The table with a row for each run."""
+        metric_columns = (self.metric, "valid/loss", "valid/bits_per_byte", "step", "tokens", "flops")
+        table_rows = []
+        for row in self.rows():
+            state, _, _error = row["state"].partition(":")
+            table_rows.append(
+                {
+                    "rank": row["rank"],
+                    "run": row["name"],
+                    **{name: row["metrics"].get(name) for name in metric_columns},
+                    **{key: value for key, value in row["settings"].items() if key != "variant"},
+                    "state": None if state == "finished" else state,
+                }
+            )
+        notes = [self.why_not_comparable or f"Ranked by {self.metric}."]
+        if not self.is_one_sweep:  # A sweep's table of verdicts has this note already.
+            notes += results.mixed_precision_notes(self.entries)
+        return Grid(table_rows, notes)
 
     def verdicts(self) -> list[Grid]:
-        return [found.grid() for found in self.sweeps]
+        """Each sweep's table of significance tests."""
+        return [sweep.grid() for sweep in self.sweeps]
 
     def groups(self) -> plots.Groups:
-        """By `by`; or else a sweep's runs by variant, and others each alone."""
-        found = collections.defaultdict(list)
-        for entry, name in zip(self.entries, results.short_names(self.entries), strict=True):
-            own = name.rpartition("/")[0] if len(self.sweeps) > 1 and entry.variant else entry.variant or name
-            found[f"{self.by}={grids.shown(entry.settings.get(self.by))}" if self.by else own].append(entry.lines)
-        return {name: runs for name, runs in found.items() if any(runs)}
+        """The runs' curves, grouped by the setting `by`. Without it, a variant's runs are a group, as is a lone run."""
+        histories = collections.defaultdict(list)
+        for entry, short_name in zip(self.entries, results.short_names(self.entries), strict=True):
+            histories[self._group_name(entry, short_name)].append(entry.history)
+        return {name: group for name, group in histories.items() if any(group)}
+
+    def _group_name(self, entry: Entry, short_name: str) -> str:
+        if self.by:
+            return f"{self.by}={format_value(entry.settings.get(self.by))}"
+        if not entry.variant:
+            return short_name
+        if len(self.sweeps) > 1:
+            sweep_and_variant, _, _seed = short_name.rpartition("/")
+            return sweep_and_variant
+        return entry.variant
 
     def plot(self, x: str, y: str | None) -> Figure:
+        """The figure for `--x` and `--y`: confidence intervals, a metric against a setting, or training curves."""
         if x == "variant":
             require(len(self.sweeps) == 1, "--x variant needs one sweep")
-            return _intervals(self.sweeps[0], self.sweeps[0].record["question"])
-        logged, x = self._logged(), {"steps": "step", "time": "seconds"}.get(x, x)
+            (sweep,) = self.sweeps
+            return _plot_intervals(sweep, sweep.record["question"])
+
+        x = _X_AXIS_SYNONYMS.get(x, x)
+        logged = self._logged_metrics()
         if x not in logged and any(x in entry.settings for entry in self.entries):
-            return self._against_setting(x)
+            return self._plot_against_setting(x)
+
         y = self.metric if y or self.metric in logged else "valid/loss"
         for name in (x, y):
             require(name in logged, f"no run logs {name} as it trains: choose from {', '.join(logged)}")
         return plots.curves(self.groups(), x, y, results.why_not_comparable(y, self.entries) or "")
 
-    def _against_setting(self, key: str) -> Figure:
+    def _plot_against_setting(self, key: str) -> Figure:
         """The final metric of each finished run, and a line through the means."""
-        found: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
-        for entry in self.entries:
-            x, y = entry.settings.get(key), entry.final.get(self.metric)
-            if entry.state == "finished" and isinstance(x, int | float) and isinstance(y, int | float):
-                found[grids.shown(entry.settings.get(self.by or ""))].append((x, y))
-        require(found, f"--x {key}: no finished run has a number for both that and {self.metric}")
-        return plots.trends(found, key, self.metric, self.obstacle or "")
+        points: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
+        for entry in self._scored():
+            setting = entry.settings.get(key)
+            if isinstance(setting, int | float):
+                group = format_value(entry.settings.get(self.by)) if self.by else ""
+                points[group].append((setting, entry.final_metrics[self.metric]))
+        require(points, f"--x {key}: no finished run has a number for both that and {self.metric}")
+        return plots.trends(points, key, self.metric, self.why_not_comparable or "")
 
-    def _logged(self) -> list[str]:
-        return list(dict.fromkeys(key for entry in self.entries for line in entry.lines for key in line))
+    def _logged_metrics(self) -> list[str]:
+        lines = [line for entry in self.entries for line in entry.history]
+        return list(dict.fromkeys(name for line in lines for name in line))
 
     def page(self) -> str:
-        parts, groups = [], self.groups()
-        for found, grid in zip(self.sweeps, self.verdicts(), strict=True):
-            parts += [f"<h2>{html.escape(found.record['question'] or found.name)}</h2>", grid.html()]
-            parts += [_svg(_intervals(found, ""))] if any(row["seeds"] for row in grid.rows) else []
-        parts += ["<h2>Runs</h2>", self.runs().html()]
-        key = "".join(
-            '<span class="key"><i style="border-top: 3px {linestyle} {color}"></i>{}</span>'.format(
-                html.escape(grids.shown(name)), **plots.look(index)
-            )
-            for index, name in enumerate(groups)
-        )
-        for y in (
-            y
-            for y in dict.fromkeys((self.metric, "valid/loss", "valid/bits_per_byte", "train/loss"))
-            if y in self._logged()
-        ):
-            obstacle = results.why_not_comparable(y, self.entries)
-            parts += [
-                f"<h2>{html.escape(y)}</h2>",
-                f'<p class="note">{html.escape(obstacle)}</p>' if obstacle else "",
-                f"<p>{key}</p>",
-            ]
-            parts.append(
-                f'<div class="curves">{"".join(_svg(plots.curves(groups, x, y, small=True)) for x in AXES)}</div>'
-            )
-        head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        head += f"<title>bertgpt report</title><style>{_STYLE}</style>"
-        return "\n".join(['<!doctype html><html lang="en">', f"<head>{head}</head><body>", *parts, "</body></html>\n"])
+        """The report as HTML that needs no other file."""
+        body = [*self._sweeps_html(), "<h2>Runs</h2>", self.runs().html(), *self._curves_html()]
+        return "\n".join(['<!doctype html><html lang="en">', f"<head>{_HEAD}</head><body>", *body, "</body></html>\n"])
+
+    def _sweeps_html(self) -> Iterator[str]:
+        for sweep in self.sweeps:
+            grid = sweep.grid()
+            yield f"<h2>{html.escape(sweep.record['question'] or sweep.name)}</h2>"
+            yield grid.html()
+            if any(row["seeds"] for row in grid.rows):
+                yield _inline_svg(_plot_intervals(sweep, title=""))
+
+    def _curves_html(self) -> Iterator[str]:
+        groups = self.groups()
+        legend = "".join(_legend_entry(index, name) for index, name in enumerate(groups))
+        logged = self._logged_metrics()
+        for metric in dict.fromkeys((self.metric, "valid/loss", "valid/bits_per_byte", "train/loss")):
+            if metric not in logged:
+                continue
+            note = results.why_not_comparable(metric, self.entries)
+            curves = "".join(_inline_svg(plots.curves(groups, x, metric, small=True)) for x in X_AXES)
+            yield f"<h2>{html.escape(metric)}</h2>"
+            yield f'<p class="note">{html.escape(note)}</p>' if note else ""
+            yield f"<p>{legend}</p>"
+            yield f'<div class="curves">{curves}</div>'
 
 
-def _intervals(found: Sweep, title: str) -> Figure:
-    rows, _ = found.judged
-    seeds = {
-        (r["metric"], r["variant"]): [
-            v for e in found.done if e.variant == r["variant"] and (v := e.final.get(r["metric"])) is not None
-        ]
-        for r in rows
-    }
-    return plots.intervals(rows, seeds, title)
+def _default_metric(entries: Sequence[Entry], sweeps: Sequence[Sweep]) -> str:
+    """The first sweep's primary metric, or else the one that chooses the first run's best checkpoint."""
+    name = sweeps[0].primary_metric if sweeps else f"valid/{entries[0].settings.get('eval.best') or 'loss'}"
+    for entry in entries:
+        for metric in entry.final_metrics:
+            if results.is_named(metric, name):
+                return metric
+    return "valid/loss"
 
 
-def _svg(figure: Figure) -> str:
-    """To stand inside a page, where it needs no prologue and no namespace."""
-    text = figures.render(figure, "svg").decode()
-    return re.sub(r'<metadata>.*?</metadata>| xmlns(:\w+)?="[^"]*"', "", text[text.index("<svg") :], flags=re.DOTALL)
+def _plot_intervals(sweep: Sweep, title: str) -> Figure:
+    rows = sweep.comparison.rows
+    samples = {}
+    for row in rows:
+        values = [entry.final_metrics.get(row["metric"]) for entry in sweep.finished if entry.variant == row["variant"]]
+        samples[row["metric"], row["variant"]] = [value for value in values if value is not None]
+    return plots.intervals(rows, samples, title)
+
+
+def _legend_entry(index: int, name: str) -> str:
+    style = plots.line_style(index)
+    swatch = f'<i style="border-top: 3px {style["linestyle"]} {style["color"]}"></i>'
+    return f'<span class="key">{swatch}{html.escape(format_value(name))}</span>'
+
+
+def _inline_svg(figure: Figure) -> str:
+    """The figure as an `<svg>` element. Inside a page it needs no XML prologue, metadata or namespaces."""
+    document = figures.render(figure, "svg").decode()
+    element = document[document.index("<svg") :]
+    return re.sub(r'<metadata>.*?</metadata>| xmlns(:\w+)?="[^"]*"', "", element, flags=re.DOTALL)

@@ -1,9 +1,8 @@
-"""Reads runs and sweeps back, and says which of their figures can be compared."""
+"""Reads runs and sweeps back, decides which of their metrics are comparable, and tests a sweep's variants."""
 
 import collections
 import contextlib
 import functools
-import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -17,16 +16,16 @@ from bertgpt.settings import FREE_KEYS
 from bertgpt.study import grids, manifest, significance
 from bertgpt.study.trials import trial_path
 from bertgpt.training import metrics
-from bertgpt.utils import schema, storage
+from bertgpt.utils import schema, scores, storage
 from bertgpt.utils.errors import UserError, nearest, require
-from bertgpt.utils.scores import lower_is_better
 
-_DEEPEST = 4  # Folders below the one named.
+_MAX_SEARCH_DEPTH = 4  # Folders below the one that the user names.
+_BITS_PER_BYTE = "valid/bits_per_byte"
 
 
 @dataclass
 class Entry:
-    """A run; or a sweep's trial, which may have pretrained nothing."""
+    """A run, or a sweep's trial, which may have pretrained nothing. Its files are read when first needed."""
 
     name: str
     path: Path
@@ -36,242 +35,329 @@ class Entry:
 
     @functools.cached_property
     def record(self) -> dict[str, Any]:
+        """Its `run.json`, or an empty dict."""
         run = runs.Run(self.path)
         return run.record() if run.exists() else {}
 
     @functools.cached_property
-    def lines(self) -> list[metrics.Line]:
+    def history(self) -> list[metrics.Line]:
+        """The lines of its `metrics.jsonl`."""
         return metrics.read(self.path)
 
     @functools.cached_property
     def result(self) -> dict[str, Any] | None:
-        return manifest.result(self.path)
+        """A finished trial's `result.json`."""
+        return manifest.read_result(self.path)
 
     @functools.cached_property
     def settings(self) -> schema.Flat:
-        own = {"variant": self.variant, "seed": self.seed, **self.tags} if self.variant else {}
-        return own | schema.flatten(self.record.get("config", {}))
+        """Its config keys, and for a trial also its variant, seed and tags."""
+        trial_settings = {"variant": self.variant, "seed": self.seed, **self.tags} if self.variant else {}
+        return trial_settings | schema.flatten(self.record.get("config", {}))
 
     @functools.cached_property
-    def final(self) -> dict[str, Any]:
-        """The latest of each metric; in a run that keeps its best checkpoint, as they stood there."""
-        best = runs.best_step(self.path / "checkpoints") if self.settings.get("eval.best") and self.is_trained else None
-        found = {
-            key: value for line in self.lines if best is None or line["step"] <= best for key, value in line.items()
-        }
-        return found | (self.result["metrics"] if self.result else {})
+    def final_metrics(self) -> dict[str, Any]:
+        """The latest value of each metric. For a run that keeps its best checkpoint, the latest at that step."""
+        best_step = None
+        if self.settings.get("eval.best") and self.is_trained:
+            best_step = runs.best_step(self.path / "checkpoints")
+        latest: dict[str, Any] = {}
+        for line in self.history:
+            if best_step is None or line["step"] <= best_step:
+                latest.update(line)
+        if self.result:
+            latest.update(self.result["metrics"])
+        return latest
 
-    def basis(self, step: str) -> dict[str, Any]:
-        return (self.result or {}).get("steps", {}).get(step, {})
+    def conditions(self, step_name: str) -> dict[str, Any]:
+        """What `steps.conditions` recorded for a downstream step."""
+        return (self.result or {}).get("steps", {}).get(step_name, {})
 
     @property
     def is_trained(self) -> bool:
-        return bool(self.lines) and self.lines[-1]["step"] >= self.record["steps"]
+        return bool(self.history) and self.history[-1]["step"] >= self.record["steps"]
 
     @property
     def state(self) -> str:
+        """`finished`, `unfinished`, or `failed: ` and the error message."""
         if self.result or (self.variant is None and self.is_trained):
             return "finished"
         failure = storage.read(self.path / manifest.FAILURE)
         return f"failed: {failure.decode(errors='replace')}" if failure else "unfinished"
 
 
-class Judgement(NamedTuple):
-    rows: list[dict[str, Any]]  # One for each metric and variant.
+class Comparison(NamedTuple):
+    """The outcome of a sweep's significance tests."""
+
+    rows: list[significance.Row]  # One for each metric and variant.
     notes: list[str]
 
 
 @dataclass
 class Sweep:
     name: str
-    record: dict[str, Any]
+    record: dict[str, Any]  # Its manifest.
     entries: list[Entry]
 
     @property
-    def done(self) -> list[Entry]:
+    def finished(self) -> list[Entry]:
         return [entry for entry in self.entries if entry.result]
 
+    @property
+    def primary_metric(self) -> str:
+        """The experiment's first metric, as the user wrote it."""
+        return self.record["metrics"][0]
+
     @functools.cached_property
-    def judged(self) -> Judgement:
-        return _judge(self)
+    def comparison(self) -> Comparison:
+        return _compare_variants(self)
 
     def grid(self) -> grids.Grid:
-        return grids.of_verdicts(self.judged.rows, self.record["baseline"], self.judged.notes)
+        return grids.of_verdicts(self.comparison.rows, self.record["baseline"], self.comparison.notes)
 
-    def wants_less(self, metric: str) -> bool:
-        said, first = self.record["lower_is_better"], self.record["metrics"][0]
-        return said if said is not None and f"/{metric}".endswith(f"/{first}") else lower_is_better(metric)
+    def lower_is_better(self, metric: str) -> bool:
+        declared = self.record["lower_is_better"]
+        if declared is not None and is_named(metric, self.primary_metric):
+            return declared
+        return scores.lower_is_better(metric)
 
 
 def read_sweep(root: Path, name: str) -> Sweep:
     record = manifest.read(root)
-    places = [
-        (variant, seed, trial_path(root, variant, seed))
-        for variant in record["variants"]
-        for seed in range(record["seeds"])
-    ]
-    tags = record["tags"]
-    entries = [Entry(f"{name}/{path.parent.name}/{path.name}", path, v, seed, tags[v]) for v, seed, path in places]
+    entries = []
+    for variant in record["variants"]:
+        for seed in range(record["seeds"]):
+            path = trial_path(root, variant, seed)
+            entry_name = f"{name}/{path.parent.name}/{path.name}"
+            entries.append(Entry(entry_name, path, variant, seed, record["tags"][variant]))
     return Sweep(name, record, entries)
 
 
-def gather(names: Sequence[str]) -> tuple[list[Entry], list[Sweep]]:
-    """The runs at or below each folder, and the sweeps among them."""
+def gather(folders: Sequence[str]) -> tuple[list[Entry], list[Sweep]]:
+    """The runs that have begun at or below the folders, and the sweeps there."""
+    by_path: dict[Path, Entry] = {}
+    sweeps = []
+    for folder in folders:
+        path = storage.to_path(folder)
+        require(storage.exists(path), f"{folder}: no such directory")
+        items = list(_walk(path, folder.rstrip("/"), depth=0))
+        require(items, f"{folder} holds no run and no sweep")
+        for item in items:
+            if isinstance(item, Sweep):
+                sweeps.append(item)
+                by_path.update({entry.path: entry for entry in item.entries})
+            else:
+                by_path[item.path] = item
+    begun = [entry for entry in by_path.values() if entry.record or entry.state != "unfinished"]
+    return begun, sweeps
 
-    def walk(path: Path, name: str, depth: int) -> Iterator[Entry | Sweep]:
-        inside = storage.names(path) if path.is_dir() else []
-        if manifest.RECORD in inside:
-            yield read_sweep(path, name)
-        elif "run.json" in inside:
-            yield Entry(name, path)
-        elif depth < _DEEPEST:
-            for child in (child for child in inside if not child.startswith(".")):
-                yield from walk(path / child, f"{name}/{child}", depth + 1)
 
-    found = []
-    for name in names:
-        require(storage.exists(storage.to_path(name)), f"{name}: no such directory")
-        own = list(walk(storage.to_path(name), name.rstrip("/"), 0))
-        require(own, f"{name} holds no run and no sweep")
-        found += own
-    sweeps = [item for item in found if isinstance(item, Sweep)]
-    entries = {e.path: e for item in found for e in (item.entries if isinstance(item, Sweep) else [item])}
-    return [entry for entry in entries.values() if entry.record or entry.state != "unfinished"], sweeps
+def _walk(path: Path, name: str, depth: int) -> Iterator[Entry | Sweep]:
+    children = storage.names(path) if path.is_dir() else []
+    if manifest.MANIFEST in children:
+        yield read_sweep(path, name)
+    elif "run.json" in children:
+        yield Entry(name, path)
+    elif depth < _MAX_SEARCH_DEPTH:
+        for child in children:
+            if not child.startswith("."):
+                yield from _walk(path / child, f"{name}/{child}", depth + 1)
 
 
 def short_names(entries: Sequence[Entry]) -> list[str]:
-    """Without the folders that all share."""
-    parts = [entry.name.split("/") for entry in entries]
-    shared = min(len(os.path.commonprefix(parts)), min(map(len, parts)) - 1)  # noqa: RUF071
-    return ["/".join(own[shared:]) for own in parts]
+    """The entries' names, without the leading folders that all of them share."""
+    all_parts = [entry.name.split("/") for entry in entries]
+    shared_count = len(os.path.commonprefix(all_parts))  # noqa: RUF071
+    shortest = min(len(parts) for parts in all_parts)
+    dropped = min(shared_count, shortest - 1)
+    return ["/".join(parts[dropped:]) for parts in all_parts]
 
 
-def differing(entries: Sequence[Entry]) -> list[str]:
-    """The settings that are not the same in all, and that can change a result. A key that a run lacks is no change."""
-    keys = dict.fromkeys(key for entry in entries for key in entry.settings if not key.startswith(FREE_KEYS))
-    return [key for key in keys if len({repr(entry.settings[key]) for entry in entries if key in entry.settings}) > 1]
+def differing_settings(entries: Sequence[Entry]) -> list[str]:
+    """The settings that vary among the entries and can change a result. A key that a run lacks is no difference."""
+    values_by_key = collections.defaultdict(set)
+    for entry in entries:
+        for key, value in entry.settings.items():
+            if not key.startswith(FREE_KEYS):
+                values_by_key[key].add(repr(value))
+    return [key for key, values in values_by_key.items() if len(values) > 1]
 
 
-def full_name(metric: str, entries: Sequence[Entry]) -> str:
-    """`f1` is `tag/f1`, if only that ends so."""
-    known = list(dict.fromkeys(key for entry in entries for key in entry.final))
-    found = [key for key in known if key == metric] or [key for key in known if key.endswith(f"/{metric}")]
-    found = [key for key in found if key != "train/loss"] or found
-    if known and len(found) != 1:
-        raise UserError(
-            f"{metric} could be {' or '.join(found)}"
-            if found
-            else f"no run has {metric}: the nearest is {nearest(metric, known)}"
-        )
-    return next(iter(found), metric)
+def is_named(metric: str, name: str) -> bool:
+    """Whether `name` is the metric's full name or its last parts, as `f1` is of `tag/f1`."""
+    return metric == name or metric.endswith(f"/{name}")
 
 
-def _objective(entry: Entry, side: str) -> Any:
-    fields = {key: value for key, value in entry.settings.items() if key.startswith("task.")}
-    return entry.record["arch"]["causal"], fields if side == "train" else entry.record.get("validation_task", fields)
-
-
-def _text(entry: Entry, side: str, one_tokenizer: bool) -> Any:
-    """A corpus's fingerprint is of its ids, so under several tokenizers its size must stand for it."""
-    streams = entry.record["data"][side]
-    known = [s["fingerprint"] if one_tokenizer or "bytes" not in s else (s["documents"], s["bytes"]) for s in streams]
-    return known, side == "valid" and entry.settings["eval.tokens"]
-
-
-def _differences(metric: str, entries: Sequence[Entry]) -> list[str]:
-    side, _, kind = metric.partition("/")
-    aspects: dict[str, Callable[[Entry], Any]] = {}
-    if side not in ("train", "valid"):  # A step's.
-        aspects["the data scored"] = lambda entry: entry.basis(side).get("data")
-        if kind in ("loss", "perplexity"):
-            aspects["tokenizer"] = lambda entry: entry.basis(side).get("tokenizer")
-    else:
-        one_tokenizer = len({entry.record["tokenizer"] for entry in entries}) == 1
-        in_bytes = "bits_per_byte" in kind and all(
-            tokenizers.load(runs.Run(e.path).tokenizer).lossless for e in entries
-        )
-        if lower_is_better(kind):
-            aspects = {
-                "tokenizer": lambda e: in_bytes or e.record["tokenizer"],
-                "objective": lambda e: _objective(e, side),
-            }
-        aspects["validation set" if side == "valid" else "training set"] = lambda e: _text(e, side, one_tokenizer)
-    return [name for name, of in aspects.items() if len({repr(of(entry)) for entry in entries}) > 1]
+def full_metric_name(name: str, entries: Sequence[Entry]) -> str:
+    """Expands `f1` to `tag/f1`, if no other metric of the entries ends that way."""
+    known = list(dict.fromkeys(metric for entry in entries for metric in entry.final_metrics))
+    if not known or name in known:
+        return name
+    matches = [metric for metric in known if is_named(metric, name)]
+    if not matches:
+        raise UserError(f"no run has {name}: the nearest is {nearest(name, known)}")
+    if len(matches) > 1 and "train/loss" in matches:
+        matches.remove("train/loss")
+    require(len(matches) == 1, f"{name} could be {' or '.join(matches)}")
+    return matches[0]
 
 
 def why_not_comparable(metric: str, entries: Sequence[Entry]) -> str | None:
-    entries = [entry for entry in entries if entry.final.get(metric) is not None]
-    if not (found := _differences(metric, entries)):
+    """A note for the user if the entries' values of the metric do not measure the same thing, or else None."""
+    entries = [entry for entry in entries if entry.final_metrics.get(metric) is not None]
+    confounds = _confounds(metric, entries)
+    if not confounds:
         return None
-    other = "valid/bits_per_byte"
-    in_bytes = metric != other and all(entry.final.get(other) for entry in entries) and not _differences(other, entries)
-    remedy = (
-        f"{other}, which is comparable here"
-        if in_bytes
-        else "a downstream score, or bits per byte on one text (for decoders with lossless tokenizers)"
-    )
-    return (
-        f"{metric} is not comparable, so it is not ranked: the runs differ in {' and '.join(found)}. Compare {remedy}."
-    )
+    all_have_bits_per_byte = all(entry.final_metrics.get(_BITS_PER_BYTE) for entry in entries)
+    if metric != _BITS_PER_BYTE and all_have_bits_per_byte and not _confounds(_BITS_PER_BYTE, entries):
+        remedy = f"{_BITS_PER_BYTE}, which is comparable here"
+    else:
+        remedy = "a downstream score, or bits per byte on one text (for decoders with lossless tokenizers)"
+    differences = " and ".join(confounds)
+    return f"{metric} is not comparable, so it is not ranked: the runs differ in {differences}. Compare {remedy}."
 
 
-def _known_metrics(record: dict[str, Any], done: Sequence[Entry]) -> tuple[list[str], list[str]]:
-    """The full names of the sweep's metrics, and why any has none. The first stays, as it is if need be."""
-    names, notes = [], []
-    for metric in record["metrics"]:
+def _confounds(metric: str, entries: Sequence[Entry]) -> list[str]:
+    """The conditions of measurement that the metric depends on, and that vary among the entries."""
+
+    def varies(condition: Callable[[Entry], Any]) -> bool:
+        return len({repr(condition(entry)) for entry in entries}) > 1
+
+    confounds = []
+    prefix, _, quantity = metric.partition("/")
+    if prefix not in ("train", "valid"):  # Then it names a downstream step.
+        if varies(lambda entry: entry.conditions(prefix).get("data")):
+            confounds.append("the data scored")
+        if quantity in ("loss", "perplexity") and varies(lambda entry: entry.conditions(prefix).get("tokenizer")):
+            confounds.append("tokenizer")
+        return confounds
+
+    split = prefix
+    tokenizer_varies = varies(lambda entry: entry.record["tokenizer"])
+    is_per_byte = "bits_per_byte" in quantity and all(_has_lossless_tokenizer(entry) for entry in entries)
+    if scores.lower_is_better(quantity):
+        if tokenizer_varies and not is_per_byte:
+            confounds.append("tokenizer")
+        if varies(lambda entry: _objective(entry, split)):
+            confounds.append("objective")
+    if varies(lambda entry: _data_identity(entry, split, tokenizer_varies)):
+        confounds.append("validation set" if split == "valid" else "training set")
+    return confounds
+
+
+def _has_lossless_tokenizer(entry: Entry) -> bool:
+    return tokenizers.load(runs.Run(entry.path).tokenizer).lossless
+
+
+def _objective(entry: Entry, split: str) -> Any:
+    task = {key: value for key, value in entry.settings.items() if key.startswith("task.")}
+    if split == "valid":
+        task = entry.record.get("validation_task", task)
+    return entry.record["arch"]["causal"], task
+
+
+def _data_identity(entry: Entry, split: str, tokenizer_varies: bool) -> Any:
+    """A corpus's fingerprint is of its token ids, so across tokenizers its size must identify it."""
+    corpora = []
+    for corpus in entry.record["data"][split]:
+        if tokenizer_varies and "bytes" in corpus:
+            corpora.append((corpus["documents"], corpus["bytes"]))
+        else:
+            corpora.append(corpus["fingerprint"])
+    token_limit = entry.settings["eval.tokens"] if split == "valid" else None
+    return corpora, token_limit
+
+
+def mixed_precision_notes(entries: Sequence[Entry]) -> list[str]:
+    """One note if `precision=auto` chose two precisions for the same stage of training, as it can on two machines."""
+    precisions_by_stage = collections.defaultdict(set)
+    for entry in entries:
+        finetunings = [f"then/{name}" for name in storage.names(entry.path / "then")]
+        for stage in ("", *finetunings):
+            with contextlib.suppress(UserError):  # A trial that pretrains nothing has no record of its own.
+                record = runs.Run(entry.path / stage).record()
+                if record["config"].get("precision") == "auto":
+                    precisions_by_stage[stage].add(record["precision"])
+    if any(len(precisions) > 1 for precisions in precisions_by_stage.values()):
+        return [
+            "precision=auto chose bfloat16 for some runs and float32 for others, which may account for a difference."
+        ]
+    return []
+
+
+def check_primary_metric(sweep: Sweep) -> None:
+    """Refuses a sweep whose finished trials lack its primary metric."""
+    try:
+        full_metric_name(sweep.primary_metric, sweep.finished)
+    except UserError as error:
+        raise UserError(f"{error}. Correct `metric` and pass --allow-code-change: no run will be repeated") from None
+
+
+def _compare_variants(sweep: Sweep) -> Comparison:
+    finished = sweep.finished
+    metric_names, notes = _full_metric_names(sweep)
+    values = {metric: _values_by_variant(sweep, metric) for metric in metric_names}
+    incomparable = {}
+    for metric in metric_names:
+        if reason := why_not_comparable(metric, finished):
+            incomparable[metric] = reason
+
+    rows = significance.judge(
+        values,
+        baseline=sweep.record["baseline"],
+        lower_is_better={metric: sweep.lower_is_better(metric) for metric in metric_names},
+        incomparable=list(incomparable),
+        against=sweep.record.get("against"),
+    )
+    primary_metric = metric_names[0]
+    rows = [row for row in rows if row["seeds"] or row["metric"] == primary_metric]
+
+    notes += incomparable.values()
+    notes += mixed_precision_notes(finished)
+    notes += _missing_verdict_notes(sweep, rows)
+    notes += _text_metric_notes(finished)
+    return Comparison(rows, notes)
+
+
+def _full_metric_names(sweep: Sweep) -> tuple[list[str], list[str]]:
+    """The full names of the sweep's metrics, and a note for each that has none. The primary metric is always kept."""
+    names: list[str] = []
+    notes = []
+    for metric in sweep.record["metrics"]:
         try:
-            names.append(full_name(metric, done))
+            names.append(full_metric_name(metric, sweep.finished))
         except UserError as error:
-            names += [metric] * (not names)
+            if not names:
+                names.append(metric)
             notes.append(f"Of the finished runs, {error}.")
     return names, notes
 
 
-def check_metric(found: Sweep) -> None:
-    """Refuses a sweep whose finished runs lack the metric that it is judged by."""
-    try:
-        full_name(found.record["metrics"][0], found.done)
-    except UserError as error:
-        raise UserError(f"{error}. Mend `metric` and pass --allow-code-change: no run will be repeated") from None
+def _values_by_variant(sweep: Sweep, metric: str) -> dict[str, dict[int, float]]:
+    """The metric's finite values, by variant and seed."""
+    values: dict[str, dict[int, float]] = {variant: {} for variant in sweep.record["variants"]}
+    for entry in sweep.finished:
+        value = entry.final_metrics.get(metric)
+        if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
+            values[str(entry.variant)][entry.seed or 0] = float(value)
+    return values
 
 
-def mixed_precisions(entries: Sequence[Entry]) -> list[str]:
-    """A note, if `auto` meant two things for one stage of training, as it can on two machines."""
-    chosen = collections.defaultdict(set)
-    for entry in entries:
-        for stage in ("", *(f"then/{name}" for name in storage.names(entry.path / "then"))):
-            with contextlib.suppress(UserError):  # A trial that pretrains nothing has no record of its own.
-                record = runs.Run(entry.path / stage).record()
-                if record["config"].get("precision") == "auto":
-                    chosen[stage].add(record["precision"])
-    note = "precision=auto chose bfloat16 for some runs and float32 for others, which may account for a difference."
-    return [note] if any(len(found) > 1 for found in chosen.values()) else []
-
-
-def _judge(found: Sweep) -> Judgement:
-    record, done = found.record, found.done
-    names, notes = _known_metrics(record, done)
-    values: dict[str, dict[str, dict[int, float]]] = {name: {v: {} for v in record["variants"]} for name in names}
-    for name, entry in itertools.product(names, done):
-        if isinstance(value := entry.final.get(name), int | float) and abs(value) <= sys.float_info.max:
-            values[name][str(entry.variant)][entry.seed or 0] = float(value)
-    reasons = {name: reason for name in names if (reason := why_not_comparable(name, done))}
-    lower = {name: found.wants_less(name) for name in names}
-    rows = significance.judge(values, record["baseline"], lower, list(reasons), record.get("against"))
-    rows = [row for row in rows if row["seeds"] or row["metric"] == names[0]]
-
-    notes += [
-        *reasons.values(),
-        *mixed_precisions(done),
-        *(f"{e.variant}, seed {e.seed} {e.state}" for e in found.entries if e.state.startswith("failed")),
-    ]
-    if waiting := sum(entry.state == "unfinished" for entry in found.entries):
-        notes.append(f"{waiting} of {len(found.entries)} runs are unfinished, and are left out.")
-    if record["baseline"] is not None and record["seeds"] == 1:
-        notes.append("One seed gives no verdict: it shows nothing of the noise.")
+def _missing_verdict_notes(sweep: Sweep, rows: Sequence[significance.Row]) -> Iterator[str]:
+    for entry in sweep.entries:
+        if entry.state.startswith("failed"):
+            yield f"{entry.variant}, seed {entry.seed} {entry.state}"
+    if unfinished := sum(entry.state == "unfinished" for entry in sweep.entries):
+        yield f"{unfinished} of {len(sweep.entries)} runs are unfinished, and are left out."
+    if sweep.record["baseline"] is not None and sweep.record["seeds"] == 1:
+        yield "One seed gives no verdict: it shows nothing of the noise."
     if any(row.get("difference_interval") and not row["verdict"] for row in rows):
-        notes.append(
-            "Where every seed gives the same difference there is no verdict: `eval` has intervals over examples."
-        )
-    texts = ((e, key, value) for e in done if e.seed == 0 for key, value in e.final.items() if isinstance(value, str))
-    return Judgement(rows, notes + [f"{entry.variant}, {key}: {value!r}" for entry, key, value in texts])
+        yield "Where every seed gives the same difference there is no verdict: `eval` has intervals over examples."
+
+
+def _text_metric_notes(entries: Sequence[Entry]) -> Iterator[str]:
+    """The texts that probes returned at seed 0."""
+    for entry in entries:
+        for metric, value in entry.final_metrics.items():
+            if entry.seed == 0 and isinstance(value, str):
+                yield f"{entry.variant}, {metric}: {value!r}"

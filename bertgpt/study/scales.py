@@ -9,12 +9,12 @@ from bertgpt.study.experiment import Finetune
 class Scale(NamedTuple):
     encoder: str  # The size of `bert`, `modern_bert`, `t5` and `bart`.
     decoder: str  # The size of `gpt` and `modern_gpt`.
-    config: dict[str, Any]  # For pretraining.
-    masked: dict[str, Any]  # Beside that, for `modern_bert`.
-    tuning: dict[str, Any]
+    config: dict[str, Any]  # Config keys for pretraining.
+    masked: dict[str, Any]  # More of those, for `modern_bert`.
+    tuning: dict[str, Any]  # Config keys for fine-tuning.
 
     def finetune(self, task: str) -> Finetune:
-        """It is validated once, at the end, so that the scored data chooses no checkpoint."""
+        """A fine-tuning that is validated only at its end, so that the scored data selects no checkpoint."""
         return Finetune(task, config={"eval.every": 10**9, **self.tuning})
 
 
@@ -23,14 +23,27 @@ _SCALES = {
     "tiny": Scale(
         encoder="tiny",
         decoder="tiny",
-        config={"model.width": 64, "model.heads": 2, "tokenizer.vocab_size": 1024, "steps": 500}
-        | {"eval.every": 100, "eval.tokens": 40_000, "log.every": 50},
+        config={
+            "model.width": 64,
+            "model.heads": 2,
+            "tokenizer.vocab_size": 1024,
+            "steps": 500,
+            "eval.every": 100,
+            "eval.tokens": 40_000,
+            "log.every": 50,
+        },
         # With the recipe's own values, a model this narrow would spend the whole run at the unigram loss.
         masked={"model.embedding_std": 0.2, "optim.lr": 2.5e-3, "optim.muon_rms": 0.5},
         tuning={"steps": 200, "data.limit": 6400, "optim.lr": 3e-3, "model.dropout": 0.0, "log.every": 200},
     ),
     # The published models, for about 10 billion tokens.
-    "base": Scale("base", "small", {"batch_size": 512, "seq_len": 512, "steps": 40_000, "optim.warmup": 2000}, {}, {}),
+    "base": Scale(
+        encoder="base",
+        decoder="small",
+        config={"batch_size": 512, "seq_len": 512, "steps": 40_000, "optim.warmup": 2000},
+        masked={},
+        tuning={},
+    ),
 }
 
 

@@ -1,6 +1,6 @@
-"""Whether variants differ from a baseline: a paired t-test over seeds, with Holm's correction.
+"""Whether variants differ from a baseline: a paired t-test over seeds, with Holm's correction for multiple comparisons.
 
-A bootstrap over three seeds would call a difference between equal variants about a quarter of the time.
+A bootstrap would not do: over three seeds, it finds a difference between equal variants about a quarter of the time.
 """
 
 import math
@@ -10,74 +10,139 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-LEVEL = 0.05  # The chance of any false verdict in one sweep.
+ALPHA = (
+    0.05  # The significance level. It bounds the family-wise error rate: the chance of any false positive in a sweep.
+)
 BySeed = Mapping[int, float]
+Row = dict[str, Any]
 
 
-class Mean(NamedTuple):
+class SampleMean(NamedTuple):
+    """The mean of a sample with one value for each seed, and what Student's t distribution says about it."""
+
     value: float
-    error: float  # Standard error.
-    seeds: int
-
-    def margin(self, level: float = LEVEL) -> float:
-        return float(special.stdtrit(self.seeds - 1, 1 - level / 2) * self.error)
+    standard_error: float
+    sample_size: int
 
     @property
-    def interval(self) -> list[float] | None:
-        return [self.value - self.margin(), self.value + self.margin()] if self.seeds > 1 else None
+    def degrees_of_freedom(self) -> int:
+        return self.sample_size - 1
+
+    def margin_of_error(self, alpha: float = ALPHA) -> float:
+        """Half the width of the confidence interval at level 1 - alpha."""
+        critical_t = special.stdtrit(self.degrees_of_freedom, 1 - alpha / 2)
+        return float(critical_t * self.standard_error)
 
     @property
-    def p(self) -> float:
-        """Two-sided, that the true mean is 0."""
-        return (
-            float(2 * special.stdtr(self.seeds - 1, -abs(self.value) / self.error))
-            if self.error
-            else float(not self.value)
-        )
+    def confidence_interval(self) -> list[float] | None:
+        if self.sample_size < 2:
+            return None
+        margin = self.margin_of_error()
+        return [self.value - margin, self.value + margin]
+
+    @property
+    def p_value(self) -> float:
+        """Of a two-sided t-test, whose null hypothesis is that the true mean is 0."""
+        if self.standard_error == 0:
+            return 1.0 if self.value == 0 else 0.0
+        t_statistic = self.value / self.standard_error
+        return float(2 * special.stdtr(self.degrees_of_freedom, -abs(t_statistic)))
 
 
-def mean_of(values: Sequence[float]) -> Mean:
-    count = len(values)
-    return Mean(
-        float(np.mean(values)), float(np.std(values, ddof=1)) / math.sqrt(count) if count > 1 else math.nan, count
-    )
+def sample_mean(values: Sequence[float]) -> SampleMean:
+    size = len(values)
+    standard_error = float(np.std(values, ddof=1)) / math.sqrt(size) if size > 1 else math.nan
+    return SampleMean(float(np.mean(values)), standard_error, size)
+
+
+def paired_differences(variant: BySeed, baseline: BySeed) -> list[float]:
+    """The variant's value minus the baseline's, for each seed that both have."""
+    return [variant[seed] - baseline[seed] for seed in variant if seed in baseline]
+
+
+def holm_correction(p_values: Sequence[float]) -> list[float]:
+    """Holm's step-down adjusted p-values, in the order of `p_values`."""
+    count = len(p_values)
+    ascending = sorted(range(count), key=lambda index: p_values[index])
+    scaled = [(count - rank) * p_values[index] for rank, index in enumerate(ascending)]
+    adjusted = np.empty(count)
+    adjusted[ascending] = np.minimum(1, np.maximum.accumulate(scaled))
+    return adjusted.tolist()
+
+
+class _PairedTest(NamedTuple):
+    row: Row
+    mean_difference: SampleMean
 
 
 def judge(
     values: Mapping[str, Mapping[str, BySeed]],
     baseline: str | None,
-    lower: Mapping[str, bool],
-    unranked: Sequence[str] = (),
+    lower_is_better: Mapping[str, bool],
+    incomparable: Sequence[str] = (),
     against: Mapping[str, str] | None = None,
-) -> list[dict[str, Any]]:
-    """A row for each metric and variant. The correction covers all the comparisons at once.
+) -> list[Row]:
+    """Tests `values[metric][variant][seed]` against the baseline, and returns a row for each metric and variant.
 
-    `lower` says for each metric whether less is better. Those in `unranked` get only their means. `against` names
-    other baselines for some variants.
+    All the tests, over all the metrics, are one family for Holm's correction. The metrics in `incomparable` get their
+    means but no test. `against` gives some variants another baseline.
     """
-    rows, tests = [], []
-    for metric, variants in values.items():
-        for variant, own in variants.items():
-            other = (against or {}).get(variant, baseline)
-            base = variants.get(other, {}) if other is not None and metric not in unranked else {}
-            mean = mean_of(list(own.values())) if own else None
-            row: dict[str, Any] = {"variant": variant, "metric": metric, "seeds": len(own), "mean": mean and mean.value}
-            row |= {"interval": mean and mean.interval, "difference": None, "verdict": None}
+    against = against or {}
+    rows = []
+    tests = []
+    for metric, by_variant in values.items():
+        for variant, by_seed in by_variant.items():
+            row = _summary_row(variant, metric, by_seed)
             rows.append(row)
-            if variant != other and (pairs := [own[seed] - base[seed] for seed in own if seed in base]):
-                difference = mean_of(pairs)
-                row |= {"difference": difference.value, "difference_interval": difference.interval, "against": other}
-                # A difference that no seed moves says that the seeds change nothing, not that there is no noise.
-                tests += [(row, difference)] * (len(pairs) > 1 and (len(set(pairs)) > 1 or not pairs[0]))
 
-    tests.sort(key=lambda test: test[1].p)
-    adjusted = np.minimum(
-        1, np.maximum.accumulate([(len(tests) - rank) * test[1].p for rank, test in enumerate(tests)])
-    )
-    undecided = int((adjusted >= LEVEL).sum())
-    for (row, difference), p in zip(tests, adjusted.tolist(), strict=True):
-        if p < LEVEL:
-            row |= {"p": p, "verdict": "better" if (difference.value < 0) == lower[row["metric"]] else "worse"}
-        else:  # With this spread, a larger difference would have been the next to pass.
-            row |= {"p": p, "verdict": "within noise", "detectable": difference.margin(LEVEL / undecided)}
+            control = against.get(variant, baseline)
+            if control is None or control == variant or metric in incomparable:
+                continue
+            differences = paired_differences(by_seed, by_variant.get(control, {}))
+            if not differences:
+                continue
+            mean_difference = sample_mean(differences)
+            row["difference"] = mean_difference.value
+            row["difference_interval"] = mean_difference.confidence_interval
+            row["against"] = control
+            if _is_testable(differences):
+                tests.append(_PairedTest(row, mean_difference))
+
+    _add_verdicts(tests, lower_is_better)
     return rows
+
+
+def _summary_row(variant: str, metric: str, by_seed: BySeed) -> Row:
+    mean = sample_mean(list(by_seed.values())) if by_seed else None
+    return {
+        "variant": variant,
+        "metric": metric,
+        "seeds": len(by_seed),
+        "mean": mean.value if mean else None,
+        "interval": mean.confidence_interval if mean else None,
+        "difference": None,
+        "verdict": None,
+    }
+
+
+def _is_testable(differences: Sequence[float]) -> bool:
+    if len(differences) < 2:
+        return False
+    # The same nonzero difference at every seed shows that the seed changes nothing, not that there is no noise.
+    has_variance = len(set(differences)) > 1
+    return has_variance or differences[0] == 0
+
+
+def _add_verdicts(tests: Sequence[_PairedTest], lower_is_better: Mapping[str, bool]) -> None:
+    """Writes each test's adjusted p-value and verdict into its row."""
+    adjusted_p_values = holm_correction([test.mean_difference.p_value for test in tests])
+    not_rejected = sum(p_value >= ALPHA for p_value in adjusted_p_values)
+    for (row, mean_difference), p_value in zip(tests, adjusted_p_values, strict=True):
+        row["p"] = p_value
+        if p_value < ALPHA:
+            is_lower = mean_difference.value < 0
+            row["verdict"] = "better" if is_lower == lower_is_better[row["metric"]] else "worse"
+        else:
+            row["verdict"] = "within noise"
+            # The minimum detectable difference: at this standard error, Holm's next step would reject a larger one.
+            row["detectable"] = mean_difference.margin_of_error(ALPHA / not_rejected)

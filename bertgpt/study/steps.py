@@ -1,8 +1,8 @@
-"""What follows pretraining in an experiment: fine-tuning, evaluation and probes."""
+"""The downstream steps of an experiment, which follow pretraining: fine-tuning, evaluation and probes."""
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from bertgpt import config, evaluate, tasks
@@ -17,179 +17,224 @@ from bertgpt.training.finetune import finetune
 from bertgpt.utils import schema, storage
 from bertgpt.utils.errors import nearest, require
 
-# For a step that names no data: what it trains on, and what it is scored on.
-USUAL = {
+# The training and validation splits of a step that names no data.
+DEFAULT_DATA = {
     "classify": ("tfds:glue/sst2:train", "tfds:glue/sst2:validation"),
     "regress": ("tfds:glue/stsb:train", "tfds:glue/stsb:validation"),
     "tag": ("tfds:conll2003:train", "tfds:conll2003:dev"),
     "qa": ("tfds:squad/v1.1:train", "tfds:squad/v1.1:validation"),
 }
-_OWN = ("train", "valid", "test", "text", "label", "limit")
+_SPLITS = ("train", "valid", "test")
+_DATA_FIELDS = (*_SPLITS, "text", "label", "limit")  # Fields of `Finetune`, as opposed to keys of its config.
+_PER_TOKEN_TASKS = ("perplexity", "causal", "masked", "text2text")  # Their loss depends on the tokenizer.
 
 
 def name_of(step: Step) -> str:
-    return step.name if isinstance(step, Probe) else step.name or step.task
+    if isinstance(step, Probe):
+        return step.name
+    return step.name or step.task
 
 
-def listed(steps: Step | Sequence[Step]) -> list[Step]:
-    found = list(steps) if isinstance(steps, list | tuple) else [steps]
-    require(all(isinstance(step, Step) for step in found), "`then` takes Finetune, Evaluate and Probe steps")
-    return found  # type: ignore[return-value]
+def as_list(then: Step | Sequence[Step]) -> list[Step]:
+    steps = list(then) if isinstance(then, list | tuple) else [then]
+    require(all(isinstance(step, Step) for step in steps), "`then` takes Finetune, Evaluate and Probe steps")
+    return steps  # type: ignore[return-value]
 
 
 def takes(step: Step, key: str) -> bool:
-    """Whether `--then.KEY` reaches it."""
+    """Whether `--then.KEY` applies to the step."""
     key = key.removeprefix(f"{name_of(step)}.")
     if isinstance(step, Finetune):
-        return key in _OWN or key in step.config
-    return isinstance(step, Evaluate) and key in {*_OWN, *schema.field_types(evaluate.Options)}
+        return key in _DATA_FIELDS or key in step.config
+    if isinstance(step, Evaluate):
+        return key in _DATA_FIELDS or key in schema.field_types(evaluate.Options)
+    return False
 
 
-def settle(steps: Step | Sequence[Step], asked: Keys, shared: Keys) -> tuple[Step, ...]:
-    """With the command line's `--then.[NAME.]KEY=VALUE` in `asked`. `shared` are config keys for every fine-tuning."""
-    names = list(map(name_of, listed(steps)))
-    require(
-        len(set(names)) == len(names),
-        f"two steps are called {max(names, key=names.count, default='')!r}: give one a name",
-    )
-    settled: list[Step] = []
-    for step, name in zip(listed(steps), names, strict=True):
-        own = {key: value for key, value in asked.items() if key.partition(".")[0] not in names}
-        own |= {key.removeprefix(f"{name}."): value for key, value in asked.items() if key.startswith(f"{name}.")}
+def resolve(then: Step | Sequence[Step], overrides: Keys, shared_config: Keys) -> tuple[Step, ...]:
+    """The steps with their default data, and with `overrides`, the command line's `--then.[NAME.]KEY=VALUE`.
+
+    `shared_config` holds config keys for every fine-tuning.
+    """
+    steps = as_list(then)
+    names = [name_of(step) for step in steps]
+    commonest = max(names, key=names.count, default="")
+    require(len(set(names)) == len(names), f"two steps are called {commonest!r}: give one a name")
+
+    for_all_steps = {key: value for key, value in overrides.items() if key.partition(".")[0] not in names}
+    resolved: list[Step] = []
+    for step in steps:
+        prefix = f"{name_of(step)}."
+        for_this_step = {key.removeprefix(prefix): value for key, value in overrides.items() if key.startswith(prefix)}
         if isinstance(step, Finetune):
-            step = _finetuning(step, own, shared)
+            step = _resolve_finetune(step, for_all_steps | for_this_step, shared_config)
         elif isinstance(step, Evaluate):
-            step = _evaluation(step, own, shared)
-        settled.append(step)
-    return tuple(settled)
+            step = _resolve_evaluate(step, for_all_steps | for_this_step, shared_config)
+        resolved.append(step)
+    return tuple(resolved)
 
 
 def _absolute(names: Any) -> str | None:
-    found = schema.convert("a file's name", names or "", tuple[str, ...])
-    return ",".join(config.absolute(name, "builtin") for name in found) or None
+    """One or several file names, made absolute and joined by commas."""
+    file_names = schema.convert("a file's name", names or "", tuple[str, ...])
+    return ",".join(config.absolute(name, "builtin") for name in file_names) or None
 
 
-def _finetuning(step: Finetune, asked: dict[str, Any], shared: Keys) -> Finetune:
-    own = {key: asked.get(key, getattr(step, key)) for key in _OWN}
-    if not own["train"]:
-        require(step.task in USUAL, f"Finetune({step.task!r}) names no data: give it train=, or pass --then.train=FILE")
-        own["train"], own["valid"] = USUAL[step.task][0], own["valid"] or USUAL[step.task][1]
-    own |= {key: _absolute(own[key]) for key in _OWN[:3]} | {"limit": schema.convert("limit", own["limit"], int | None)}
-    options = {field.name for field in dataclasses.fields(evaluate.Options)}  # Those are for the other kind of step.
-    given = {**shared, **{key: value for key, value in asked.items() if key not in {*_OWN, *options}}}
-    kept = {
-        key: value
-        for key, value in step.config.items()
-        if not (key in config.LENGTH_KEYS and given.keys() & {*config.LENGTH_KEYS})
-    }
-    return dataclasses.replace(step, **own, config=kept | given)
+def _resolve_finetune(step: Finetune, overrides: dict[str, Any], shared_config: Keys) -> Finetune:
+    fields = {name: overrides.get(name, getattr(step, name)) for name in _DATA_FIELDS}
+    if not fields["train"]:
+        require(
+            step.task in DEFAULT_DATA,
+            f"Finetune({step.task!r}) names no data: give it train=, or pass --then.train=FILE",
+        )
+        default_train, default_valid = DEFAULT_DATA[step.task]
+        fields["train"] = default_train
+        fields["valid"] = fields["valid"] or default_valid
+    for split in _SPLITS:
+        fields[split] = _absolute(fields[split])
+    fields["limit"] = schema.convert("limit", fields["limit"], int | None)
+
+    evaluate_options = {field.name for field in dataclasses.fields(evaluate.Options)}
+    config_overrides = dict(shared_config)
+    for key, value in overrides.items():
+        if key not in _DATA_FIELDS and key not in evaluate_options:
+            config_overrides[key] = value
+    step_config = dict(step.config)
+    if any(key in config_overrides for key in config.LENGTH_KEYS):  # A new length replaces the old, in whatever unit.
+        step_config = {key: value for key, value in step_config.items() if key not in config.LENGTH_KEYS}
+    return dataclasses.replace(step, **fields, config=step_config | config_overrides)
 
 
-def _evaluation(step: Evaluate, asked: dict[str, Any], shared: Keys) -> Evaluate:
+def _resolve_evaluate(step: Evaluate, overrides: dict[str, Any], shared_config: Keys) -> Evaluate:
     """It takes `valid` for its data and `train` for its shots, so that one flag serves both kinds of step."""
-    fields = schema.field_types(evaluate.Options)
+    known_options = schema.field_types(evaluate.Options)
     for key in step.options:
-        require(key in fields, f"Evaluate has no option {key}: the nearest is {nearest(key, fields)}")
+        require(key in known_options, f"Evaluate has no option {key}: the nearest is {nearest(key, known_options)}")
     options = {
-        "tfds_dir": shared.get("data.tfds_dir"),
+        "tfds_dir": shared_config.get("data.tfds_dir"),
         **step.options,
-        **{k: v for k, v in asked.items() if k in fields},
+        **{key: value for key, value in overrides.items() if key in known_options},
     }
-    train, valid = USUAL.get(step.task, (None, None))
-    data = options.pop("data", None) or asked.get("test") or asked.get("valid") or step.data
-    if int(schema.convert("shots", options.get("shots", 0), int)):
-        options["shots_from"] = _absolute(asked.get("train") or options.get("shots_from") or (None if data else train))
-    require(data or valid, f"Evaluate({step.task!r}) names no data: give it data=, or pass --then.data=FILE")
-    return dataclasses.replace(step, data=_absolute(data or valid), options=options)
+
+    data = options.pop("data", None) or overrides.get("test") or overrides.get("valid") or step.data
+    shots_from = overrides.get("train") or options.get("shots_from")
+    if not data and step.task in DEFAULT_DATA:
+        default_train, data = DEFAULT_DATA[step.task]
+        shots_from = shots_from or default_train
+    if schema.convert("shots", options.get("shots", 0), int):
+        options["shots_from"] = _absolute(shots_from)
+    require(data, f"Evaluate({step.task!r}) names no data: give it data=, or pass --then.data=FILE")
+    return dataclasses.replace(step, data=_absolute(data), options=options)
 
 
-def _overrides(step: Finetune, seed: int) -> schema.Flat:
+def _finetune_overrides(step: Finetune, seed: int) -> schema.Flat:
     data = {f"data.{key}": getattr(step, key) for key in ("train", "valid", "text", "label") if getattr(step, key)}
     return {**data, **step.config, "seed": seed}
 
 
-def _options(step: Evaluate, seed: int) -> evaluate.Options:
-    flat = {key: value for key, value in step.options.items() if value is not None}
-    return schema.build(evaluate.Options, {"seed": seed, **flat, "task": step.task, "data": step.data})
+def _evaluate_options(step: Evaluate, seed: int) -> evaluate.Options:
+    options = {key: value for key, value in step.options.items() if value is not None}
+    return schema.build(evaluate.Options, {"seed": seed, **options, "task": step.task, "data": step.data})
 
 
 def files(step: Step) -> list[str]:
-    """All that it reads."""
-    if isinstance(step, Probe):
+    """Every file and TFDS split that the step reads."""
+    if isinstance(step, Finetune):
+        return [*_file_names(step.train), *_file_names(step.valid), *_file_names(step.test)]
+    if isinstance(step, Evaluate):
+        return [*_file_names(step.data), *_file_names(step.options.get("shots_from"))]
+    return []
+
+
+def _file_names(names: str | None) -> list[str]:
+    """Splits at commas, unless the whole is the name of one file."""
+    if not names:
         return []
-    named = (
-        [step.train, step.valid, step.test]
-        if isinstance(step, Finetune)
-        else [step.data, step.options.get("shots_from")]
-    )
-    return [name for names in named if names for name in _split(names)]
-
-
-def _split(names: str) -> list[str]:
-    """A list with commas, unless it is the name of one file."""
     return [names] if os.path.exists(names) else names.split(",")
 
 
 def tfds_dir(step: Step) -> str | None:
-    if isinstance(step, Probe):
-        return None
-    return step.config.get("data.tfds_dir") if isinstance(step, Finetune) else step.options.get("tfds_dir")
-
-
-def check(step: Step, read: bool) -> None:
-    """Refuses now what would fail after pretraining. `read` is whether to open the data too."""
-    if isinstance(step, Evaluate):
-        _options(step, 0)
-        for name in files(step) if read else ():
-            if name.startswith(tfds.PREFIX):
-                tfds.shards(name, tfds_dir(step))
-            elif name != "builtin" and "*" not in name:
-                require(storage.exists(storage.to_path(name)), f"{name}: no such file")
     if isinstance(step, Finetune):
-        values = config.to_flat(config.get_config(f"finetune:{step.task}"))
-        settings, task, _ = config.resolve(config.override(values, {"init": "hf:any", **_overrides(step, 0)}))
-        for names in filter(None, (step.train, step.valid, step.test)) if read else ():
-            if isinstance(task, tasks.Labelled):
-                task.read(examples.wanted(_split(names), settings.data))
-            else:
-                for name in _split(names):
-                    Source(name, settings.data.text).checked()
+        return step.config.get("data.tfds_dir")
+    if isinstance(step, Evaluate):
+        return step.options.get("tfds_dir")
+    return None
+
+
+def check(step: Step, read_data: bool) -> None:
+    """Refuses now what would otherwise fail after pretraining."""
+    if isinstance(step, Evaluate):
+        _check_evaluate(step, read_data)
+    elif isinstance(step, Finetune):
+        _check_finetune(step, read_data)
+
+
+def _check_evaluate(step: Evaluate, read_data: bool) -> None:
+    _evaluate_options(step, seed=0)
+    if not read_data:
+        return
+    for name in files(step):
+        if name.startswith(tfds.PREFIX):
+            tfds.shards(name, tfds_dir(step))
+        elif name != "builtin" and "*" not in name:
+            require(storage.exists(storage.to_path(name)), f"{name}: no such file")
+
+
+def _check_finetune(step: Finetune, read_data: bool) -> None:
+    defaults = config.to_flat(config.get_config(f"finetune:{step.task}"))
+    resolved = config.resolve(config.override(defaults, {"init": "hf:any", **_finetune_overrides(step, seed=0)}))
+    if not read_data:
+        return
+    for split in filter(None, (step.train, step.valid, step.test)):
+        if isinstance(resolved.task, tasks.Labelled):
+            resolved.task.read(examples.wanted(_file_names(split), resolved.settings.data))
+        else:
+            for name in _file_names(split):
+                Source(name, resolved.settings.data.text).checked()
 
 
 def describe(step: Step) -> dict[str, Any]:
-    """For `sweep.json`."""
-    return {
-        "kind": type(step).__name__,
-        **({"name": step.name} if isinstance(step, Probe) else dataclasses.asdict(step)),
-    }
+    """The step as `sweep.json` records it."""
+    fields = {"name": step.name} if isinstance(step, Probe) else dataclasses.asdict(step)
+    return {"kind": type(step).__name__, **fields}
 
 
-def basis(step: Step, tokenizer: str) -> dict[str, Any]:
-    """What two of its results must share to be compared. A file is known by its name and size, so that it may move."""
+def conditions(step: Step, tokenizer: str) -> dict[str, Any]:
+    """What two results of the step must share to be comparable: the data scored, and for some tasks the tokenizer."""
     if isinstance(step, Probe):
         return {}
     if isinstance(step, Finetune):
-        scored, limit = step.test or step.valid or step.train, [step.limit, None]
+        scored = step.test or step.valid or step.train
+        limits = [step.limit, None]
     else:
-        scored, limit = step.data, [_options(step, 0).limit, _options(step, 0).max_tokens]
-    paths = [(name, None if name.startswith(tfds.PREFIX) else storage.to_path(name)) for name in _split(str(scored))]
-    data = [[path.name, storage.describe(path).size] if path and path.is_file() else name for name, path in paths]
-    counts_tokens = step.task in ("perplexity", "causal", "masked", "text2text")
-    return {"data": [data, limit], "tokenizer": tokenizer if counts_tokens else None}
+        options = _evaluate_options(step, seed=0)
+        scored = step.data
+        limits = [options.limit, options.max_tokens]
+    data = [_identify(name) for name in _file_names(scored)]
+    return {"data": [data, limits], "tokenizer": tokenizer if step.task in _PER_TOKEN_TASKS else None}
 
 
-def run(step: Step, name: str, model: Any, trial: Any) -> Mapping[str, Any]:
-    """`name` is the MODEL, and `model()` loads it."""
+def _identify(name: str) -> Any:
+    """A file is identified by its base name and size, so that it may be moved."""
+    if name.startswith(tfds.PREFIX):
+        return name
+    path = storage.to_path(name)
+    return [path.name, storage.describe(path).size] if path.is_file() else name
+
+
+def run(step: Step, model_name: str, load_model: Callable[[], Model], trial: Any) -> Mapping[str, Any]:
+    """Runs the step on a trial's model, and returns its metrics."""
     if isinstance(step, Finetune):
         workdir = runs.Run(trial.path / "then" / folder_name(name_of(step)))
-        test = _split(step.test) if step.test else ()
-        scores, facts = finetune(name, step.task, _overrides(step, trial.seed), workdir, test, limit=step.limit)
+        overrides = _finetune_overrides(step, trial.seed)
+        scores, facts = finetune(model_name, step.task, overrides, workdir, _file_names(step.test), limit=step.limit)
         weights = {f"layer_weight_{layer}": weight for layer, weight in enumerate(facts.get("layer_weights", ()))}
         return scores.metrics() | weights
-    loaded: Model = model()
+
+    model = load_model()
     if isinstance(step, Evaluate):
-        return evaluate.score(loaded, _options(step, trial.seed)).metrics()
-    loaded = dataclasses.replace(loaded, params=sharding.local(loaded.params))  # A probe need not know of hosts.
-    return {
-        key: value if isinstance(value, str) else float(value) for key, value in step.function(loaded, trial).items()
-    }
+        return evaluate.score(model, _evaluate_options(step, trial.seed)).metrics()
+
+    model = dataclasses.replace(model, params=sharding.local(model.params))  # A probe need not know about hosts.
+    measured = step.function(model, trial)
+    return {key: value if isinstance(value, str) else float(value) for key, value in measured.items()}

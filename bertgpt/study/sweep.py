@@ -1,4 +1,4 @@
-"""Checks an experiment against the sweep in its workdir, and runs its trials."""
+"""Runs a sweep: plans its arms, checks them against the workdir, writes the manifest, and runs the trials."""
 
 import functools
 import json
@@ -12,114 +12,151 @@ import jax
 from bertgpt import config, tasks
 from bertgpt.checkpoints import formats, runs
 from bertgpt.devices import hosts
-from bertgpt.pretrained import load
+from bertgpt.pretrained import Model, load
 from bertgpt.study import manifest, results, steps, trials
-from bertgpt.study.experiment import Source
+from bertgpt.study.experiment import Source, Step
 from bertgpt.study.trials import Arm, Trial
 from bertgpt.training import loop, metrics
 from bertgpt.training.job import Job
 from bertgpt.utils import console, records, schema, storage
 from bertgpt.utils.errors import Diverged, Failed, UserError, as_text, require
 
+_MAX_CHANGES_SHOWN = 4
+
 
 def plan(source: Source, overrides: schema.Flat, root: Path | None) -> list[Arm]:
-    """With the built-in recipes as the sweep in `root` first saw them."""
-    recorded = manifest.read(root).get("recipes", {}) if root else {}
-    recipes = {name: config.stored(schema.flatten(values), root) for name, values in recorded.items() if root}
-    arms = trials.arms(source, overrides, recipes)
+    """The experiment's arms. If `root` holds a sweep, the built-in recipes are as that sweep first saw them."""
+    recipes = {}
+    if root:
+        for name, values in manifest.read(root).get("recipes", {}).items():
+            recipes[name] = config.stored(schema.flatten(values), root)
+    arms = trials.make_arms(source, overrides, recipes)
     for step in _distinct_steps(arms):
-        steps.check(step, read=False)
+        steps.check(step, read_data=False)
     return arms
 
 
-def _distinct_steps(arms: list[Arm]) -> list[Any]:
-    return list({repr(step): step for arm in arms for step in arm.then}.values())
+def _distinct_steps(arms: list[Arm]) -> list[Step]:
+    by_repr = {repr(step): step for arm in arms for step in arm.then}
+    return list(by_repr.values())
 
 
 def user_files(source: Source, arms: list[Arm]) -> list[Path]:
-    configs = (arm.recipe.file for arm in arms if arm.recipe)
-    named = [source.file, *configs, *(tasks.file_of(arm.flat["task.name"]) for arm in arms if arm.recipe)]
-    return list(dict.fromkeys(filter(None, named)))
+    """The user's own Python files that the sweep runs: the experiment, configs and tasks."""
+    config_files = [arm.recipe.file for arm in arms if arm.recipe]
+    task_files = [tasks.file_of(arm.flat["task.name"]) for arm in arms if arm.recipe]
+    files = [file for file in (source.file, *config_files, *task_files) if file]
+    return list(dict.fromkeys(files))
 
 
 def check_resume(source: Source, arms: list[Arm], root: Path, allow_code_change: bool) -> None:
-    """Variants and seeds may be added. One that has begun may not change."""
+    """Variants and seeds may be added to a sweep, but a variant that has begun may not change."""
     runs.check_workdir(root)
     earlier = manifest.read(root)
     require(
         earlier or storage.is_vacant(root), f"the workdir {root} is not empty and holds no sweep: name a new folder"
     )
-    known = manifest.ever_planned(earlier)
-    begun = [arm for arm in arms if arm.name in known and _has_begun(root, arm.name, earlier)]
-    for file in user_files(source, arms) if begun else ():
-        now = storage.digest(file)
-        advice = "(its copy is in code/): pass --allow-code-change to go on"
+    recorded_variants = manifest.all_variants(earlier)
+    begun = [arm for arm in arms if arm.name in recorded_variants and _has_begun(root, arm.name, earlier["seeds"])]
+    if not begun:
+        return
+
+    for file in user_files(source, arms):
+        digest = storage.digest(file)
         require(
-            allow_code_change or earlier["code"].get(file.name, now) == now,
-            f"{file} has changed since {root} began {advice}",
+            allow_code_change or earlier["code"].get(file.name, digest) == digest,
+            f"{file} has changed since {root} began (its copy is in code/): pass --allow-code-change to resume",
         )
     for arm in begun:
-        old, new = known[arm.name], json.loads(metrics.to_json(arm.describe()))
-        keys = [key for key in new | old if old.get(key) != new.get(key) and (key in old or key.startswith("then."))]
-        changes = ", ".join(f"{key} (was {old.get(key)}, now {new.get(key)})" for key in keys[:4])
-        require(not keys, f"{root} holds a different sweep: in variant {arm.name}, {changes}. Use a new workdir")
+        changes = _changes(recorded_variants[arm.name], _as_stored(arm.describe()))
+        listing = ", ".join(changes[:_MAX_CHANGES_SHOWN])
+        require(not changes, f"{root} holds a different sweep: in variant {arm.name}, {listing}. Use a new workdir")
 
 
-def _has_begun(root: Path, variant: str, record: dict[str, Any]) -> bool:
-    return not all(storage.is_vacant(trials.trial_path(root, variant, seed)) for seed in range(record["seeds"]))
+def _has_begun(root: Path, variant: str, seeds: int) -> bool:
+    return not all(storage.is_vacant(trials.trial_path(root, variant, seed)) for seed in range(seeds))
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """A config key that the record lacks is no change, but a new downstream step is one."""
+    changes = []
+    for key in new | old:
+        is_compared = key in old or key.startswith("then.")
+        if is_compared and old.get(key) != new.get(key):
+            changes.append(f"{key} (was {old.get(key)}, now {new.get(key)})")
+    return changes
+
+
+def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
+    """The values as they would be read back from JSON."""
+    return json.loads(metrics.to_json(values))
 
 
 def check_data(arms: list[Arm]) -> None:
-    by_text = {repr([arm.flat["data.train"], arm.flat["data.valid"]]): arm for arm in arms if arm.recipe}
-    for arm in by_text.values():
+    """Opens each corpus and each downstream step's files, so that a bad one is refused before any training."""
+    by_corpus = {repr([arm.flat["data.train"], arm.flat["data.valid"]]): arm for arm in arms if arm.recipe}
+    for arm in by_corpus.values():
         Job(config.resolve(arm.flat)).data.check()
     for step in _distinct_steps(arms):
         try:
-            steps.check(step, read=True)
+            steps.check(step, read_data=True)
         except UserError as error:
             name = steps.name_of(step)
-            raise UserError(
-                f"{error}. For other data, pass --then.{name}.train=FILE --then.{name}.valid=FILE"
-            ) from None
+            advice = f"For other data, pass --then.{name}.train=FILE --then.{name}.valid=FILE"
+            raise UserError(f"{error}. {advice}") from None
 
 
-def write(source: Source, arms: list[Arm], seeds: int, root: Path) -> None:
-    experiment, earlier, files = source.experiment, manifest.read(root), user_files(source, arms)
+def write_manifest(source: Source, arms: list[Arm], seeds: int, root: Path) -> None:
+    """Writes `sweep.json`, and copies the user's files to `code/`."""
+    experiment = source.experiment
+    variants = experiment.each
+    earlier = manifest.read(root)
+    files = user_files(source, arms)
     storage.make_directory(root, "choose another workdir")
-    recipes = {arm.recipe.name: schema.nest(arm.recipe.values) for arm in arms if arm.recipe and not arm.recipe.file}
+
+    baseline = experiment.baseline or arms[0].name
+    built_in_recipes = [arm.recipe for arm in arms if arm.recipe and not arm.recipe.file]
     record = {
         "experiment": source.name,
         "question": source.question,
-        "baseline": (experiment.baseline or arms[0].name) if experiment.verdicts else None,
+        "baseline": baseline if experiment.verdicts else None,
         "metrics": experiment.metrics,
         "lower_is_better": experiment.lower_is_better,
         "seeds": max(seeds, earlier.get("seeds", 0)),
-        "variants": {arm.name: json.loads(metrics.to_json(arm.describe())) for arm in arms},
-        "removed": {name: keys for name, keys in manifest.ever_planned(earlier).items() if name not in experiment.each},
-        "against": {name: variant.against for name, variant in experiment.each.items() if variant.against},
-        "tags": {name: dict(variant.tags) for name, variant in experiment.each.items()},
-        "recipes": earlier.get("recipes", {}) | recipes,
+        "variants": {arm.name: _as_stored(arm.describe()) for arm in arms},
+        "removed": {name: keys for name, keys in manifest.all_variants(earlier).items() if name not in variants},
+        "against": {name: variant.against for name, variant in variants.items() if variant.against},
+        "tags": {name: dict(variant.tags) for name, variant in variants.items()},
+        "recipes": earlier.get("recipes", {})
+        | {recipe.name: schema.nest(recipe.values) for recipe in built_in_recipes},
         "code": {file.name: storage.digest(file) for file in files},
     }
-    records.write(root / manifest.RECORD, manifest.FORMAT, record)
-    for file in files:  # Code that has changed goes beside the original.
-        copy = root / "code" / file.name
-        changed = storage.read(copy) not in (None, file.read_bytes())
-        storage.write_whole(
-            copy.with_name(f"{storage.digest(file)[:8]}-{file.name}") if changed else copy, file.read_bytes()
-        )
+    records.write(root / manifest.MANIFEST, manifest.FORMAT, record)
+    for file in files:
+        _copy_code(file, root / "code")
 
 
-def run(chosen: list[Trial], allow_code_change: bool) -> dict[str, str]:
-    """Does those that are not finished, and returns why each that failed did."""
-    failures, checked = {}, False
-    for number, trial in enumerate(chosen, 1):
-        title = f"{trial.arm.name}, seed {trial.seed}"
-        if hosts.announce(storage.exists(trial.path / manifest.RESULT)):
+def _copy_code(file: Path, folder: Path) -> None:
+    """A file that has changed goes beside its first copy, under a name that starts with its digest."""
+    content = file.read_bytes()
+    copy = folder / file.name
+    if storage.read(copy) not in (None, content):
+        copy = folder / f"{storage.digest(file)[:8]}-{file.name}"
+    storage.write_whole(copy, content)
+
+
+def run(all_trials: list[Trial], allow_code_change: bool) -> dict[str, str]:
+    """Runs the unfinished trials, carrying on past failures. Returns the error message of each trial that failed."""
+    failures = {}
+    metric_is_checked = False
+    for number, trial in enumerate(all_trials, 1):
+        is_finished = hosts.announce(storage.exists(trial.path / manifest.RESULT))
+        if is_finished:
             continue
-        console.say(f"\n[{number}/{len(chosen)}] {title}")
+        title = f"{trial.arm.name}, seed {trial.seed}"
+        console.say(f"\n[{number}/{len(all_trials)}] {title}")
         try:
-            _run_one(trial, allow_code_change)
+            _run_trial(trial, allow_code_change)
         except Exception as error:
             # Only a divergence is sure to have reached every host at the same point.
             if jax.process_count() > 1 and not isinstance(error, Diverged):
@@ -130,28 +167,48 @@ def run(chosen: list[Trial], allow_code_change: bool) -> dict[str, str]:
             console.warn(f"{title} failed: {failures[title]}")
             if hosts.is_first():
                 storage.write_whole(trial.path / manifest.FAILURE, failures[title].encode(errors="replace"))
-        if not checked and title not in failures and hosts.is_first():  # So a typing error does not wait for the end.
-            checked = True
-            try:
-                results.check_metric(results.read_sweep(trial.root, ""))
-            except UserError as error:
-                console.warn(f"so far, {error}")
+            continue
+        if hosts.is_first() and not metric_is_checked:
+            _warn_of_unknown_metric(trial.root)
+            metric_is_checked = True
     return failures
 
 
-def _run_one(trial: Trial, allow_code_change: bool) -> None:
-    arm, began, found = trial.arm, time.monotonic(), {}
+def _warn_of_unknown_metric(root: Path) -> None:
+    """Reports a misspelt metric after the first trial, so that the user need not wait for the last."""
+    try:
+        results.check_primary_metric(results.read_sweep(root, ""))
+    except UserError as error:
+        console.warn(f"so far, {error}")
+
+
+def _run_trial(trial: Trial, allow_code_change: bool) -> None:
+    """Pretrains if the arm has a recipe, runs the downstream steps, and writes `result.json`."""
+    arm = trial.arm
+    start_time = time.monotonic()
+    scores: dict[str, Any] = {}
     if arm.recipe:
-        model = loop.run_job(trial.config, runs.Run(trial.path), arm.recipe, allow_code_change)
+        trial_run = runs.Run(trial.path)
+        pretrained = loop.run_job(trial.config, trial_run, arm.recipe, allow_code_change)
         hosts.gather()
-        require(not (lost := metrics.lost_end(trial.path, runs.Run(trial.path).record()["steps"])), str(lost))
-        found = metrics.read(trial.path)[-1]
-    loaded = functools.cache(lambda: load(arm.model) if arm.model else model)
+        if problem := metrics.lost_end(trial.path, trial_run.record()["steps"]):
+            raise UserError(problem)
+        scores = metrics.read(trial.path)[-1]
+
+    @functools.cache
+    def load_model() -> Model:
+        return load(arm.model) if arm.model else pretrained
+
+    model_name = arm.model or str(trial.path)
     for step in arm.then:
-        values = steps.run(step, arm.model or str(trial.path), loaded, trial)
-        found |= {f"{steps.name_of(step)}/{key}": value for key, value in values.items()}
+        for metric, value in steps.run(step, model_name, load_model, trial).items():
+            scores[f"{steps.name_of(step)}/{metric}"] = value
+
     if hosts.is_first():
-        tokenizer = formats.find_tokenizer(arm.model or str(trial.path)).fingerprint
-        record = {"metrics": json.loads(metrics.to_json(found)), "seconds": time.monotonic() - began}
-        record["steps"] = {steps.name_of(step): steps.basis(step, tokenizer) for step in arm.then}
-        records.write(trial.path / manifest.RESULT, manifest.FORMAT, record)
+        tokenizer = formats.find_tokenizer(model_name).fingerprint
+        result = {
+            "metrics": _as_stored(scores),
+            "seconds": time.monotonic() - start_time,
+            "steps": {steps.name_of(step): steps.conditions(step, tokenizer) for step in arm.then},
+        }
+        records.write(trial.path / manifest.RESULT, manifest.FORMAT, result)

@@ -1,11 +1,11 @@
-"""Works out an experiment's runs. Nothing here trains or writes."""
+"""Expands an experiment into arms (resolved variants) and trials (an arm at a seed), without training or writing."""
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bertgpt import config
 from bertgpt.data.sources import held_out_text
@@ -17,31 +17,33 @@ from bertgpt.training.job import Job
 from bertgpt.utils import console, schema
 from bertgpt.utils.errors import naming, require
 
-_SHARED = ("data.tfds_dir", "data.cache")  # What fine-tuning takes from the pretraining's command line.
+_INHERITED_KEYS = ("data.tfds_dir", "data.cache")  # Fine-tuning takes these from the pretraining config.
 
 
 @dataclass(frozen=True)
 class Arm:
-    """A variant, with everything settled but the seed."""
+    """A variant with everything resolved but the seed. It has a `recipe` to pretrain, or else an existing `model`."""
 
     name: str
     then: tuple[Step, ...]
     model: str | None = None
     recipe: record.Recipe | None = None
     flat: schema.Flat = field(default_factory=dict)
+    """The pretraining config."""
     steps: int = 0
-    """Where a length in tokens depends on the text, an estimate."""
+    """An estimate, where the length is in tokens and so depends on the text."""
     flops_per_step: float = 0
     trunk: str | None = None
+    """The arm that this one branches from, at `first_step`."""
     first_step: int = 0
 
     @property
     def flops(self) -> float:
-        """Of pretraining."""
+        """The FLOPs of its pretraining."""
         return (self.steps - self.first_step) * self.flops_per_step
 
     def describe(self) -> dict[str, Any]:
-        """All that decides its results, for `sweep.json`."""
+        """Everything that decides its results, for `sweep.json`."""
         keys = {key: value for key, value in self.flat.items() if not key.startswith((*FREE_KEYS, "seed"))}
         then = schema.flatten({f"then.{steps.name_of(step)}": steps.describe(step) for step in self.then})
         return {**keys, **then, "model": self.model, "branch": self.trunk}
@@ -49,6 +51,8 @@ class Arm:
 
 @dataclass(frozen=True)
 class Trial:
+    """One arm at one seed, in the sweep whose workdir is `root`."""
+
     arm: Arm
     seed: int
     root: Path
@@ -59,89 +63,149 @@ class Trial:
 
     @property
     def config(self) -> config.Resolved:
-        trunk = self.arm.trunk and f"{trial_path(self.root, self.arm.trunk, self.seed)}@{self.arm.first_step}"
-        return config.resolve(
-            config.override(self.arm.flat, {"seed": self.seed} | ({"branch": trunk} if trunk else {}))
-        )  # type: ignore[operator]
+        overrides: schema.Flat = {"seed": self.seed}
+        if self.arm.trunk:
+            trunk_path = trial_path(self.root, self.arm.trunk, self.seed)
+            overrides["branch"] = f"{trunk_path}@{self.arm.first_step}"
+        return config.resolve(config.override(self.arm.flat, overrides))
 
     def held_out(self) -> Iterator[str]:
+        """The documents of the pretraining run's validation split."""
         require(self.arm.recipe, f"{self.arm.name} is not pretrained here, so it has no validation text")
         return held_out_text(self.config.settings.data)
+
+
+class Shard(NamedTuple):
+    """One of `total` parts of a sweep, numbered from 0."""
+
+    number: int
+    total: int
 
 
 def trial_path(root: Path, variant: str, seed: int) -> Path:
     return root / folder_name(variant) / f"seed-{seed}"
 
 
-def arms(source: Source, overrides: schema.Flat, recipes: Mapping[str, schema.Flat]) -> list[Arm]:
+def make_trials(arms: Sequence[Arm], seeds: int, root: Path, shard: Shard) -> list[Trial]:
+    """The shard's trials, seed by seed, so that an unfinished sweep has complete pairs to test."""
+    # A branch needs its trunk's checkpoint, so the two form a group, which goes to one shard.
+    group_of: dict[str, int] = {}
+    group_count = 0
+    for arm in arms:
+        if arm.trunk:
+            group_of[arm.name] = group_of[arm.trunk]
+        else:
+            group_of[arm.name] = group_count
+            group_count += 1
+
+    trials = []
+    for seed in range(seeds):
+        for arm in arms:
+            position = seed * group_count + group_of[arm.name]
+            if position % shard.total == shard.number:
+                trials.append(Trial(arm, seed, root))
+    return trials
+
+
+class _Overrides(NamedTuple):
+    """The command line's `--config.KEY` and `--then.KEY` values, by KEY."""
+
+    config: schema.Flat
+    then: schema.Flat
+
+
+def make_arms(source: Source, overrides: schema.Flat, recipes: Mapping[str, schema.Flat]) -> list[Arm]:
     """`overrides` are the command line's. `recipes` are the built-in configs' values, as this sweep first saw them."""
     experiment = source.experiment
-    asked = {key.removeprefix("then."): value for key, value in overrides.items() if key.startswith("then.")}
-    keys = {key: value for key, value in overrides.items() if not key.startswith("then.")}
-    require("seed" not in keys, "a sweep sets each run's seed: choose how many with --seeds")
-    for key in asked:
-        require(".config." not in f".{key}", f"write --then.{key} as --then.{key.replace('config.', '', 1)}")
-    found = {}
+    command_line = _split_overrides(overrides)
+
+    arms = {}
     for name, variant in experiment.each.items():
         with naming(f"variant {name}"):
-            found[name] = _arm(source, name, variant, keys, asked, recipes)
-    for key in asked:
-        require(
-            any(steps.takes(step, key) for arm in found.values() for step in arm.then),
-            f"no step of this experiment takes --then.{key}",
-        )
-    baseline = found[experiment.baseline or next(iter(found))]
-    found = {name: _budgeted(experiment, arm, baseline) for name, arm in found.items()}
+            if _is_pretrained(experiment, variant):
+                arms[name] = _pretrained_arm(source, name, variant, command_line, recipes)
+            else:
+                arms[name] = _existing_model_arm(experiment, name, variant, command_line)
+    all_steps = [step for arm in arms.values() for step in arm.then]
+    for key in command_line.then:
+        require(any(steps.takes(step, key) for step in all_steps), f"no step of this experiment takes --then.{key}")
+
+    baseline = arms[experiment.baseline or next(iter(arms))]
+    arms = {name: _match_budget(experiment, arm, baseline) for name, arm in arms.items()}
     for name, variant in experiment.each.items():
         if variant.branch:
-            found[name], found[variant.branch] = _branched(found[name], found[variant.branch])
-    return list(found.values())
+            arms[name], arms[variant.branch] = _link_branch(arms[name], arms[variant.branch])
+    return list(arms.values())
 
 
-def _arm(
-    source: Source,
-    name: str,
-    variant: Variant,
-    keys: schema.Flat,
-    asked: schema.Flat,
-    recipes: Mapping[str, schema.Flat],
+def _split_overrides(overrides: schema.Flat) -> _Overrides:
+    config_keys = {key: value for key, value in overrides.items() if not key.startswith("then.")}
+    then_keys = {key.removeprefix("then."): value for key, value in overrides.items() if key.startswith("then.")}
+    require("seed" not in config_keys, "a sweep sets each run's seed: choose how many with --seeds")
+    for key in then_keys:
+        require(".config." not in f".{key}", f"write --then.{key} as --then.{key.replace('config.', '', 1)}")
+    return _Overrides(config_keys, then_keys)
+
+
+def _is_pretrained(experiment: Experiment, variant: Variant) -> bool:
+    """Whether the sweep pretrains this variant, and does not take an existing model for it."""
+    return bool(variant.base or experiment.base) and not variant.model
+
+
+def _downstream_steps(experiment: Experiment, variant: Variant) -> Step | Sequence[Step]:
+    return experiment.then if variant.then is None else variant.then
+
+
+def _pretrained_arm(
+    source: Source, name: str, variant: Variant, overrides: _Overrides, recipes: Mapping[str, schema.Flat]
 ) -> Arm:
     experiment = source.experiment
-    base = None if variant.model else variant.base or experiment.base
-    then = experiment.then if variant.then is None else variant.then
-    if not base:
-        common = {**experiment.config, **keys}
-        if any(
-            (v.base or experiment.base) and not v.model for v in experiment.each.values()
-        ):  # Then they are pretraining's.
-            common = {key: value for key, value in common.items() if key in _SHARED}
-        settled = steps.settle(then, asked, {**common, **variant.config})
-        unused = [*variant.config, *(common.keys() - {*_SHARED})]
-        if unused and not any(isinstance(step, Finetune) for step in settled):
-            tuned = any(
-                isinstance(step, Finetune)
-                for v in experiment.each.values()
-                for step in steps.listed(v.then or experiment.then)
-            )
-            require(
-                tuned and not variant.config,
-                f"nothing is trained, so {unused[0]} would do nothing: give Evaluate options",
-            )
-        require(settled, "a model that is not trained needs something to be done with it: set `then`")
-        return Arm(name, settled, variant.model or experiment.model)
-    if source.file and (source.file.parent / base.partition(":")[0]).is_file():  # Beside the experiment's file.
+    recipe = _base_recipe(source, str(variant.base or experiment.base), recipes)
+    for key in overrides.config.keys() & variant.config.keys():
+        console.say_once(f"warning: --config.{key} does not apply to the variants that set {key} themselves")
+    flat = recipe.values
+    for layer in (experiment.config, overrides.config, variant.config):
+        flat = config.override(flat, schema.flatten(layer))
+    flat = config.resolve(flat).flat
+
+    inherited = {key: flat[key] for key in _INHERITED_KEYS if flat[key]}
+    then = steps.resolve(_downstream_steps(experiment, variant), overrides.then, inherited)
+    return _with_cost(Arm(name, then, recipe=recipe, flat=flat))
+
+
+def _base_recipe(source: Source, base: str, recipes: Mapping[str, schema.Flat]) -> record.Recipe:
+    file_name, _, _size = base.partition(":")
+    if source.file and (source.file.parent / file_name).is_file():  # A config beside the experiment's file.
         base = str(source.file.parent / base)
     file = config.user_file(base)
-    values = flat = recipes[base] if base in recipes and not file else config.to_flat(config.get_config(base))
-    for key in keys.keys() & variant.config.keys():
-        console.say_once(f"warning: --config.{key} does not apply to the variants that set {key} themselves")
-    for layer in (experiment.config, keys, variant.config):
-        flat = config.override(flat, schema.flatten(layer))
-    resolved = config.resolve(flat)
-    shared = {key: resolved.flat[key] for key in _SHARED if resolved.flat[key]}
-    return _measured(
-        Arm(name, steps.settle(then, asked, shared), None, record.Recipe(base, values, file), resolved.flat)
-    )
+    if base in recipes and not file:
+        return record.Recipe(base, recipes[base], file)
+    return record.Recipe(base, config.to_flat(config.get_config(base)), file)
+
+
+def _existing_model_arm(experiment: Experiment, name: str, variant: Variant, overrides: _Overrides) -> Arm:
+    """With nothing to pretrain, the config keys go to the arm's fine-tuning."""
+    shared_keys = {**experiment.config, **overrides.config}
+    if any(_is_pretrained(experiment, other) for other in experiment.each.values()):
+        # Then the shared keys are meant for the other variants' pretraining.
+        shared_keys = {key: value for key, value in shared_keys.items() if key in _INHERITED_KEYS}
+    then = steps.resolve(_downstream_steps(experiment, variant), overrides.then, {**shared_keys, **variant.config})
+
+    training_keys = [*variant.config, *(shared_keys.keys() - set(_INHERITED_KEYS))]
+    if training_keys and not _has_finetuning(then):
+        another_is_finetuned = any(
+            _has_finetuning(steps.as_list(other.then or experiment.then)) for other in experiment.each.values()
+        )
+        require(
+            another_is_finetuned and not variant.config,
+            f"nothing is trained, so {training_keys[0]} would do nothing: give Evaluate options",
+        )
+    require(then, "a model that is not trained needs something to be done with it: set `then`")
+    return Arm(name, then, model=variant.model or experiment.model)
+
+
+def _has_finetuning(then: Sequence[Step]) -> bool:
+    return any(isinstance(step, Finetune) for step in then)
 
 
 def _job(arm: Arm) -> Job:
@@ -152,61 +216,57 @@ def _tokens_per_step(job: Job) -> int:
     return job.data.dummy_batch().tokens * job.settings.batch_size
 
 
-def _measured(arm: Arm) -> Arm:
+def _with_cost(arm: Arm) -> Arm:
+    """Fills in `steps` and `flops_per_step` from the arm's config."""
     job = _job(arm)
     settings = job.settings
-    count = math.ceil(settings.tokens / _tokens_per_step(job)) if settings.tokens else job.steps
-    return dataclasses.replace(
-        arm, steps=count, flops_per_step=job.model.flops_per_token * settings.batch_size * settings.seq_len
-    )
+    step_count = math.ceil(settings.tokens / _tokens_per_step(job)) if settings.tokens else job.steps
+    flops_per_step = job.model.flops_per_token * settings.batch_size * settings.seq_len
+    return dataclasses.replace(arm, steps=step_count, flops_per_step=flops_per_step)
 
 
-def _budgeted(experiment: Experiment, arm: Arm, baseline: Arm) -> Arm:
-    variant = experiment.each[arm.name]
-    sets_own = variant.config.keys() & {*config.LENGTH_KEYS} or not (experiment.equal and baseline.recipe)
-    if not arm.recipe or (sets_own and variant.length == 1):
+def _match_budget(experiment: Experiment, arm: Arm, baseline: Arm) -> Arm:
+    """Gives the arm the baseline's steps, tokens or FLOPs, as `experiment.equal` says, times its variant's `length`."""
+    if not arm.recipe:
         return arm
-    if sets_own or (experiment.equal == "steps" and not baseline.flat["tokens"]):
-        key, amount = "steps", float((arm if sets_own else baseline).steps)
-    elif experiment.equal != "flops":
-        key, amount = "tokens", baseline.flat["tokens"] or baseline.steps * _tokens_per_step(_job(baseline))
-    else:
-        key, amount = "steps", baseline.flops / arm.flops_per_step
-    return _measured(
-        dataclasses.replace(arm, flat=config.override(arm.flat, {key: max(1, round(amount * variant.length))}))
-    )
+    variant = experiment.each[arm.name]
+
+    def with_length(key: str, budget: float) -> Arm:
+        length = max(1, round(budget * variant.length))
+        return _with_cost(dataclasses.replace(arm, flat=config.override(arm.flat, {key: length})))
+
+    sets_length = any(key in variant.config for key in config.LENGTH_KEYS)
+    if sets_length or not experiment.equal or not baseline.recipe:
+        return arm if variant.length == 1 else with_length("steps", arm.steps)
+    if experiment.equal == "flops":
+        return with_length("steps", baseline.flops / arm.flops_per_step)
+    if baseline.flat["tokens"]:
+        return with_length("tokens", baseline.flat["tokens"])
+    if experiment.equal == "tokens":
+        return with_length("tokens", baseline.steps * _tokens_per_step(_job(baseline)))
+    return with_length("steps", baseline.steps)
 
 
-def _branched(arm: Arm, trunk: Arm) -> tuple[Arm, Arm]:
-    """The branch, and the trunk, which now keeps the checkpoint that the branch starts from."""
-
-    def cool_down(arm: Arm) -> int:
-        decay = arm.flat["optim.decay"]
-        return int(arm.steps - (decay if decay >= 1 else round(decay * arm.steps)))
-
-    usable = all(each.flat.get("optim.schedule") == "wsd" and not each.flat["tokens"] for each in (arm, trunk))
-    require(usable, f"variant {arm.name}: a branch and its trunk need optim.schedule=wsd, and a length in steps")
-    first = cool_down(arm)
+def _link_branch(branch: Arm, trunk: Arm) -> tuple[Arm, Arm]:
+    """Returns the branch, which starts at its decay phase, and the trunk, which keeps its checkpoint of that step."""
+    for arm in (branch, trunk):
+        require(
+            arm.flat.get("optim.schedule") == "wsd" and not arm.flat["tokens"],
+            f"variant {branch.name}: a branch and its trunk need optim.schedule=wsd, and a length in steps",
+        )
+    branch_point = _decay_start(branch)
     require(
-        0 < first <= cool_down(trunk),
-        f"variant {arm.name}: it must be shorter than {trunk.name}, and longer than its cool-down",
+        0 < branch_point <= _decay_start(trunk),
+        f"variant {branch.name}: it must be shorter than {trunk.name}, and longer than its cool-down",
     )
-    kept = {"checkpoint.keep_steps": sorted({first, *trunk.flat["checkpoint.keep_steps"]})}
-    return dataclasses.replace(arm, trunk=trunk.name, first_step=first), dataclasses.replace(
-        trunk, flat=trunk.flat | kept
-    )
+    keep_steps = sorted({branch_point, *trunk.flat["checkpoint.keep_steps"]})
+    branch = dataclasses.replace(branch, trunk=trunk.name, first_step=branch_point)
+    trunk = dataclasses.replace(trunk, flat=trunk.flat | {"checkpoint.keep_steps": keep_steps})
+    return branch, trunk
 
 
-def trials(all_arms: list[Arm], seeds: int, root: Path, shard: tuple[int, int] = (0, 1)) -> list[Trial]:
-    """Seed by seed, so that an unfinished sweep has whole pairs. A branch goes to the same shard as its trunk."""
-    roots: dict[str, str] = {}
-    for arm in all_arms:
-        roots[arm.name] = roots[arm.trunk] if arm.trunk else arm.name
-    groups = list(dict.fromkeys(roots.values()))
-    index, count = shard
-    return [
-        Trial(arm, seed, root)
-        for seed in range(seeds)
-        for arm in all_arms
-        if (seed * len(groups) + groups.index(roots[arm.name])) % count == index % count
-    ]
+def _decay_start(arm: Arm) -> int:
+    """The step at which the WSD schedule's decay phase (its cool-down) begins."""
+    decay = arm.flat["optim.decay"]
+    decay_steps = decay if decay >= 1 else round(decay * arm.steps)
+    return int(arm.steps - decay_steps)
