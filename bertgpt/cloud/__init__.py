@@ -1,1 +1,1 @@
-"""Cloud TPU: planning a run without one, and launching it."""
+"""Cloud TPU: planning a run's memory and time without a TPU attached, and launching it."""

@@ -1,4 +1,4 @@
-"""What a launch ships to its hosts: this package, the user's Python files, and the versions installed here."""
+"""The files that a launch ships to its hosts: this package, the user's Python files, and pinned requirements."""
 
 import ast
 import gzip
@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import tarfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import bertgpt
@@ -18,11 +18,12 @@ from bertgpt.utils import storage, usercode
 from bertgpt.utils.errors import require
 from bertgpt.utils.schema import Flat
 
-_LARGE = 10**7  # Bytes. A larger file is data, and belongs in the bucket.
-WORK = "work"  # Holds the user's files, laid out as they are here.
+_MAX_FILE_BYTES = 10**7  # A larger file is data, and belongs in the bucket.
+_USER_FOLDER = Path("work")  # In the archive, it holds the user's files, laid out as they are here.
+_FILE_NAME = re.compile(r"(?P<file>[\w.][\w./ -]{,200}\.\w+)(:[\w.-]*)?")  # With an optional :SIZE or :Object.
 
 
-def collect(
+def for_run(
     name: str, overrides: dict[str, str], flat: Flat, workdir: Path, allow_code_change: bool
 ) -> dict[str, bytes]:
     """The files for `train --config name`, by their names in the archive."""
@@ -31,101 +32,173 @@ def collect(
         storage.is_remote(source) or not source.is_dir(),
         f"{name} is a run on this machine: name its recipe or config file, or copy it to the bucket",
     )
-    config_file, task_file = config.user_file(name), tasks.file_of(flat["task.name"])
+    config_file = config.user_file(name)
+    task_file = tasks.file_of(flat["task.name"])
     if config_file and not storage.is_remote(config_file):
-        name = os.path.relpath(source) + f":{size}" * bool(size)
-    return _ship(["train", f"--config={name}"], overrides, [config_file, task_file], workdir, allow_code_change)
+        name = os.path.relpath(source)
+        if size:
+            name += f":{size}"
+    return _collect(["train", f"--config={name}"], overrides, [config_file, task_file], workdir, allow_code_change)
 
 
-def collect_sweep(
+def for_sweep(
     name: str, flags: list[str], overrides: dict[str, str], files: list[Path], workdir: Path, allow_code_change: bool
 ) -> dict[str, bytes]:
-    """The files for `sweep name`. `files` are the user's that it runs."""
-    stem, colon, size = name.partition(".py:")
-    if stem.endswith(".py") or colon:
-        name = os.path.relpath(storage.to_path(stem + ".py" * bool(colon))) + f":{size}" * bool(colon)
-    return _ship(["sweep", *flags, name], overrides, files, workdir, allow_code_change)
-
-
-def _ship(
-    command: list[str], overrides: dict[str, str], files: Iterable[Path | None], workdir: Path, allow_code_change: bool
-) -> dict[str, bytes]:
-    own, imported = _with_imports(path for path in files if path and not storage.is_remote(path))
-    root = Path(os.path.commonpath([Path.cwd(), *own]))
-    if tasks.file_of(overrides.get("task.name", "")) in own:
-        overrides = overrides | {"task.name": os.path.relpath(storage.to_path(overrides["task.name"]))}
-    flags = [f"--{'' if key.startswith('then.') else 'config.'}{key}={value}" for key, value in overrides.items()]
-    job = {
-        "folder": str(WORK / Path.cwd().relative_to(root)),
-        "workdir": str(workdir),
-        "allow_code_change": allow_code_change,
-    }
-    commit, diff = usercode.git_state(own[0].parent if own else Path.cwd())
-    return {
-        "job.json": json.dumps({**job, "arguments": [*command, *flags]}, indent=2).encode(),
-        "requirements.txt": "".join(
-            f"{line}\n" for line in _requirements(imported, "tfds" in " ".join(flags))
-        ).encode(),
-        "constraints.txt": "".join(f"{name}=={version}\n" for name, version in _installed().items()).encode(),
-        "commit": (commit or "").encode(),
-        "uncommitted.diff": diff,
-        **{str(WORK / path.relative_to(root)): path.read_bytes() for path in own},
-        **_package(),
-    }
+    """The files for `sweep name`, by their names in the archive. `files` are the user's files that the sweep runs."""
+    if ".py:" in name:
+        stem, _, size = name.partition(".py:")
+        name = f"{_relative(stem + '.py')}:{size}"
+    elif name.endswith(".py"):
+        name = _relative(name)
+    return _collect(["sweep", *flags, name], overrides, files, workdir, allow_code_change)
 
 
 def pack(files: dict[str, bytes]) -> bytes:
-    """A `.tar.gz`. The same files give the same bytes."""
-    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w") as archive:
-        for name, data in sorted(files.items()):
+    """The files as a `.tar.gz`. The same files always give the same bytes."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, content in sorted(files.items()):
             entry = tarfile.TarInfo(name)
-            entry.size = len(data)
-            archive.addfile(entry, io.BytesIO(data))
-    return gzip.compress(content.getvalue(), mtime=0)
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    return gzip.compress(buffer.getvalue(), mtime=0)
 
 
-def _package() -> dict[str, bytes]:
-    """As a wheel lays it out, with any edits that a checkout has."""
-    folders = {"bertgpt": Path(bertgpt.__file__).parent}
-    folders |= {f"bertgpt/{name}": usercode.built_in(name) for name in ("configs", "experiments")}
-    found = ((top, folder, path) for top, folder in folders.items() for path in folder.rglob("*.py"))
-    return {f"{top}/{path.relative_to(folder)}": path.read_bytes() for top, folder, path in found}
+def _relative(name: str) -> str:
+    return os.path.relpath(storage.to_path(name))
 
 
-def _with_imports(files: Iterable[Path]) -> tuple[list[Path], set[str]]:
-    """The files, with the modules and packages beside them that they import; and the names of other imports."""
-    own, imported = list(dict.fromkeys(files)), set()
-    folders = [path.parent for path in own]
-    for path in own:  # It grows.
-        try:
-            nodes = list(ast.walk(ast.parse(path.read_bytes()))) if path.suffix == ".py" else []
-        except (SyntaxError, ValueError):  # Then nothing imports it.
+def _collect(
+    command: list[str], overrides: dict[str, str], files: Iterable[Path | None], workdir: Path, allow_code_change: bool
+) -> dict[str, bytes]:
+    local_files = [path for path in files if path and not storage.is_remote(path)]
+    user_files, third_party_modules = _with_dependencies(local_files)
+    root = Path(os.path.commonpath([Path.cwd(), *user_files]))
+    if tasks.file_of(overrides.get("task.name", "")) in user_files:
+        overrides = overrides | {"task.name": _relative(overrides["task.name"])}
+
+    flags = [_as_flag(key, value) for key, value in overrides.items()]
+    job = {
+        "folder": str(_USER_FOLDER / Path.cwd().relative_to(root)),
+        "workdir": str(workdir),
+        "allow_code_change": allow_code_change,
+        "arguments": [*command, *flags],
+    }
+    requirements = _requirements(third_party_modules, reads_tfds=any("tfds" in flag for flag in flags))
+    constraints = [f"{name}=={version}" for name, version in _installed_versions().items()]
+    commit, diff = usercode.git_state(user_files[0].parent if user_files else Path.cwd())
+    return {
+        "job.json": json.dumps(job, indent=2).encode(),
+        "requirements.txt": _as_text_file(requirements),
+        "constraints.txt": _as_text_file(constraints),
+        "commit": (commit or "").encode(),
+        "uncommitted.diff": diff,
+        **{str(_USER_FOLDER / path.relative_to(root)): path.read_bytes() for path in user_files},
+        **_package_files(),
+    }
+
+
+def _as_flag(key: str, value: str) -> str:
+    return f"--{key}={value}" if key.startswith("then.") else f"--config.{key}={value}"
+
+
+def _as_text_file(lines: Iterable[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode()
+
+
+def _package_files() -> dict[str, bytes]:
+    """bertgpt's source, laid out as in a wheel, with any edits that a checkout has."""
+    folders = {
+        "bertgpt": Path(bertgpt.__file__).parent,
+        "bertgpt/configs": usercode.built_in("configs"),
+        "bertgpt/experiments": usercode.built_in("experiments"),
+    }
+    files = {}
+    for prefix, folder in folders.items():
+        for path in folder.rglob("*.py"):
+            files[f"{prefix}/{path.relative_to(folder)}"] = path.read_bytes()
+    return files
+
+
+def _with_dependencies(entry_files: Iterable[Path]) -> tuple[list[Path], set[str]]:
+    """The files with all the local files that they import or name, and the third-party modules that they import."""
+    files = list(dict.fromkeys(entry_files))
+    search_path = [path.parent for path in files]
+    other_modules = set()
+    for path in files:  # The list grows as this runs.
+        nodes = _syntax_nodes(path)
+        dependencies = []
+        for module in sorted(_imported_modules(nodes) - {"bertgpt"}):
+            module_files = _module_files(module, search_path)
+            dependencies += module_files
+            if not module_files:
+                other_modules.add(module)
+        dependencies += _named_files(nodes, path.parent)
+        files += [file for file in dict.fromkeys(dependencies) if file not in files]
+    return files, other_modules - sys.stdlib_module_names
+
+
+def _syntax_nodes(path: Path) -> list[ast.AST]:
+    if path.suffix != ".py":
+        return []
+    try:
+        return list(ast.walk(ast.parse(path.read_bytes())))
+    except (SyntaxError, ValueError):  # Then nothing imports it.
+        return []
+
+
+def _imported_modules(nodes: list[ast.AST]) -> set[str]:
+    """The top-level names of the absolute imports."""
+    names = []
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names.append(node.module)
+    return {name.split(".")[0] for name in names}
+
+
+def _module_files(module: str, search_path: list[Path]) -> list[Path]:
+    """The module's file, or all the Python files of the package of that name."""
+    files: list[Path] = []
+    for folder in search_path:
+        files += folder.glob(f"{module}.py")
+        files += sorted((folder / module).rglob("*.py"))
+    return files
+
+
+def _named_files(nodes: list[ast.AST], folder: Path) -> Iterator[Path]:
+    """The small files that string literals name, as in `get_config("base.py")` or `open("sizes.json")`."""
+    literals = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    for literal in literals:
+        match = _FILE_NAME.fullmatch(literal)
+        if not match:
             continue
-        names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-        names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]
-        for top in sorted({name.partition(".")[0] for name in names} - {"bertgpt"}):
-            beside = [file for at in folders for file in (*at.glob(f"{top}.py"), *sorted((at / top).rglob("*.py")))]
-            own += [file for file in dict.fromkeys(beside) if file not in own]
-            imported |= set() if beside else {top}
-        # As in `get_config("base.py")` or `open("sizes.json")`.
-        texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
-        named = [found[1] for text in texts if (found := re.fullmatch(r"([\w.][\w./ -]{,200}\.\w+)(:[\w.-]*)?", text))]
-        near = (storage.to_path(at / name) for name in named for at in (path.parent, Path.cwd()))
-        own += [
-            file for file in dict.fromkeys(near) if file.is_file() and file.stat().st_size < _LARGE and file not in own
-        ]
-    return own, imported - sys.stdlib_module_names
+        for base in (folder, Path.cwd()):
+            path = storage.to_path(base / match["file"])
+            if path.is_file() and path.stat().st_size < _MAX_FILE_BYTES:
+                yield path
 
 
-def _installed() -> dict[str, str]:
-    """Without a local suffix, such as `+cpu`, which no index has."""
-    found = {re.sub(r"[-_.]+", "-", dist.name).lower(): dist.version for dist in importlib.metadata.distributions()}
-    return {name: version.partition("+")[0] for name, version in sorted(found.items()) if name != "bertgpt"}
+def _installed_versions() -> dict[str, str]:
+    """Each installed package's version, without a local suffix such as `+cpu`, which no index has."""
+    versions = {}
+    for distribution in importlib.metadata.distributions():
+        name = re.sub(r"[-_.]+", "-", distribution.name).lower()
+        public_version, _, _local = distribution.version.partition("+")
+        versions[name] = public_version
+    versions.pop("bertgpt", None)
+    return dict(sorted(versions.items()))
 
 
-def _requirements(imported: set[str], reads_tfds: bool) -> list[str]:
-    """What to install. `constraints.txt` pins these and all that they need."""
-    listed = [line.partition(";") for line in importlib.metadata.requires("bertgpt") or []]
-    ours = [name for name, _, extra in listed if not extra or (reads_tfds and "tfds" in extra)]
-    providers = importlib.metadata.packages_distributions() if imported else {}
-    return ["jax[tpu]", *ours, *sorted({name for module in imported for name in providers.get(module, [])})]
+def _requirements(third_party_modules: set[str], reads_tfds: bool) -> list[str]:
+    """The packages to install. `constraints.txt` pins these and their dependencies."""
+    requirements = ["jax[tpu]"]
+    for line in importlib.metadata.requires("bertgpt") or []:
+        requirement, _, marker = line.partition(";")
+        if not marker or (reads_tfds and "tfds" in marker):
+            requirements.append(requirement)
+    if third_party_modules:
+        packages_of = importlib.metadata.packages_distributions()
+        requirements += sorted({package for module in third_party_modules for package in packages_of.get(module, [])})
+    return requirements

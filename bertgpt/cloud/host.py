@@ -1,4 +1,4 @@
-"""What runs on each host of a launch: a shell script that installs and releases, around `supervise`."""
+"""What runs on each host of a launch: a shell script installs the code, runs `supervise`, and releases the TPU."""
 
 import contextlib
 import json
@@ -14,11 +14,17 @@ from typing import Any
 from bertgpt.checkpoints import runs
 from bertgpt.utils import console, signals, storage
 
-PAUSE_SECONDS = 20  # Between looks at the bucket, and before a second try.
-UV = "uv==0.13.15"  # Brings a Python, since a TPU's image may have too old a one.
-SAVE_SECONDS = 240  # For a run to save and end, once told to.
+PAUSE_SECONDS = 20  # Between polls of the bucket, and before a retry.
+SAVE_SECONDS = 240  # How long a run has to save and exit after SIGTERM.
 HUNG_SECONDS = 3 * 3600  # A run that logs and saves nothing for this long is killed.
-STOPPED = 76  # A host's status after `launch stop`. Unlike 75, it is final.
+UV = "uv==0.13.15"  # It installs Python, since a TPU's image may have too old a version.
+
+# A host's exit statuses.
+FINISHED = 0
+FAILED = 1
+USER_ERROR = 2
+INTERRUPTED = 75  # By a signal, as when the machine shuts down. The job is to be resumed.
+STOPPED = 76  # By `launch stop`. This is final.
 
 _SCRIPT = r"""
 export HOME=${HOME:-/root} PATH=$PATH:/snap/bin:/usr/lib/google-cloud-sdk/bin
@@ -109,76 +115,102 @@ exit "$status"
 """
 
 
-def script(state: Path, restarts: int | None, queued_resource: str = "") -> str:
-    """`restarts` is None where something else restarts the hosts.
+def script(launch_dir: Path, restarts: int | None, queued_resource: str = "") -> str:
+    """The shell script that every host runs.
 
-    `queued_resource` is the full name of the one to delete when the job ends, if any.
+    `restarts` is None where something else restarts the hosts. `queued_resource` is the full name of the resource to
+    delete when the job ends, if any.
     """
-    values = {
-        "id": state.name,
-        "state": state,
-        "python": "{}.{}".format(*sys.version_info),
+    variables = {
+        "id": launch_dir.name,
+        "state": launch_dir,
+        "python": f"{sys.version_info.major}.{sys.version_info.minor}",
         "uv": UV,
         "pause": PAUSE_SECONDS,
         "restarts": -1 if restarts is None else restarts,
         "queued_resource": queued_resource,
     }
-    lines = [f"{name}={shlex.quote(str(value))}" for name, value in values.items()]
-    # 75 is a machine on its way down. Its TPU is recreated or it boots again, so the launch has not ended.
-    final = f"0 | 2 | {STOPPED})" if restarts is None else "75) ;;\n  *)"
-    return "\n".join(["#!/bin/bash", *lines, _SCRIPT.replace("$final)", final)])
+    assignments = [f"{name}={shlex.quote(str(value))}" for name, value in variables.items()]
+
+    # Patterns, for the script's `case`, of the exit statuses that end the launch. INTERRUPTED never does, since that
+    # machine boots again or its TPU is recreated.
+    final_under_jobset = f"{FINISHED} | {USER_ERROR} | {STOPPED})"
+    all_but_interrupted = f"{INTERRUPTED}) ;;\n  *)"
+    final_statuses = final_under_jobset if restarts is None else all_but_interrupted
+    return "\n".join(["#!/bin/bash", *assignments, _SCRIPT.replace("$final)", final_statuses)])
 
 
-def supervise(code: Path, state: Path, restarts: int, pause: float) -> int:
-    """Runs the job again after a crash, until `restarts` tries in a row have saved nothing new."""
-    job = json.loads((code / "job.json").read_bytes())
-    run, folder = runs.Run(storage.to_path(job["workdir"])), code / job["folder"]
-    folder.mkdir(parents=True, exist_ok=True)
+def supervise(code_dir: Path, launch_dir: Path, restarts: int, pause: float) -> int:
+    """Runs the job, and restarts it after a crash, until `restarts` restarts in a row have saved nothing new.
+
+    A negative `restarts` leaves restarting to the JobSet. Returns the host's exit status.
+    """
+    job = json.loads((code_dir / "job.json").read_bytes())
+    run = runs.Run(storage.to_path(job["workdir"]))
+    cwd = code_dir / job["folder"]
+    cwd.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "bertgpt", *job["arguments"], f"--workdir={run.path}"]
-    command += ["--allow-code-change"] * job["allow_code_change"]
+    if job["allow_code_change"]:
+        command.append("--allow-code-change")
     environment = {
         "JAX_COMPILATION_CACHE_DIR": str(run.cache / "xla"),
         **os.environ,
-        "BERTGPT_LAUNCHED_FROM": str(code),
+        "BERTGPT_LAUNCHED_FROM": str(code_dir),
     }
-    told: list[bool] = []
-    fruitless, saved = 0, _quietly(lambda: runs.saves(run.path))
 
-    def stopped() -> bool:
-        return bool(_quietly(lambda: storage.exists(state / "stop")))
+    def has_stop_file() -> bool:
+        return bool(_try_bucket(lambda: storage.exists(launch_dir / "stop")))
 
-    with signals.handled(lambda: told.append(True)):
-        while not (told or stopped()):
-            status = _attend(subprocess.Popen(command, cwd=folder, env=environment), run, told, stopped, pause)
-            if status in (0, 2):
+    def list_checkpoints() -> list[str] | None:
+        return _try_bucket(lambda: runs.saves(run.path))
+
+    exit_requests: list[bool] = []  # Gains an item on a signal, or when `_attend` sees the stop file.
+    checkpoints = list_checkpoints()
+    crashes_in_a_row = 0
+    with signals.handled(lambda: exit_requests.append(True)):
+        while not (exit_requests or has_stop_file()):
+            process = subprocess.Popen(command, cwd=cwd, env=environment)
+            status = _attend(process, run, exit_requests, has_stop_file, pause)
+            if status in (FINISHED, USER_ERROR):
                 return status
-            if told:
+            if exit_requests:
                 break
-            if restarts < 0:  # The JobSet restarts it.
-                return 75 if status == 75 else 1
-            before, saved = saved, _quietly(lambda: runs.saves(run.path)) or saved
-            fruitless = 1 if saved != before else fruitless + 1
-            if fruitless > restarts:
-                return 1
-            console.say(f"Training ended with status {status}. Restart {fruitless} of {restarts}.")
+            if restarts < 0:
+                return INTERRUPTED if status == INTERRUPTED else FAILED
+
+            latest_checkpoints = list_checkpoints()
+            if latest_checkpoints and latest_checkpoints != checkpoints:
+                checkpoints = latest_checkpoints
+                crashes_in_a_row = 0
+            crashes_in_a_row += 1
+            if crashes_in_a_row > restarts:
+                return FAILED
+            console.say(f"Training ended with status {status}. Restart {crashes_in_a_row} of {restarts}.")
             time.sleep(pause)
-    return STOPPED if stopped() else 75
+    return STOPPED if has_stop_file() else INTERRUPTED
 
 
 def _attend(
-    process: subprocess.Popen[bytes], run: runs.Run, told: list[bool], stopped: Callable[[], bool], pause: float
+    process: subprocess.Popen[bytes],
+    run: runs.Run,
+    exit_requests: list[bool],
+    has_stop_file: Callable[[], bool],
+    pause: float,
 ) -> int:
-    """Waits for the process, and ends it if it must stop or has hung."""
-    looked = changed = time.monotonic()
-    seen = None
-    while process.poll() is None and not told and time.monotonic() - changed < HUNG_SECONDS:
+    """Waits for the process and returns its exit status. It terminates one that is asked to stop, or that has hung."""
+    last_poll = time.monotonic()
+    last_progress = last_poll
+    logs = None
+    while process.poll() is None and not exit_requests and time.monotonic() - last_progress < HUNG_SECONDS:
         time.sleep(0.2)
-        if time.monotonic() - looked > pause:
-            looked = time.monotonic()
-            now = _quietly(lambda: runs.logs(run.path))
-            seen, changed = (seen, changed) if now in (None, seen) else (now, looked)
-            if stopped():
-                told.append(True)
+        if time.monotonic() - last_poll > pause:
+            last_poll = time.monotonic()
+            latest_logs = _try_bucket(lambda: runs.logs(run.path))
+            if latest_logs is not None and latest_logs != logs:
+                logs = latest_logs
+                last_progress = last_poll
+            if has_stop_file():
+                exit_requests.append(True)
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(SAVE_SECONDS)
@@ -186,11 +218,12 @@ def _attend(
     return process.wait()
 
 
-def _quietly(look: Callable[[], Any]) -> Any:
-    """None if the bucket does not answer, which is no reason to end the run."""
+def _try_bucket(read: Callable[[], Any]) -> Any:
+    """Returns `read()`, or None if the bucket does not answer, which is no reason to end the run."""
     with contextlib.suppress(Exception):
-        return look()
+        return read()
 
 
 if __name__ == "__main__":
-    sys.exit(supervise(Path(sys.argv[1]), storage.to_path(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4])))
+    code_dir, launch_dir, restarts, pause = sys.argv[1:]
+    sys.exit(supervise(Path(code_dir), storage.to_path(launch_dir), int(restarts), float(pause)))

@@ -1,4 +1,4 @@
-"""The memory and time that the train step would need on accelerators that are not here.
+"""The memory and time that the train step would need on accelerators that are not attached.
 
 With libtpu, a TPU's memory comes from its own compiler. Everything else is estimated from shapes.
 """
@@ -29,41 +29,51 @@ from bertgpt.training.step import Trainer
 from bertgpt.utils import console
 from bertgpt.utils.errors import UserError
 
+_AXIS_SIZES = (1, 2, 4, 8, 16)  # What `fit` tries for mesh.tensor and mesh.context.
+_BYTE_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
 
 @dataclass(frozen=True)
 class Plan:
+    """What one job would need on one accelerator."""
+
     job: Job
     tpu: Tpu
     trainer: Trainer
     roofline: roofline.Roofline
     peak: int | None
-    """Bytes per device, like `memory`. None if the compiler gave up without saying."""
+    """The peak memory in bytes per device. None if the compiler ran out of memory without giving a figure."""
     memory: int
+    """The bytes that a device has."""
     estimated: bool = True
     """Whether `peak` is our estimate, rather than the compiler's."""
     compiled: Any = None
     overrides: dict[str, Any] = field(default_factory=dict)
+    """The config keys that `fit` chose."""
 
     @property
     def fits(self) -> bool:
-        was_refused = not self.estimated and self.compiled is None
-        return not was_refused and self.peak is not None and self.peak <= self.memory
+        failed_to_compile = not self.estimated and self.compiled is None
+        return not failed_to_compile and self.peak is not None and self.peak <= self.memory
 
     @property
     def steps(self) -> int:
+        """The number of steps that the run takes."""
         settings = self.job.settings
         if settings.tokens:
-            return (
-                math.ceil(settings.tokens / (self.job.data.dummy_batch().tokens * settings.batch_size))
-                - self.job.start.first_step
-            )
-        return self.job.steps - self.job.start.first_step
+            tokens_per_step = self.job.data.dummy_batch().tokens * settings.batch_size
+            last_step = math.ceil(settings.tokens / tokens_per_step)
+        else:
+            last_step = self.job.steps
+        return last_step - self.job.start.first_step
 
     def hours(self, utilisation: float) -> float:
-        """At that share of the peak FLOP/s, unless the roofline allows less."""
-        flops = self.job.model.flops_per_token * self.job.settings.batch_size * self.job.settings.seq_len
-        seconds = flops / (utilisation * self.tpu.chip.tflops * 1e12 * self.tpu.chips * self.tpu.slices)
-        return self.steps * max(seconds, self.roofline.step_seconds) / 3600
+        """The training time at that share of the peak FLOP/s (the MFU), or at the roofline if that is slower."""
+        settings = self.job.settings
+        flops_per_step = self.job.model.flops_per_token * settings.batch_size * settings.seq_len
+        flops_per_second = utilisation * self.tpu.chip.tflops * 1e12 * self.tpu.chips * self.tpu.slices
+        step_seconds = max(flops_per_step / flops_per_second, self.roofline.step_seconds)
+        return self.steps * step_seconds / 3600
 
 
 def can_compile(tpu: Tpu) -> bool:
@@ -73,9 +83,11 @@ def can_compile(tpu: Tpu) -> bool:
 def devices(tpu: Tpu) -> list[Any]:
     """Devices for libtpu to compile for. They cannot run anything."""
     options: dict[str, Any] = {"num_slices": tpu.slices}
-    options |= {"chip_config_name": "megacore"} if tpu.generation == "v4" else {}  # As Cloud TPU sets it up.
-    options |= {"chips_per_host_bounds": (1, 1, 1)} if tpu.chips == 1 else {}
-    # Loading libtpu, it would look for a metadata server and take the lock that a TPU's one user holds.
+    if tpu.generation == "v4":
+        options["chip_config_name"] = "megacore"  # As Cloud TPU sets it up.
+    if tpu.chips == 1:
+        options["chips_per_host_bounds"] = (1, 1, 1)
+    # Without these, loading libtpu would look for a metadata server and take the lock that a TPU's one user holds.
     offline = {"TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
     quiet = {"TPU_ACCELERATOR_TYPE": "v5litepod-4", "TPU_WORKER_HOSTNAMES": "localhost", "TPU_LOG_DIR": "disabled"}
     flags = {"LIBTPU_INIT_ARGS": xla_flags.for_tpu(tpu.generation)}
@@ -84,110 +96,136 @@ def devices(tpu: Tpu) -> list[Any]:
 
 
 def make(job: Job, tpu: Tpu) -> Plan:
+    """The plan with the compiler's memory figure if libtpu is installed, or else the estimate."""
     estimated = estimate(job, tpu)
-    return _compiled(estimated) if can_compile(tpu) else estimated
+    return _compile(estimated) if can_compile(tpu) else estimated
 
 
 def estimate(job: Job, tpu: Tpu) -> Plan:
+    """The plan from shapes alone."""
     trainer = setup.trainer_on(job, sharding.abstract_mesh(job.settings.mesh, tpu))
     settings, target_len = job.data.step_shapes(job.settings)
-    step = memory.Footprint(settings, trainer.model, target_len, trainer.mesh)
-    return Plan(
-        job, tpu, trainer, roofline.estimate(step, job.model.flops_per_token, tpu), step.peak, tpu.chip.usable_bytes
-    )
+    footprint = memory.Footprint(settings, trainer.model, target_len, trainer.mesh)
+    step_roofline = roofline.estimate(footprint, job.model.flops_per_token, tpu)
+    return Plan(job, tpu, trainer, step_roofline, peak=footprint.peak, memory=tpu.chip.usable_bytes)
 
 
-def _compiled(plan: Plan) -> Plan:
-    found = devices(plan.tpu)
-    trainer = setup.make_trainer(plan.job, found)
-    plan = dataclasses.replace(plan, trainer=trainer, memory=found[0].device_memory_bytes_limit, estimated=False)
+def _compile(plan: Plan) -> Plan:
+    """Compiles the step ahead of time, and replaces the plan's estimates of memory with the compiler's figures."""
+    tpu_devices = devices(plan.tpu)
+    trainer = setup.make_trainer(plan.job, tpu_devices)
+    plan = dataclasses.replace(plan, trainer=trainer, memory=tpu_devices[0].device_memory_bytes_limit, estimated=False)
     try:
         compiled = trainer.compile(plan.job.data.abstract_batch())
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        return dataclasses.replace(plan, peak=_bytes_wanted(str(error)))
+        return dataclasses.replace(plan, peak=_bytes_needed(str(error)))
     return dataclasses.replace(plan, peak=compiled.memory_analysis().peak_memory_in_bytes, compiled=compiled)
 
 
-def _bytes_wanted(message: str) -> int | None:
-    if used := re.search(r"(?:Used |temporaries \()([\d.]+)([KMGT])", message):
-        return round(float(used[1]) * 1024 ** (1 + "KMGT".index(used[2])))
-    single = re.search(r"Allocation \(size=(\d+)\)", message)
-    return int(single[1]) if single else None
+def _bytes_needed(out_of_memory_message: str) -> int | None:
+    if total := re.search(r"(?:Used |temporaries \()([\d.]+)([KMGT])", out_of_memory_message):
+        amount, unit = total.groups()
+        return round(float(amount) * _BYTE_UNITS[unit])
+    if allocation := re.search(r"Allocation \(size=(\d+)\)", out_of_memory_message):
+        return int(allocation[1])
+    return None
 
 
 def fit(job: Job, tpu: Tpu, fixed: Collection[str] = ()) -> Plan:
-    """The fastest mesh, remat and accumulation that fit, or else those that need least memory. `fixed` keys stay."""
-    plans = sorted(_variants(job, tpu, fixed), key=_rank)
-    if not plans:
+    """Searches mesh, remat and accumulation for the fastest plan that fits, or else the one that needs least memory.
+
+    The config keys in `fixed` keep their values.
+    """
+    candidates = sorted(_candidates(job, tpu, fixed), key=_fastest_first)
+    if not candidates:
         return make(job, tpu)
-    smallest = min(plans, key=lambda plan: plan.peak or 0)
+    smallest = min(candidates, key=_estimated_peak)
     if not can_compile(tpu):
-        return next((plan for plan in plans if (plan.peak or 0) * memory.MARGIN <= plan.memory), smallest)
+        fitting = (plan for plan in candidates if _estimated_peak(plan) * memory.MARGIN <= plan.memory)
+        return next(fitting, smallest)
 
-    too_large = smallest.memory * memory.MARGIN  # An estimate from here on is not worth compiling.
-    for plan in plans:
-        if plan is smallest or (plan.peak or 0) < too_large:
-            console.say(f"Compiling {' '.join(f'{key}={value}' for key, value in plan.overrides.items())}")
-            tried = _compiled(plan)
-            if tried.fits or plan is smallest:
-                break
-            too_large = plan.peak or 0
-    return tried
-
-
-def _rank(plan: Plan) -> tuple[float, ...]:
-    """Exchanges never hide behind computation as fully as a roofline supposes, so half of their time is added."""
-    seconds = plan.roofline.seconds
-    exposed = (seconds["interconnect"] + seconds["network"]) / 2
-    policy = remat.POLICIES.index(plan.trainer.model.compute.remat)
-    return plan.roofline.step_seconds + exposed, plan.trainer.accumulate, policy
-
-
-def _variants(job: Job, tpu: Tpu, fixed: Collection[str]) -> Iterator[Plan]:
-    rows = job.settings.batch_size
-    choices: dict[str, list[Any]] = {
-        "remat": list(remat.POLICIES),
-        "accumulate": [count for count in range(1, rows + 1) if rows % count == 0],
-    }
-    choices = {key: values for key, values in choices.items() if key not in fixed}
-    meshes = [{}] if any(key.startswith("mesh.") for key in fixed) else _meshes(job, tpu)
-    for mesh, values in itertools.product(meshes, itertools.product(*choices.values())):
-        overrides = dict(zip(choices, values, strict=True)) | mesh
-        variant = job.having(config.resolve(config.override(job.config.flat, overrides)))
-        try:
-            yield dataclasses.replace(estimate(variant, tpu), overrides=overrides)
-        except UserError:  # This mesh does not divide the batch, the rows or the heads.
+    too_large = smallest.memory * memory.MARGIN  # A candidate with this estimate or more is not worth compiling.
+    for plan in candidates:
+        if plan is not smallest and _estimated_peak(plan) >= too_large:
             continue
+        settings = " ".join(f"{key}={value}" for key, value in plan.overrides.items())
+        console.say(f"Compiling {settings}")
+        compiled = _compile(plan)
+        if compiled.fits or plan is smallest:
+            break
+        too_large = _estimated_peak(plan)
+    return compiled
+
+
+def _estimated_peak(plan: Plan) -> int:
+    return plan.peak or 0
+
+
+def _fastest_first(plan: Plan) -> tuple[float, ...]:
+    """A sort key. Collectives never overlap compute as fully as a roofline assumes, so half of their time is added."""
+    seconds = plan.roofline.seconds
+    exposed_seconds = (seconds["interconnect"] + seconds["network"]) / 2
+    remat_level = remat.POLICIES.index(plan.trainer.model.compute.remat)
+    return plan.roofline.step_seconds + exposed_seconds, plan.trainer.accumulate, remat_level
+
+
+def _candidates(job: Job, tpu: Tpu, fixed: Collection[str]) -> Iterator[Plan]:
+    """An estimate for each valid combination of mesh, remat and accumulation."""
+    batch_size = job.settings.batch_size
+    choices: dict[str, list[Any]] = {}
+    if "remat" not in fixed:
+        choices["remat"] = list(remat.POLICIES)
+    if "accumulate" not in fixed:
+        choices["accumulate"] = [count for count in range(1, batch_size + 1) if batch_size % count == 0]
+    mesh_is_fixed = any(key.startswith("mesh.") for key in fixed)
+    meshes = [{}] if mesh_is_fixed else _meshes(job, tpu)
+
+    for mesh in meshes:
+        for values in itertools.product(*choices.values()):
+            overrides = dict(zip(choices, values, strict=True)) | mesh
+            candidate = job.having(config.resolve(config.override(job.config.flat, overrides)))
+            try:
+                yield dataclasses.replace(estimate(candidate, tpu), overrides=overrides)
+            except UserError:  # This mesh does not divide the batch, the sequence or the heads.
+                continue
 
 
 def _meshes(job: Job, tpu: Tpu) -> Iterator[dict[str, int]]:
-    in_slice = tpu.devices // tpu.slices
-    for tensor, context in itertools.product((1, 2, 4, 8, 16), repeat=2):
-        if job.model.arch.kv_heads % tensor == 0 and in_slice % (tensor * context) == 0:
-            fsdp = in_slice // (tensor * context)
-            mesh = {"mesh.tensor": tensor, "mesh.data": tpu.slices, "mesh.fsdp": fsdp}
-            yield mesh | {"mesh.context": context} if context > 1 else mesh
+    """Config keys for each mesh that has data parallelism between slices, and the other axes within a slice."""
+    devices_per_slice = tpu.devices // tpu.slices
+    for tensor, context in itertools.product(_AXIS_SIZES, repeat=2):
+        fsdp, remainder = divmod(devices_per_slice, tensor * context)
+        if remainder or job.model.arch.kv_heads % tensor:
+            continue
+        mesh = {"mesh.tensor": tensor, "mesh.data": tpu.slices, "mesh.fsdp": fsdp}
+        if context > 1:
+            mesh["mesh.context"] = context
+        yield mesh
 
 
 def report(plan: Plan, utilisation: float, price: float | None = None) -> dict[str, Any]:
-    """The fields of `plan --json`."""
-    trainer, hours = plan.trainer, plan.hours(utilisation)
-    trained, optimizer, frozen = map(bytes_per_device, trainer.abstract_state)
-    parameters = trained + frozen
+    """The fields of `plan --json`. `price` is for one chip and one hour."""
+    trainer = plan.trainer
     compute = trainer.model.compute
+    state = trainer.abstract_state
+    parameter_bytes = bytes_per_device(state.params) + bytes_per_device(state.frozen)
+    optimizer_bytes = bytes_per_device(state.optimizer)
+    activation_bytes = None if plan.peak is None else max(0, plan.peak - parameter_bytes - optimizer_bytes)
+    _, uneven_splits = sharding.place(trainer.mesh, trainer.model.abstract_params())
+    hours = plan.hours(utilisation)
     return {
         "tpu": str(plan.tpu),
         "fits": plan.fits,
         "estimated": plan.estimated,
         "peak_bytes": plan.peak,
         "memory_bytes": plan.memory,
-        "parameter_bytes": parameters,
-        "optimizer_bytes": optimizer,
-        "activation_bytes": plan.peak and max(0, plan.peak - parameters - optimizer),
+        "parameter_bytes": parameter_bytes,
+        "optimizer_bytes": optimizer_bytes,
+        "activation_bytes": activation_bytes,
         "mesh": dict(trainer.mesh.shape),
-        "uneven": sorted(sharding.place(trainer.mesh, trainer.model.abstract_params())[1]),
+        "uneven": sorted(uneven_splits),
         "precision": compute.dtype,
         "remat": compute.remat,
         "accumulate": trainer.accumulate,

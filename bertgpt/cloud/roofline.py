@@ -1,6 +1,5 @@
-"""The least time that a step can take: that of its FLOPs, its memory traffic or its exchanges, whichever is longest."""
+"""The roofline of a train step: it takes at least as long as its FLOPs, its memory traffic or its collectives."""
 
-import math
 from typing import NamedTuple
 
 from bertgpt.devices.memory import FLOAT32, Footprint
@@ -8,12 +7,14 @@ from bertgpt.devices.tpus import Tpu
 from bertgpt.model import remat
 from bertgpt.training import muon
 
+_BFLOAT16_PASSES_PER_FLOAT32_MATMUL = 6
+
 
 class Roofline(NamedTuple):
     exchanges: dict[str, float]
-    """The bytes that a device sends in a step, by the mesh axis that calls for them."""
+    """The bytes that a device sends in a step, by the mesh axis whose collectives send them."""
     seconds: dict[str, float]
-    """What each resource would take by itself, at the data sheet's rate."""
+    """The time that each resource would take by itself, at the data sheet's rate."""
 
     @property
     def exchange_bytes(self) -> int:
@@ -32,8 +33,9 @@ def estimate(step: Footprint, flops_per_token: float, tpu: Tpu) -> Roofline:
     chip = tpu.chip
     sent = exchanges(step)
     between_slices = _all_reduce(step.parameters, tpu.slices) if _has_gradients(step) else 0
-    # A product in float32 takes six passes in bfloat16.
-    peak_flops = chip.tflops * 1e12 / (6 if step.model.compute.dtype == "float32" else 1)
+    peak_flops = chip.tflops * 1e12
+    if step.model.compute.dtype == "float32":
+        peak_flops /= _BFLOAT16_PASSES_PER_FLOAT32_MATMUL
     chip_seconds = {
         "compute": _flops(step, flops_per_token) / peak_flops,
         "memory": _memory_traffic(step) / chip.memory_bandwidth,
@@ -44,37 +46,42 @@ def estimate(step: Footprint, flops_per_token: float, tpu: Tpu) -> Roofline:
 
 
 def exchanges(step: Footprint) -> dict[str, float]:
-    sums = 1 if "data" in step.model.compute.replica_axes else step.settings.accumulate
+    """The bytes that a device sends in a step, by mesh axis."""
     return {
-        "data": sums * _all_reduce(step.parameters, step.mesh.shape["data"]) if _has_gradients(step) else 0,
-        "fsdp": _parameter_exchanges(step),
-        "tensor": _stream_exchanges(step),
-        "context": _head_exchanges(step),
+        "data": _data_parallel_bytes(step),
+        "fsdp": _fsdp_bytes(step),
+        "tensor": _tensor_parallel_bytes(step),
+        "context": _context_parallel_bytes(step),
     }
 
 
 def _has_gradients(step: Footprint) -> bool:
-    """An adapter's are too few to count."""
+    """False with a frozen body, since an adapter's gradients are too few to count."""
     return not step.settings.adapter.freezes
 
 
-def _gather(size: float, devices: int) -> float:
-    """What each device sends in an all-gather, a reduce-scatter or an all-to-all of an array of this whole size."""
+def _all_gather(size: float, devices: int) -> float:
+    """What each device sends in an all-gather, reduce-scatter or all-to-all of an array of this whole size."""
     return size * (devices - 1) / devices
 
 
 def _all_reduce(size: float, devices: int) -> float:
-    return 2 * _gather(size, devices)
+    return 2 * _all_gather(size, devices)
 
 
-def _layers(step: Footprint) -> dict[str, int]:
+def _layers_by_stack(step: Footprint) -> dict[str, int]:
     arch = step.model.arch
     return {stack: getattr(arch, f"{stack}_layers") for stack in arch.stacks}
 
 
-def _matrices(step: Footprint) -> float:
-    """The parameters of all the layers, once they are gathered."""
-    return sum(count * step.layer_parameters(stack) for stack, count in _layers(step).items())
+def _layer_parameters(step: Footprint) -> float:
+    """The number of parameters of all the layers, once they are gathered."""
+    return sum(layers * step.layer_parameters(stack) for stack, layers in _layers_by_stack(step).items())
+
+
+def _passes(step: Footprint) -> int:
+    """The passes through each layer: forward, backward, and with remat the forward pass again."""
+    return 2 if step.model.compute.remat == "none" else 3
 
 
 def _is_recomputed(step: Footprint, name: str) -> bool:
@@ -82,70 +89,91 @@ def _is_recomputed(step: Footprint, name: str) -> bool:
     return policy != "none" and name not in remat.KEPT[policy]
 
 
-def _parameter_exchanges(step: Footprint) -> float:
-    """Matrices are gathered for the forward pass and for the backward pass, and their gradients are scattered."""
-    arch, sizes = step.model.arch, step.mesh.shape
-    shards = sizes["fsdp"] * sizes["context"]
-    table = arch.vocab_size * arch.width / sizes["tensor"]
-    embedding = table * 2 * FLOAT32
-    output = table * (step.itemsize + FLOAT32) if arch.token_head else 0
-    micro_batch = 3 * _matrices(step) * step.itemsize + embedding + output
+def _data_parallel_bytes(step: Footprint) -> float:
+    """Gradients are all-reduced after each micro-batch, or only once where each replica accumulates its own."""
+    if not _has_gradients(step):
+        return 0
+    all_reduces = 1 if "data" in step.model.compute.replica_axes else step.settings.accumulate
+    return all_reduces * _all_reduce(step.parameters, step.mesh.shape["data"])
+
+
+def _fsdp_bytes(step: Footprint) -> float:
+    """Matrices are all-gathered for the forward and the backward pass, and their gradients are reduce-scattered."""
+    arch = step.model.arch
+    mesh = step.mesh.shape
+    shards = mesh["fsdp"] * mesh["context"]
+    table_parameters = arch.vocab_size * arch.width / mesh["tensor"]
+    embedding_bytes = table_parameters * 2 * FLOAT32
+    lm_head_bytes = table_parameters * (step.itemsize + FLOAT32) if arch.token_head else 0
+    micro_batch_bytes = 3 * _layer_parameters(step) * step.itemsize + embedding_bytes + lm_head_bytes
 
     if step.model.compute.gather_once:
-        sent = 2 * _gather(step.parameters * sizes["fsdp"], sizes["fsdp"])
-        sent += step.settings.accumulate * _gather(micro_batch, sizes["context"])
+        sent = 2 * _all_gather(step.parameters * mesh["fsdp"], mesh["fsdp"])
+        sent += step.settings.accumulate * _all_gather(micro_batch_bytes, mesh["context"])
     else:
-        sent = step.settings.accumulate * _gather(micro_batch, shards)
-    if step.settings.optim.name == "muon":  # Shards are traded for whole matrices, and back.
-        sent += 2 * _gather(_matrices(step) / shards * step.itemsize, shards * sizes["tensor"])
+        sent = step.settings.accumulate * _all_gather(micro_batch_bytes, shards)
+    if (
+        step.settings.optim.name == "muon"
+    ):  # An all-to-all turns shards into whole matrices, and another turns them back.
+        sent += 2 * _all_gather(_layer_parameters(step) / shards * step.itemsize, shards * mesh["tensor"])
     return sent
 
 
-def _stream_exchanges(step: Footprint) -> float:
-    """Each sublayer gathers its input and scatters its output: forward, backward, and when it is recomputed."""
-    per_sublayer = 4 if step.model.compute.remat == "none" else 6
+def _tensor_parallel_bytes(step: Footprint) -> float:
+    """In each pass, each sublayer all-gathers the residual stream and reduce-scatters its output."""
+    collectives_per_sublayer = 2 * _passes(step)
     sent = 0.0
-    for stack, count in _layers(step).items():
-        sublayers = count * (2 + step.has_cross_attention(stack))
-        stream = step.tokens(stack) * step.model.arch.width * step.itemsize
-        sent += sublayers * per_sublayer * _gather(stream, step.mesh.shape["tensor"])
+    for stack, layers in _layers_by_stack(step).items():
+        sublayers = layers * (3 if step.has_cross_attention(stack) else 2)
+        stream_bytes = step.tokens(stack) * step.model.arch.width * step.itemsize
+        sent += sublayers * collectives_per_sublayer * _all_gather(stream_bytes, step.mesh.shape["tensor"])
     return step.settings.accumulate * sent
 
 
-def _head_exchanges(step: Footprint) -> float:
-    """Attention trades stretches of rows for heads, and back."""
-    passes = 2 if step.model.compute.remat == "none" else 3
+def _context_parallel_bytes(step: Footprint) -> float:
+    """Around attention, all-to-alls turn a split of the sequence into a split of the heads, and back."""
     sent = 0.0
-    for stack, count in _layers(step).items():
-        outputs = step.projections(stack)
-        traded = 2 * outputs["query"] + outputs["key"] + outputs["value"]
-        sent += count * passes * _gather(traded, step.mesh.shape["context"])
+    for stack, layers in _layers_by_stack(step).items():
+        projection_bytes = step.projections(stack)
+        exchanged_bytes = 2 * projection_bytes["query"] + projection_bytes["key"] + projection_bytes["value"]
+        sent += layers * _passes(step) * _all_gather(exchanged_bytes, step.mesh.shape["context"])
     return step.settings.accumulate * sent
 
 
 def _flops(step: Footprint, flops_per_token: float) -> float:
-    """On one device, with what is recomputed and Muon's iteration."""
-    arch, settings = step.model.arch, step.settings
+    """The FLOPs of one device, including remat's recomputation and Muon's Newton-Schulz iteration."""
+    settings = step.settings
     flops = flops_per_token * settings.batch_size * settings.seq_len / step.mesh.size
-    for stack, count in _layers(step).items():
-        outputs = {name: size / step.itemsize for name, size in step.projections(stack).items()}
-        keys = step.length(stack) * (0.5 if arch.causal and stack == arch.stacks[-1] else 1)
-        # Multiply-adds for each output. The backward pass never needs the output of `down`.
-        depths = {"attention": 2 * keys, "out": arch.heads * arch.head_size, "down": 0}
-        again = sum(size * depths.get(name, arch.width) for name, size in outputs.items() if _is_recomputed(step, name))
-        flops += 2 * settings.accumulate * count * again
-    if settings.optim.name == "muon":  # Each iteration has three products, about as deep as the model is wide.
-        own = _matrices(step) / math.prod(step.mesh.shape[axis] for axis in ("fsdp", "context"))
-        flops += muon.STEPS * 5 * arch.width * own
+    for stack, layers in _layers_by_stack(step).items():
+        flops += 2 * settings.accumulate * layers * _recomputed_multiply_adds(step, stack)
+    if settings.optim.name == "muon":  # Each iteration has three matmuls, about as deep as the model is wide.
+        shards = step.mesh.shape["fsdp"] * step.mesh.shape["context"]
+        local_parameters = _layer_parameters(step) / shards
+        flops += muon.STEPS * 5 * step.model.arch.width * local_parameters
     return flops
 
 
-def _memory_traffic(step: Footprint) -> float:
-    """Bytes read and written on one device, if everything between two products is fused."""
-    passes = 4 if step.model.compute.remat == "none" else 6  # Written and read: forward, backward, recomputed.
-    activations = sum(
-        count * (sum(step.projections(stack).values()) + step.scores(stack)) for stack, count in _layers(step).items()
+def _recomputed_multiply_adds(step: Footprint, stack: str) -> float:
+    """What remat recomputes in one layer, for one micro-batch."""
+    arch = step.model.arch
+    is_causal = arch.causal and stack == arch.stacks[-1]
+    keys_per_query = step.length(stack) * (0.5 if is_causal else 1)
+    # The multiply-adds behind each element of an output. The backward pass never needs the output of `down`.
+    depths = {"attention": 2 * keys_per_query, "out": arch.heads * arch.head_size, "down": 0}
+    return sum(
+        size_bytes / step.itemsize * depths.get(name, arch.width)
+        for name, size_bytes in step.projections(stack).items()
+        if _is_recomputed(step, name)
     )
-    micro_batch = passes * activations + 3 * _matrices(step) * step.itemsize
-    update = 3 * step.parameters + 2 * step.optimizer
-    return step.settings.accumulate * micro_batch + update
+
+
+def _memory_traffic(step: Footprint) -> float:
+    """The bytes read and written on one device, if everything between two matmuls is fused."""
+    activation_bytes = sum(
+        layers * (sum(step.projections(stack).values()) + step.scores(stack))
+        for stack, layers in _layers_by_stack(step).items()
+    )
+    accesses = 2 * _passes(step)  # Each pass writes an activation and reads it.
+    micro_batch_bytes = accesses * activation_bytes + 3 * _layer_parameters(step) * step.itemsize
+    update_bytes = 3 * step.parameters + 2 * step.optimizer
+    return step.settings.accumulate * micro_batch_bytes + update_bytes
