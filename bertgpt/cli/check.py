@@ -23,9 +23,11 @@ ROWS_PER_DEVICE = 16
 def add_arguments(parser: ArgumentParser) -> None:
     common.add_config(parser, required=False)
     parser.add_argument(
-        "--tune", action="store_true", help="time remat, attention blocks and loss chunks for the config"
+        "--tune", action="store_true", help="find the config's fastest remat, attention block and loss chunk settings"
     )
-    parser.add_argument("--workdir", metavar="DIR", help="where to try a checkpoint (default: a temporary folder)")
+    parser.add_argument(
+        "--workdir", metavar="DIR", help="where to save a test checkpoint (default: a temporary folder)"
+    )
     common.add_processes(parser)
 
 
@@ -38,10 +40,12 @@ def run(args: Namespace) -> None:
         report, lines = _check(args)
     common.emit(args, report, lines)
     if not report["ok"]:
-        raise Failed(f"failed: {'; '.join(result['name'] for result in report['results'] if not result['ok'])}")
+        failed = [result["name"] for result in report["results"] if not result["ok"]]
+        raise Failed(f"failed: {'; '.join(failed)}")
 
 
 def _job(args: Namespace) -> "Job":
+    """The job to check. If `args` names no config, this sets one that suits the devices."""
     import jax
 
     if not args.config and jax.default_backend() == "cpu":
@@ -50,12 +54,13 @@ def _job(args: Namespace) -> "Job":
         args.config = "gpt:small"
         args.overrides = {"batch_size": ROWS_PER_DEVICE * jax.device_count()} | args.overrides
     job = common.job(args)
-    from_model = job.settings.init or job.settings.branch
-    require(not from_model, "check trains new models, so its config can have neither init nor branch")
+    starts_from_model = job.settings.init or job.settings.branch
+    require(not starts_from_model, "check trains new models, so its config can have neither init nor branch")
     return job
 
 
 def _check(args: Namespace) -> tuple[dict[str, Any], list[str]]:
+    """Runs the checks. Returns the fields of `--json`, and the lines to print otherwise."""
     import jax
 
     from bertgpt.check import attention, speed, training
@@ -64,36 +69,40 @@ def _check(args: Namespace) -> tuple[dict[str, Any], list[str]]:
 
     job = _job(args)
     setup.make_trainer(job)  # It refuses a config that cannot run here, before minutes are spent.
-    if workdir := args.workdir and storage.to_path(args.workdir):
+    workdir = storage.to_path(args.workdir) if args.workdir else None
+    if workdir:
         storage.make_directory(workdir, "choose another --workdir")
-    devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+    device_kind = jax.devices()[0].device_kind
+    devices = f"{jax.device_count()} x {device_kind}"
     console.say(f"Checking {devices}, with JAX {jax.__version__}.")
-    outcomes = [*attention.run(job.settings.splash), *training.run(job, workdir or None)]
+    outcomes = [*attention.run(job.settings.splash), *training.run(job, workdir)]
 
-    report: dict[str, Any] = {}
-    found = None
+    timing = None
+    tuning: dict[str, Any] = {}
     if all(outcome.ok for outcome in outcomes):  # The speed of a wrong answer is of no use.
         console.say(f"Timing {args.config}, with batches of {job.settings.batch_size} x {job.settings.seq_len}.")
-        found = speed.measure(job)
+        timing = speed.measure(job)
         if args.tune:
-            console.say(f"As it is: {found or 'out of memory'}")
-            report["overrides"], found = speed.tune(job, found)
-        if not found:
+            console.say(f"As it is: {timing or 'out of memory'}")
+            tuning["overrides"], timing = speed.tune(job, timing)
+        if not timing:
             advice = "raise accumulate, or see `bertgpt plan --fit`"
             outcomes.append(Outcome(f"{args.config} fits in memory", False, None, 0.0, advice))
 
     failed = [outcome for outcome in outcomes if not outcome.ok]
-    lines = [*map(str, failed), f"{len(outcomes) - len(failed)} of {len(outcomes)} checks passed on {devices}."]
-    if found:
-        lines.append(f"{args.config}: {found}")
-    if found and args.tune:
-        lines.append(common.as_flags(report["overrides"]))
-    return {
+    lines = [str(outcome) for outcome in failed]
+    lines.append(f"{len(outcomes) - len(failed)} of {len(outcomes)} checks passed on {devices}.")
+    if timing:
+        lines.append(f"{args.config}: {timing}")
+    if timing and args.tune:
+        lines.append(common.as_flags(tuning["overrides"]))
+    report = {
         "ok": not failed,
         "devices": jax.device_count(),
-        "device_kind": jax.devices()[0].device_kind,
+        "device_kind": device_kind,
         "results": [outcome._asdict() for outcome in outcomes],
-        "tokens_per_second": found and found.tokens_per_second,
-        "mfu": found and found.mfu,
-        **report,
-    }, lines
+        "tokens_per_second": timing.tokens_per_second if timing else None,
+        "mfu": timing.mfu if timing else None,
+        **tuning,
+    }
+    return report, lines

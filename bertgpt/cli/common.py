@@ -20,7 +20,7 @@ TOKENIZER_HELP = "a tokenizer's folder, any model, or a .model, tokenizer.json o
 
 
 def add_json(parser: ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 
 def add_config(parser: ArgumentParser, required: bool = True) -> None:
@@ -35,37 +35,45 @@ def add_config(parser: ArgumentParser, required: bool = True) -> None:
 
 
 def add_workdir(parser: ArgumentParser, required: bool = True) -> None:
-    parser.add_argument("--workdir", required=required, metavar="DIR", help="where the results go")
+    parser.add_argument(
+        "--workdir", required=required, metavar="DIR", help="the folder for checkpoints, logs and results"
+    )
     add_code_change(parser)
     add_processes(parser)
 
 
-def add_processes(parser: ArgumentParser, found_on: str = "Cloud TPU, GKE and Slurm") -> None:
-    others = parser.add_argument_group("several processes", f"On {found_on} they need none of these.")
-    others.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
-    others.add_argument("--processes", type=int, metavar="N")
-    others.add_argument("--process-id", type=int, metavar="I", help="from 0")
+def add_processes(parser: ArgumentParser, detected_on: str = "Cloud TPU, GKE and Slurm") -> None:
+    group = parser.add_argument_group("several processes", f"These are detected automatically on {detected_on}.")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="the address that process 0 listens on")
+    group.add_argument("--processes", type=int, metavar="N", help="the number of processes")
+    group.add_argument("--process-id", type=int, metavar="I", help="this process's number, counting from 0")
 
 
 def add_code_change(parser: ArgumentParser) -> None:
-    parser.add_argument("--allow-code-change", action="store_true", help="resume although your .py files changed")
+    parser.add_argument("--allow-code-change", action="store_true", help="resume even if your .py files have changed")
 
 
 def add_reading(parser: ArgumentParser) -> None:
     parser.add_argument("--text", metavar="FIELD", help="the field or column that holds the text")
-    add_opening(parser)
+    add_file_options(parser)
 
 
-def add_opening(parser: ArgumentParser) -> None:
-    parser.add_argument("--encoding", metavar="NAME", help="of the text files (default: UTF-8)")
-    parser.add_argument("--tfds-dir", metavar="DIR", help="where TFDS sets are (default: ~/tensorflow_datasets)")
+def add_file_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--encoding", metavar="NAME", help="the encoding of the text files (default: UTF-8)")
+    parser.add_argument(
+        "--tfds-dir", metavar="DIR", help="the folder of TFDS data sets (default: ~/tensorflow_datasets)"
+    )
 
 
 def add_sources(parser: ArgumentParser, held_out: float) -> None:
-    described = "a file, folder or glob of text, JSONL or Parquet; tfds:NAME; a prepared corpus; or builtin"
-    parser.add_argument("sources", metavar="SOURCE", nargs="+", help=described)
+    source_help = "a file, folder or glob of text, JSONL or Parquet; tfds:NAME; a prepared corpus; or builtin"
+    parser.add_argument("sources", metavar="SOURCE", nargs="+", help=source_help)
     parser.add_argument(
-        "--held-out", type=float, default=held_out, metavar="SHARE", help=f"kept for validation (default: {held_out})"
+        "--held-out",
+        type=float,
+        default=held_out,
+        metavar="SHARE",
+        help=f"the share of documents to hold out for validation (default: {held_out})",
     )
     add_reading(parser)
     add_json(parser)
@@ -78,27 +86,33 @@ def add_model_and_texts(parser: ArgumentParser) -> None:
 
 def add_model(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
-    add_processes(parser, found_on="Cloud TPU and GKE")
+    parser.add_argument(
+        "--precision",
+        choices=("float32", "bfloat16"),
+        default="float32",
+        help="the type to compute in (default: float32)",
+    )
+    add_processes(parser, detected_on="Cloud TPU and GKE")
 
 
 def add_texts(parser: ArgumentParser) -> None:
-    parser.add_argument("texts", metavar="TEXT", nargs="*", default=[])
-    parser.add_argument("--input", metavar="FILE", help="one text a line, or JSONL; - is stdin")
-    parser.add_argument("--text", metavar="FIELD", help="the JSONL field of --input")
+    parser.add_argument("texts", metavar="TEXT", nargs="*", default=[], help="one or more input texts")
+    parser.add_argument("--input", metavar="FILE", help="read texts from a file: one a line, or JSONL; - is stdin")
+    parser.add_argument("--text", metavar="FIELD", help="the JSONL field of --input that holds the text")
     parser.add_argument("--encoding", metavar="NAME", help="the encoding of --input (default: UTF-8)")
     add_json(parser)
 
 
 def job(args: Namespace) -> "Job":
-    """The job that `--config` describes. A run directory, left as it is, stands for that very run."""
+    """The job that `--config` describes. A run directory with no overrides means that existing run."""
     from bertgpt import config
     from bertgpt.checkpoints import runs
     from bertgpt.training.job import Job
 
     resolved = config.resolve(config.override(config.to_flat(config.get_config(args.config)), args.overrides))
     path, _ = config.locate(args.config)
-    return Job(resolved, runs.Run(path) if path.is_dir() and not args.overrides else None)
+    existing = runs.Run(path) if path.is_dir() and not args.overrides else None
+    return Job(resolved, existing)
 
 
 def sources(args: Namespace) -> list["Source"]:
@@ -109,48 +123,51 @@ def sources(args: Namespace) -> list["Source"]:
 
 
 def tokenizer(name: str) -> "Tokenizer":
-    """Any TOKENIZER. Only a model's needs JAX, which is slow to import."""
+    """Loads a TOKENIZER argument. It imports JAX, which is slow, only if the name is a model's."""
     from bertgpt.data import tokenizers
 
-    if found := tokenizers.find(name):
-        return found
+    if standalone := tokenizers.find(name):
+        return standalone
     from bertgpt.checkpoints import formats
 
     return formats.find_tokenizer(name)
 
 
 def texts(args: Namespace) -> list[str]:
-    found = [*args.texts, *(read_texts(args.input, args.text, args.encoding) if args.input else [])]
-    require(found, "there is no text: give TEXT, or --input FILE")
-    return found
+    """The TEXT arguments, then the texts of `--input`."""
+    all_texts = list(args.texts)
+    if args.input:
+        all_texts += read_texts(args.input, args.text, args.encoding)
+    require(all_texts, "there is no text: give TEXT, or --input FILE")
+    return all_texts
 
 
 def model(args: Namespace) -> "Model":
-    """The MODEL, over the devices of every process. Slurm's tasks stay apart, since each may have its own work."""
+    """Loads MODEL across every process's devices. Slurm's tasks are not joined, since each may have its own work."""
     from bertgpt.devices import hosts, process
     from bertgpt.pretrained import load
 
     process.prepare()
     hosts.join(args.coordinator, args.processes, args.process_id, slurm=False)
-    models = hosts.gather([args.model, args.precision])
-    require(
-        models.count(models[0]) == len(models), "the hosts were given different models: run the same command on each"
-    )
+    requests = hosts.gather([args.model, args.precision])
+    all_agree = all(request == requests[0] for request in requests)
+    require(all_agree, "the hosts were given different models: run the same command on each")
     return load(args.model, precision=args.precision)
 
 
 def model_and_texts(args: Namespace) -> tuple["Model", list[str]]:
-    found = texts(args)
-    return model(args), found
+    input_texts = texts(args)  # First, so that a bad file is refused before the model is loaded.
+    return model(args), input_texts
 
 
 def read_texts(name: str, field: str | None, encoding: str | None) -> list[str]:
-    """One text a line, or JSONL. Blank lines are skipped."""
+    """Reads a file of one text a line, or of JSONL. Blank lines are skipped."""
     from bertgpt.data import readers
 
     with readers.reading(name), contextlib.ExitStack() as stack:
         stream = sys.stdin.buffer if name == "-" else stack.enter_context(readers.open_bytes(storage.to_path(name)))
-        is_json, lines = readers.sniff(readers.bounded(readers.lines(stream, name, encoding), name), name)
+        bounded_lines = readers.bounded(readers.lines(stream, name, encoding), name)
+        is_json, lines = readers.sniff(bounded_lines, name)
         if is_json:
             return list(readers.records(lines, name, field))
         return [line.removesuffix("\n") for _, line in lines if line.strip()]

@@ -13,7 +13,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=common.MODEL_HELP)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
-        "--format", choices=("hf", "bertgpt"), default="hf", help="bertgpt takes any model (default: hf)"
+        "--format",
+        choices=("hf", "bertgpt"),
+        default="hf",
+        help="hf is for `transformers`; bertgpt can hold any model (default: hf)",
     )
     common.add_json(parser)
 

@@ -13,7 +13,9 @@ from bertgpt.cli import common
 
 def add_arguments(parser: ArgumentParser) -> None:
     common.add_model_and_texts(parser)
-    parser.add_argument("--top", type=int, default=5, metavar="K", help="tokens for each mask (default: 5)")
+    parser.add_argument(
+        "--top", type=int, default=5, metavar="K", help="show the K likeliest tokens for each mask (default: 5)"
+    )
 
 
 def run(args: Namespace) -> None:
@@ -25,6 +27,11 @@ def run(args: Namespace) -> None:
 def lines(texts: list[str], results: list[dict[str, Any]]) -> Iterator[str]:
     for text, result in zip(texts, results, strict=True):
         yield text
-        for mask in result["masks"]:
-            tokens = [repr(choice["token"].strip(" ") or " ")[1:-1] for choice in mask]
-            yield "    " + "   ".join(f"{token} {c['probability']:.0%}" for token, c in zip(tokens, mask, strict=True))
+        for candidates in result["masks"]:
+            yield "    " + "   ".join(_format_candidate(candidate) for candidate in candidates)
+
+
+def _format_candidate(candidate: dict[str, Any]) -> str:
+    token = candidate["token"].strip(" ") or " "
+    escaped = repr(token)[1:-1]  # Without the quotes.
+    return f"{escaped} {candidate['probability']:.0%}"

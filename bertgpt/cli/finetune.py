@@ -1,6 +1,6 @@
-"""Fine-tune a model, and score its best checkpoint. The same line again resumes.
+"""Fine-tune a model, and score its best checkpoint. Run the same command again to resume.
 
-It is `train` with the finetune config filled in, so any key can be set with --config.KEY=VALUE. See docs/adapting.md.
+This is `train` with the finetune config, so any key can be set with --config.KEY=VALUE. See docs/adapting.md.
 
 examples:
   bertgpt finetune hf:distilbert/distilbert-base-uncased --task classify --train reviews.csv --workdir runs/reviews
@@ -8,6 +8,7 @@ examples:
 """
 
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from bertgpt.cli import common, labelled
 from bertgpt.utils import storage
@@ -18,14 +19,22 @@ TASKS = ("classify", "regress", "tag", "qa", "text2text", "contrastive", "causal
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=common.MODEL_HELP)
-    parser.add_argument("--task", required=True, choices=TASKS)
+    parser.add_argument("--task", required=True, choices=TASKS, help="what to fine-tune for")
     parser.add_argument("--train", required=True, metavar="FILE", help=labelled.FILE_HELP)
-    parser.add_argument("--valid", metavar="FILE", help="picks the best checkpoint (default: a tenth of --train)")
-    parser.add_argument("--test", metavar="FILE", help="scores it (default: the validation data)")
-    parser.add_argument("--epochs", type=float, metavar="N", help="(default: 3, or up to 20 for a small set)")
-    parser.add_argument("--lora", type=int, metavar="RANK", help="train only an adapter of this rank, and the head")
+    parser.add_argument(
+        "--valid",
+        metavar="FILE",
+        help="validation data, which selects the best checkpoint (default: a tenth of --train)",
+    )
+    parser.add_argument(
+        "--test", metavar="FILE", help="test data, on which that checkpoint is scored (default: the validation data)"
+    )
+    parser.add_argument(
+        "--epochs", type=float, metavar="N", help="passes over --train (default: 3, or up to 20 for a small set)"
+    )
+    parser.add_argument("--lora", type=int, metavar="RANK", help="train only a LoRA adapter of this rank, and the head")
     parser.add_argument("--frozen", action="store_true", help="train only the head, on a learned mix of the layers")
-    parser.add_argument("--template", help="for text2text: what the input is put into, as in 'summarize: {text}'")
+    parser.add_argument("--template", help="for text2text: a prompt for each input, as in 'summarize: {text}'")
     labelled.add_columns(parser)
     common.add_workdir(parser)
     parser.set_defaults(overrides={})
@@ -34,14 +43,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     require(not args.template or args.task == "text2text", "--template is for --task text2text")
     require(not (args.frozen and args.task in ("causal", "masked")), "--frozen needs a task with a head: use --lora")
-    train, valid, test = map(labelled.files, (args.train, args.valid, args.test))
-    path = labelled.destination(args, train + valid + test)
-    flags = {
-        f"data.{name}": getattr(args, name) for name in ("train", "valid", "text", "label", "encoding", "tfds_dir")
-    }
-    flags |= {"epochs": args.epochs, "adapter.rank": args.lora, "task.template": args.template}
-    flags |= dict.fromkeys(("adapter.frozen", "model.mix_layers"), args.frozen or None)
-    overrides = {key: value for key, value in flags.items() if value is not None} | args.overrides
+    train_files = labelled.files(args.train)
+    valid_files = labelled.files(args.valid)
+    test_files = labelled.files(args.test)
+    predictions_path = labelled.predictions_path(args, train_files + valid_files + test_files)
 
     from bertgpt.checkpoints import runs
     from bertgpt.devices import hosts, process
@@ -51,12 +56,38 @@ def run(args: Namespace) -> None:
     hosts.join(args.coordinator, args.processes, args.process_id)
     with hosts.failing_together():
         workdir = runs.Run(storage.to_path(args.workdir))
-        scores, facts = finetune(args.model, args.task, overrides, workdir, test, args.allow_code_change)
+        scores, facts = finetune(args.model, args.task, _overrides(args), workdir, test_files, args.allow_code_change)
     if not hosts.is_first():
         return
-    labelled.write(path, scores.predictions)
-    bias = "." if test else ", which also chose it: give --test for a figure to publish."
-    notes = [f"That is step {facts['step']:,} of {args.workdir}, on the {'test' if test else 'validation'} data{bias}"]
+    labelled.write_predictions(predictions_path, scores.predictions)
+    labelled.emit_scores(args, scores, facts, _notes(args.workdir, facts, has_test_data=bool(test_files)))
+
+
+def _overrides(args: Namespace) -> dict[str, Any]:
+    """The config keys that the flags stand for. An explicit --config.KEY takes precedence."""
+    keys = {
+        "data.train": args.train,
+        "data.valid": args.valid,
+        "data.text": args.text,
+        "data.label": args.label,
+        "data.encoding": args.encoding,
+        "data.tfds_dir": args.tfds_dir,
+        "epochs": args.epochs,
+        "adapter.rank": args.lora,
+        "task.template": args.template,
+    }
+    if args.frozen:
+        keys |= {"adapter.frozen": True, "model.mix_layers": True}
+    return {key: value for key, value in keys.items() if value is not None} | args.overrides
+
+
+def _notes(workdir: str, facts: dict[str, Any], has_test_data: bool) -> list[str]:
+    checkpoint = f"That is step {facts['step']:,} of {workdir}"
+    if has_test_data:
+        notes = [f"{checkpoint}, on the test data."]
+    else:
+        notes = [f"{checkpoint}, on the validation data, which also chose it: give --test for a figure to publish."]
     if weights := facts.get("layer_weights"):
-        notes.append(f"Layer weights, from the embeddings up: {' '.join(f'{weight:.3f}' for weight in weights)}")
-    labelled.emit(args, scores, facts, notes)
+        listing = " ".join(f"{weight:.3f}" for weight in weights)
+        notes.append(f"Layer weights, from the embeddings up: {listing}")
+    return notes

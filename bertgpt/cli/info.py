@@ -6,10 +6,15 @@ examples:
 """
 
 from argparse import ArgumentParser, Namespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bertgpt.cli import common
 from bertgpt.utils.errors import require
+
+if TYPE_CHECKING:
+    from bertgpt.model.transformer import Transformer
+
+_USUAL_MASK_RATE = 0.15
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,42 +25,68 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     require(bool(args.model) != bool(args.config), "give either MODEL or --config CONFIG")
     require(args.config or not args.overrides, "--config.KEY=VALUE needs --config")
+    from bertgpt.checkpoints import formats
+
+    if args.config:
+        job = common.job(args)
+        _show(args, job.model.module, job.model.flops_per_token, {})
+    elif formats.is_run(args.model):
+        _show_run(args)
+    else:
+        _show_stored_model(args)
+
+
+def _show_run(args: Namespace) -> None:
     from bertgpt.checkpoints import checkpoint, formats, runs
+    from bertgpt.model.transformer import Transformer
+
+    workdir, step = runs.find(args.model)
+    record = workdir.record()
+    arch, heads, _template = formats.shape(record)
+    if step is not None or runs.saved_steps(workdir.checkpoints):
+        step = checkpoint.pick(workdir.checkpoints, step)
+    _show(args, Transformer(arch, heads), record["flops_per_token"], {"step": step})
+
+
+def _show_stored_model(args: Namespace) -> None:
+    """An export or a Hugging Face model records no FLOPs, so they are counted for the usual pretraining objective."""
+    from bertgpt.checkpoints import formats
     from bertgpt.model import cost
     from bertgpt.model.transformer import Transformer
 
-    extra = {}
-    if args.config:
-        job = common.job(args)
-        model, flops = job.model.module, job.model.flops_per_token
-    elif not formats.is_run(args.model):
-        stored = formats.find_model(args.model)
-        model = Transformer(stored.arch, stored.heads)
-        predicted = stored.arch.token_head * (1 if stored.arch.decoder_layers else 0.15)
-        flops = cost.flops_per_token(model, stored.arch.context, predicted)
-    else:
-        run, step = runs.find(args.model)
-        model, flops = Transformer(*formats.shape(run.record())[:2]), run.record()["flops_per_token"]
-        unsaved = step is None and not runs.saved_steps(run.checkpoints)
-        extra = {"step": None if unsaved else checkpoint.pick(run.checkpoints, step)}
-    arch, parts = model.arch, cost.parameters(model)
+    stored = formats.find_model(args.model)
+    arch = stored.arch
+    predicted_share: float = 0  # The share of positions that go through the LM head.
+    if arch.token_head:
+        predicted_share = 1 if arch.decoder_layers else _USUAL_MASK_RATE
+    model = Transformer(arch, stored.heads)
+    _show(args, model, cost.flops_per_token(model, arch.context, predicted_share), {})
+
+
+def _show(args: Namespace, model: "Transformer", flops_per_token: float, extra_fields: dict[str, Any]) -> None:
+    from bertgpt.model import cost
+
+    arch = model.arch
+    by_part = cost.parameters(model)
+    total = sum(by_part.values())
     info: dict[str, Any] = {
-        "parameters": sum(parts.values()),
-        "non_embedding_parameters": sum(parts.values()) - parts["embeddings"],
-        "by_part": parts,
+        "parameters": total,
+        "non_embedding_parameters": total - by_part["embeddings"],
+        "by_part": by_part,
         "per_layer": cost.parameters_per_layer(model),
         "per_layer_estimate": 12 * arch.width**2,
-        "flops_per_token": flops,
-        **extra,
+        "flops_per_token": flops_per_token,
+        **extra_fields,
     }
+    largest_first = sorted(by_part, key=lambda part: -by_part[part])
     rows = {
-        "parameters": info["parameters"],
-        **{f"  {part}": count for part, count in sorted(parts.items(), key=lambda item: -item[1])},
+        "parameters": total,
+        **{f"  {part}": by_part[part] for part in largest_first},
         "non-embedding": info["non_embedding_parameters"],
         "per layer": info["per_layer"],
         "  12·D² estimate": info["per_layer_estimate"],
-        "training FLOPs per token": round(flops),
-        **{name: value for name, value in extra.items() if value is not None},
+        "training FLOPs per token": round(flops_per_token),
+        **{name: value for name, value in extra_fields.items() if value is not None},
     }
     title = (
         f"{'-'.join(arch.stacks)}: {arch.layers} layers, width {arch.width:,}, "

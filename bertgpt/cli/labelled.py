@@ -13,12 +13,17 @@ if TYPE_CHECKING:
     from bertgpt.utils.scores import Scores
 
 FILE_HELP = "CSV, TSV, JSONL, Parquet, CoNLL, SQuAD JSON or tfds:NAME:SPLIT; A,B for parallel files"
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
 def add_columns(parser: ArgumentParser) -> None:
-    parser.add_argument("--text", metavar="COL[,COL]", help="by name, or by number from 1 (default: the usual names)")
-    parser.add_argument("--label", metavar="COL", help="likewise")
-    common.add_opening(parser)
+    parser.add_argument(
+        "--text",
+        metavar="COL[,COL]",
+        help="the text column or pair of columns, by name or by number from 1 (default: detected)",
+    )
+    parser.add_argument("--label", metavar="COL", help="the label column, by name or by number (default: detected)")
+    common.add_file_options(parser)
     add_predictions(parser)
     common.add_json(parser)
 
@@ -28,42 +33,45 @@ def add_predictions(parser: ArgumentParser) -> None:
 
 
 def files(names: str | None) -> tuple[str, ...]:
+    """The file names in a comma-separated argument."""
     return schema.convert("a file's name", names or "", tuple[str, ...])
 
 
-def destination(args: Namespace, inputs: Iterable[str]) -> Path | None:
-    """Checks `--predictions` before the work."""
+def predictions_path(args: Namespace, inputs: Iterable[str]) -> Path | None:
+    """The path that `--predictions` names, checked now so that a bad one does not waste the work."""
     if not args.predictions:
         return None
     path = storage.to_path(args.predictions)
-    sources = [storage.to_path(name) for name in inputs if not name.startswith("tfds:")]
-    same = (
-        path.resolve() in [source.resolve() for source in sources if not storage.is_remote(source)] or path in sources
-    )
+    input_paths = [storage.to_path(name) for name in inputs if not name.startswith("tfds:")]
+    local_inputs = [input_path.resolve() for input_path in input_paths if not storage.is_remote(input_path)]
+    is_input = path.resolve() in local_inputs or path in input_paths
     require(
-        not same and not path.is_dir(), f"--predictions {args.predictions} is an input or a folder: name a new file"
+        not is_input and not path.is_dir(), f"--predictions {args.predictions} is an input or a folder: name a new file"
     )
-    folder = next(folder for folder in path.parents if storage.is_remote(folder) or folder.exists())
-    storage.make_directory(folder, "choose another file for --predictions")
+    nearest_folder = next(folder for folder in path.parents if storage.is_remote(folder) or folder.exists())
+    storage.make_directory(nearest_folder, "choose another file for --predictions")
     return path
 
 
-def write(path: Path | None, rows: Sequence[dict[str, Any]]) -> None:
+def write_predictions(path: Path | None, rows: Sequence[dict[str, Any]]) -> None:
     from bertgpt.training.metrics import to_json
 
-    if path and not console.muted:  # Process 0 writes.
-        delimiter = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
-        lines = (to_json(row).encode() + b"\n" for row in rows)
-        storage.write_whole(path, sheets.delimited(rows, delimiter) if delimiter else b"".join(lines))
-        console.say(f"Wrote {len(rows):,} rows to {path}.")
+    if not path or console.muted:  # Only process 0 writes.
+        return
+    if delimiter := _DELIMITERS.get(path.suffix.lower()):
+        content = sheets.delimited(rows, delimiter)
+    else:
+        content = b"".join(to_json(row).encode() + b"\n" for row in rows)
+    storage.write_whole(path, content)
+    console.say(f"Wrote {len(rows):,} rows to {path}.")
 
 
-def emit(args: Namespace, scores: "Scores", facts: dict[str, Any], notes: Iterable[str] = ()) -> None:
+def emit_scores(args: Namespace, scores: "Scores", extra_fields: dict[str, Any], notes: Iterable[str] = ()) -> None:
+    """Prints each metric with its confidence interval. `extra_fields` are for --json, and `notes` for text."""
     report = scores.report()
-    lines = [
-        f"{name:14}{value:9.4f}   ({'{:.4f} to {:.4f}'.format(*report['intervals'][name])})"
-        for name, value in report["metrics"].items()
-    ]
-    common.emit(
-        args, report | facts, [*lines, f"{report['examples']:,} examples, with 95% bootstrap intervals.", *notes]
-    )
+    lines = []
+    for name, value in report["metrics"].items():
+        low, high = report["intervals"][name]
+        lines.append(f"{name:14}{value:9.4f}   ({low:.4f} to {high:.4f})")
+    lines.append(f"{report['examples']:,} examples, with 95% bootstrap intervals.")
+    common.emit(args, report | extra_fields, [*lines, *notes])

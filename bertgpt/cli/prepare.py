@@ -1,4 +1,4 @@
-"""Tokenize text into a corpus that `train` reads at once. The same line again goes on where it stopped.
+"""Tokenize text ahead of time, into a corpus for `train`. Run the same command again to resume.
 
 example:
   bertgpt prepare books/ 'web/*.jsonl.zst' --tokenizer tokenizers/mine --out gs://bucket/corpora/mix
@@ -14,24 +14,37 @@ from bertgpt.utils import allocator, locks, storage
 def add_arguments(parser: ArgumentParser) -> None:
     common.add_sources(parser, held_out=0.02)
     parser.add_argument("--tokenizer", required=True, help=common.TOKENIZER_HELP)
-    parser.add_argument("--out", required=True, metavar="DIR")
-    parser.add_argument("--apache-beam", metavar="OPTIONS", help="run on Beam, as in '--runner=DataflowRunner ...'")
-    parser.add_argument("--verify", action="store_true", help="read the shards that are there, and mend changed ones")
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the corpus")
+    parser.add_argument(
+        "--apache-beam",
+        metavar="OPTIONS",
+        help="run on Apache Beam with these options, as in '--runner=DataflowRunner ...'",
+    )
+    parser.add_argument(
+        "--verify", action="store_true", help="check the existing shards, and rewrite any that have changed"
+    )
 
 
 def run(args: Namespace) -> None:
     from bertgpt.data import writing
 
     allocator.return_memory()
-    sources, tokenizer, out = common.sources(args), common.tokenizer(args.tokenizer), storage.to_path(args.out)
+    sources = common.sources(args)
+    tokenizer = common.tokenizer(args.tokenizer)
+    out = storage.to_path(args.out)
+    is_local = not storage.is_remote(out)
     with contextlib.ExitStack() as stack:
-        if not storage.is_remote(out):  # With the folder to itself, it can sweep up after a kill.
+        if is_local:
             stack.enter_context(locks.lock(out, f"another process is preparing {args.out}: wait for it, or stop it"))
         manifest = writing.write(out, sources, tokenizer, args.apache_beam, args.verify).manifest
-        for draft in [] if storage.is_remote(out) else out.rglob(f".*{storage.PARTIAL}"):
-            draft.unlink()
+        if is_local:  # Under the lock, any partial file was left by a process that was killed.
+            for partial_file in out.rglob(f".*{storage.PARTIAL}"):
+                partial_file.unlink()
+
     counts = {name: manifest[name] for name in ("documents", "tokens", "bytes", "skipped")}
     counts["valid_tokens"] = sum(shard["tokens"] for shard in manifest["valid"])
-    summary = "{documents:,} documents ({skipped:,} empty ones skipped), {bytes:,} bytes, "
-    summary += "{tokens:,} tokens ({valid_tokens:,} held out)"
+    summary = (
+        "{documents:,} documents ({skipped:,} empty ones skipped), {bytes:,} bytes, "
+        "{tokens:,} tokens ({valid_tokens:,} held out)"
+    )
     common.emit(args, counts, [f"{args.out}: {summary.format(**counts)}"])

@@ -7,61 +7,85 @@ examples:
 """
 
 from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING, Any
 
 from bertgpt.cli import common
 from bertgpt.utils import console, figures, storage
 from bertgpt.utils.errors import require
 
-_TABLES = {".csv": "csv", ".md": "markdown", ".tex": "latex"}
+if TYPE_CHECKING:
+    from bertgpt.study.report import Report
+
+_GRID_METHODS = {".csv": "csv", ".md": "markdown", ".tex": "latex"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folders", metavar="DIR", nargs="+", help="a run, a sweep, or a folder of them")
     parser.add_argument(
-        "--out", action="append", default=[], metavar="FILE", help=".html, .csv, .md or .tex; may be repeated"
+        "--out",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="write a page (.html) or a table (.csv, .md or .tex); may be repeated",
     )
     parser.add_argument(
-        "--table", choices=("runs", "verdicts"), help="for those last three (default: one sweep's verdicts)"
+        "--table",
+        choices=("runs", "verdicts"),
+        help="which table --out writes (default: verdicts for a single sweep, otherwise runs)",
     )
-    parser.add_argument("--plot", metavar="FILE", help=".pdf, .png or .svg")
+    parser.add_argument("--plot", metavar="FILE", help="write a plot, as .pdf, .png or .svg")
     parser.add_argument(
-        "--x", default="tokens", help="step, tokens, flops, seconds; a setting; or variant, for verdicts"
+        "--x",
+        default="tokens",
+        help="the plot's x axis: step, tokens, flops or seconds; a setting; or variant, for confidence intervals "
+        "(default: tokens)",
     )
     parser.add_argument(
-        "--y", metavar="METRIC", help="what is ranked and plotted (default: the sweep's, or valid/loss)"
+        "--y", metavar="METRIC", help="the metric to rank by and plot (default: the sweep's, or valid/loss)"
     )
     parser.add_argument("--by", metavar="KEY", help="colour the curves by this setting")
     common.add_json(parser)
 
 
 def run(args: Namespace) -> None:
-    from bertgpt.study import results
     from bertgpt.study.report import Report
 
-    outs = list(map(storage.to_path, args.out))
-    for out in outs:
+    out_paths = [storage.to_path(name) for name in args.out]
+    for path in out_paths:
         require(
-            out.suffix in (".html", *_TABLES) and not out.is_dir(),
-            f"--out must name a .html, .csv, .md or .tex file, not {out}",
+            path.suffix in (".html", *_GRID_METHODS) and not path.is_dir(),
+            f"--out must name a .html, .csv, .md or .tex file, not {path}",
         )
-        storage.make_directory(out.parent, "choose another --out")
+        storage.make_directory(path.parent, "choose another --out")
+
     report = Report.of(args.folders, args.y, args.by)
-    runs, verdicts = report.runs(), report.verdicts()
+    runs = report.runs()
+    verdicts = report.verdicts()
     require(args.table != "verdicts" or len(verdicts) == 1, "--table verdicts needs one sweep")
     table = verdicts[0] if report.is_one_sweep and args.table != "runs" else runs
     if args.plot:
         figures.save(report.plot(args.x, args.y), figures.check(args.plot))
-    for out in outs:
-        text = report.page() if out.suffix == ".html" else getattr(table, _TABLES[out.suffix])()
-        storage.write_whole(out, text.encode(errors="replace"))
-        console.say(f"Wrote {out}.")
-    if args.json and report.obstacle:
-        console.warn(report.obstacle)
-    judged = [{"sweep": s.name, "results": s.judged.rows, "notes": s.judged.notes} for s in report.sweeps]
-    found = {
+    for path in out_paths:
+        render = report.page if path.suffix == ".html" else getattr(table, _GRID_METHODS[path.suffix])
+        storage.write_whole(path, render().encode(errors="replace"))
+        console.say(f"Wrote {path}.")
+
+    if args.json and report.why_not_comparable:
+        console.warn(report.why_not_comparable)
+    common.emit(args, _json_fields(report), ["\n\n".join(grid.text() for grid in (runs, *verdicts))])
+
+
+def _json_fields(report: "Report") -> dict[str, Any]:
+    from bertgpt.study import results
+
+    reason = report.why_not_comparable
+    return {
         "results": report.rows(),
         "metric": report.metric,
-        "comparable": not report.obstacle,
-        "note": report.obstacle or next(iter(results.mixed_precisions(report.entries)), None),
+        "comparable": not reason,
+        "note": reason or next(iter(results.mixed_precision_notes(report.entries)), None),
+        "sweeps": [
+            {"sweep": sweep.name, "results": sweep.comparison.rows, "notes": sweep.comparison.notes}
+            for sweep in report.sweeps
+        ],
     }
-    common.emit(args, found | {"sweeps": judged}, ["\n\n".join(grid.text() for grid in (runs, *verdicts))])

@@ -1,4 +1,4 @@
-"""Give the log-probability of texts, in nats. An encoder gives the pseudo-log-likelihood.
+"""Compute the log-probability of each text, in nats. For an encoder it is the pseudo-log-likelihood.
 
 example:
   bertgpt score runs/gpt "The cats sleep." "The cats sleeps."
@@ -16,5 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     model, texts = common.model_and_texts(args)
     results = model.score(texts)
-    rows = (f"{r['log_probability']:15.3f}  {r['tokens']:6}  {text}" for text, r in zip(texts, results, strict=True))
-    common.emit(args, {"results": results}, ["log probability  tokens  text", *rows])
+    lines = ["log probability  tokens  text"]
+    for text, result in zip(texts, results, strict=True):
+        lines.append(f"{result['log_probability']:15.3f}  {result['tokens']:6}  {text}")
+    common.emit(args, {"results": results}, lines)

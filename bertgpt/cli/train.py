@@ -1,4 +1,4 @@
-"""Pretrain a model. The same line again resumes it.
+"""Pretrain a model. Run the same command again to resume.
 
 example:
   bertgpt train --config modern_gpt --config.data.train=corpus/ --config.steps=2000 --workdir runs/gpt
@@ -8,6 +8,8 @@ from argparse import ArgumentParser, Namespace
 
 from bertgpt.cli import common
 from bertgpt.utils import storage
+
+_SUMMARY_METRICS = ("train/loss", "valid/loss", "valid/bits_per_byte")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -27,10 +29,13 @@ def run(args: Namespace) -> None:
     with hosts.failing_together():
         workdir = runs.Run(storage.to_path(args.workdir))
         recipe = record.recipe(args.config, workdir)
-        resolved = config.resolve(config.override(recipe.values, {"log.profile": args.profile} | args.overrides))
+        overrides = {"log.profile": args.profile} | args.overrides
+        resolved = config.resolve(config.override(recipe.values, overrides))
         model = loop.run_job(resolved, workdir, recipe, args.allow_code_change)
     if not hosts.is_first():
         return
-    last = ([{"step": model.step}, *metrics.read(workdir.path)])[-1]
-    shown = [f"{key} {last[key]:.3f}" for key in ("train/loss", "valid/loss", "valid/bits_per_byte") if last.get(key)]
-    common.emit(args, last, [f"{args.workdir}: " + "  ".join([f"step {last['step']}", *shown])])
+    history = metrics.read(workdir.path)
+    final = history[-1] if history else {"step": model.step}
+    summary = [f"step {final['step']}"]
+    summary += [f"{name} {final[name]:.3f}" for name in _SUMMARY_METRICS if final.get(name)]
+    common.emit(args, final, [f"{args.workdir}: " + "  ".join(summary)])

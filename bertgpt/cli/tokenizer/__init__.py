@@ -1,4 +1,4 @@
-"""Train tokenizers, look at their pieces and merges, and compare what they cost.
+"""Train tokenizers, inspect their tokens and merges, and compare their token counts.
 
 example:
   bertgpt tokenizer train corpus/ --kind wordpiece --vocab-size 8000 --out tokenizers/mine

@@ -15,8 +15,14 @@ from bertgpt.utils import console, figures
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("tokenizers", metavar="TOKENIZER", nargs="+", help=common.TOKENIZER_HELP)
-    parser.add_argument("--data", required=True, metavar="FILE", nargs="+", help="ratios are to the first")
-    parser.add_argument("--plot", metavar="FILE", help="a .png, .pdf or .svg")
+    parser.add_argument(
+        "--data",
+        required=True,
+        metavar="FILE",
+        nargs="+",
+        help="the same text in each language; ratios are to the first file",
+    )
+    parser.add_argument("--plot", metavar="FILE", help="write a plot, as .png, .pdf or .svg")
     common.add_reading(parser)
     common.add_json(parser)
 
@@ -25,24 +31,25 @@ def run(args: Namespace) -> None:
     from bertgpt.data import costs
     from bertgpt.data.sources import Source
 
-    plot = args.plot and figures.check(args.plot)
+    plot_path = figures.check(args.plot) if args.plot else None
     sources = [Source(name, args.text, args.encoding, tfds_dir=args.tfds_dir).checked() for name in args.data]
     table = [costs.measure(common.tokenizer(name), sources) for name in args.tokenizers]
-    labels = _short(args.tokenizers), _short(args.data)
-    if plot:
-        costs.plot(table, *labels, plot)
-    results = [
-        {"tokenizer": name, "file": file, **cost._asdict()}
-        for name, row in zip(args.tokenizers, table, strict=True)
-        for file, cost in zip(args.data, row, strict=True)
-    ]
-    common.emit(args, {"results": results}, _lines(table, *labels))
+    tokenizer_labels = _short_names(args.tokenizers)
+    file_labels = _short_names(args.data)
+    if plot_path:
+        costs.plot(table, tokenizer_labels, file_labels, plot_path)
+    results = []
+    for name, row in zip(args.tokenizers, table, strict=True):
+        for file, cost in zip(args.data, row, strict=True):
+            results.append({"tokenizer": name, "file": file, **cost._asdict()})
+    common.emit(args, {"results": results}, _lines(table, tokenizer_labels, file_labels))
 
 
-def _short(names: Sequence[str]) -> list[str]:
-    """Last parts, where those tell the names apart."""
-    ends = [os.path.basename(name.rstrip("/")) for name in names]
-    return [console.visible(name) for name in (ends if len(set(ends)) == len(ends) else names)]
+def _short_names(names: Sequence[str]) -> list[str]:
+    """The base names if those are all distinct, or else the full names."""
+    base_names = [os.path.basename(name.rstrip("/")) for name in names]
+    are_distinct = len(set(base_names)) == len(base_names)
+    return [console.visible(name) for name in (base_names if are_distinct else names)]
 
 
 def _lines(table: list[list[Any]], tokenizers: list[str], files: list[str]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Show how texts split into pieces. No special token is added.
+"""Show how a tokenizer splits texts into tokens. No special tokens are added.
 
 example:
   bertgpt tokenizer encode hf:openai-community/gpt2 "Unbelievably, 1234567 tokens."
@@ -14,7 +14,7 @@ from typing import Any
 from bertgpt.cli import common
 from bertgpt.utils import console
 
-_COLOURS = (153, 223, 157, 218, 189)  # Pale backgrounds, of a terminal's 256.
+_COLOURS = (153, 223, 157, 218, 189)  # Pale backgrounds, from a terminal's 256-colour palette.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,28 +23,35 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    texts, tokenizer, results = common.texts(args), common.tokenizer(args.tokenizer), []
+    texts = common.texts(args)
+    tokenizer = common.tokenizer(args.tokenizer)
+    results = []
     for text in texts:
         ids, offsets = tokenizer.encode_with_offsets(text)
-        pieces, decoded = [tokenizer.spelling(token) for token in ids], tokenizer.decode(ids, specials=True)
+        pieces = [tokenizer.spelling(token) for token in ids]
+        decoded = tokenizer.decode(ids, specials=True)
         results.append({"ids": ids, "pieces": pieces, "offsets": offsets, "decoded": decoded})
-    common.emit(
-        args, {"results": results}, (line for pair in zip(texts, results, strict=True) for line in _lines(*pair))
-    )
+    lines = itertools.chain.from_iterable(map(_lines, texts, results))
+    common.emit(args, {"results": results}, lines)
+
+
+def _highlight(text: str, offsets: list[tuple[int, int]]) -> str:
+    """The text with a background colour behind each token."""
+    highlighted = ""
+    position = 0
+    for (start, end), colour in zip(offsets, itertools.cycle(_COLOURS)):
+        # The byte tokens of one character all have that character's offsets.
+        start = max(start, position)
+        end = max(end, position)
+        highlighted += console.visible(text[position:start])
+        highlighted += f"\x1b[30;48;5;{colour}m{console.visible(text[start:end])}\x1b[0m"
+        position = end
+    return highlighted + console.visible(text[position:])
 
 
 def _lines(text: str, result: dict[str, Any]) -> Iterator[str]:
-    if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
-        shown, done = "", 0
-        for (start, end), colour in zip(result["offsets"], itertools.cycle(_COLOURS)):
-            start, end = max(start, done), max(end, done)  # The bytes of one character share it.
-            shown += (
-                f"{console.visible(text[done:start])}\x1b[30;48;5;{colour}m{console.visible(text[start:end])}\x1b[0m"
-            )
-            done = end
-        yield shown + console.visible(text[done:])
-    else:
-        yield console.visible(text)
+    use_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    yield _highlight(text, result["offsets"]) if use_colour else console.visible(text)
     yield f"  {len(result['ids'])} tokens: " + " | ".join(map(console.visible, result["pieces"]))
     yield "  ids: " + " ".join(map(str, result["ids"]))
     if result["decoded"] != text:

@@ -18,8 +18,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     tokenizer = common.tokenizer(args.tokenizer)
-    if (merges := tokenizer.merges()) is None:
-        why = "it is pruned from a large vocabulary" if tokenizer.kind == "unigram" else "its file does not record them"
-        raise UserError(f"{args.tokenizer} is a {tokenizer.kind} tokenizer with no merges: {why}")
+    merges = tokenizer.merges()
+    if merges is None:
+        is_unigram = tokenizer.kind == "unigram"
+        reason = "it is pruned from a large vocabulary" if is_unigram else "its file does not record them"
+        raise UserError(f"{args.tokenizer} is a {tokenizer.kind} tokenizer with no merges: {reason}")
     lines = (console.visible(f"{left} + {right}") for left, right in merges)
     common.emit(args, {"results": [{"left": left, "right": right} for left, right in merges]}, lines)
