@@ -1,5 +1,6 @@
-"""Every config key, with its type, default and meaning. `model.*` is `Arch`; `task.*` is the task's fields.
+"""The config keys, as nested dataclasses. `model.*` is `Arch`, and `task.*` is the fields of the task's class.
 
+A field's trailing comment, or the docstring under it, is its description in `bertgpt config` and docs/config.md.
 A stored run that lacks a key gets the default here, so a new key's default must keep the old behaviour.
 """
 
@@ -9,68 +10,112 @@ from typing import Literal
 from bertgpt.model.arch import Adapter, Arch, Splash
 from bertgpt.utils.errors import require
 
+_SEED_LIMIT = 2**32
+_VOCAB_LIMIT = 2**22
+
 
 def at_least(least: float, section: object, prefix: str, names: str) -> None:
+    """Refuses a value below `least` in any of the space-separated fields of `section`. None passes."""
     for name in names.split():
         value = getattr(section, name)
         require(value is None or value >= least, f"{prefix}{name} must be at least {least}, not {value}")
 
 
+def _check_seed(key: str, seed: int) -> None:
+    require(0 <= seed < _SEED_LIMIT, f"{key} must be from 0 to {_SEED_LIMIT - 1}, not {seed}")
+
+
 @dataclass(frozen=True)
 class Data:
-    train: tuple[str, ...] = ()  # Sources: files, folders, globs, prepared corpora, `tfds:NAME` or `builtin`.
-    valid: tuple[str, ...] = ()  # With none, `held_out` of each training source.
-    held_out: float = 0.02
-    weights: tuple[float, ...] = ()  # Each source's share of tokens; with none, in proportion to size.
-    seed: int | None = None  # Data order and masks; follows `seed`.
-    text: str | None = None  # The field or column; with none, the first of the usual names.
-    label: str | None = None  # Likewise, in a labelled file. There `text` may name two columns: `a,b`.
-    limit: int | None = None  # Train on this many labelled examples, drawn by `seed`.
-    encoding: str | None = None  # With none, UTF-8 or what a byte-order mark says.
-    tfds_dir: str | None = None  # With none, `$TFDS_DATA_DIR` or `~/tensorflow_datasets`.
-    cache: str | None = None  # Where tokenizers and corpora are kept for other runs.
-    isolate: bool = True  # Whether the documents packed in a row are hidden from each other.
-    workers: int | None = None  # Threads on each host that build batches. With none, two for each accelerator, up to 8.
+    train: tuple[str, ...] = ()
+    """The training sources: files, folders, globs, prepared corpora, `tfds:NAME` or `builtin`."""
+    valid: tuple[str, ...] = ()  # The validation sources. If empty, `data.held_out` of each training source is used.
+    held_out: float = 0.02  # The share of each training source that is the validation split, if `data.valid` is empty.
+    weights: tuple[float, ...] = ()
+    """Each training source's share of the tokens, to the nearest 0.01%. If empty, in proportion to the sources' sizes.
+    """
+    seed: int | None = None  # The seed of the data order and the masks. If unset, `seed`.
+    text: str | None = None
+    """The field or column that holds the text. If unset, it is found by its name, such as `text` or `content`. In a
+    labelled file, `a,b` names a pair of columns.
+    """
+    label: str | None = None
+    """The column that holds the label in a labelled file. If unset, it is found by its name or its content."""
+    limit: int | None = None  # Fine-tune on only this many labelled examples, drawn by `data.seed`.
+    encoding: str | None = None  # The encoding of the text files. If unset, UTF-8 or what a byte-order mark says.
+    tfds_dir: str | None = None  # The folder of TFDS data sets. If unset, `$TFDS_DATA_DIR` or `~/tensorflow_datasets`.
+    cache: str | None = None
+    """The folder that keeps tokenizers and tokenized corpora for other runs. If unset, `$BERTGPT_CACHE` or
+    `~/.cache/bertgpt`; a run in a bucket or on several hosts may use `WORKDIR/.cache` instead.
+    """
+    isolate: bool = True  # Mask attention between the documents that are packed into one row.
+    workers: int | None = None
+    """The threads that build batches on each host. If unset, two for each accelerator, up to 8."""
 
     def __post_init__(self) -> None:
-        require(0 <= (self.seed or 0) < 2**32, f"data.seed must be from 0 to {2**32 - 1}, not {self.seed}")
+        if self.seed is not None:
+            _check_seed("data.seed", self.seed)
         require(0 < self.held_out <= 0.5, f"data.held_out must be above 0 and at most 0.5, not {self.held_out}")
         at_least(1, self, "data.", "limit workers")
         if self.weights:
             counts = f"{len(self.weights)} weights for {len(self.train)} sources"
             require(len(self.weights) == len(self.train), f"data.weights has {counts}: give one for each")
-            require(min(self.weights) >= 0 < sum(self.weights), "data.weights must be 0 or more, not all 0")
+            require(min(self.weights) >= 0 and sum(self.weights) > 0, "data.weights must be 0 or more, not all 0")
 
 
 @dataclass(frozen=True)
 class TokenizerSettings:
     kind: Literal["unigram", "sp-bpe", "bpe", "byte-bpe", "wordpiece"] = "unigram"
-    vocab_size: int = 32768  # Special tokens included.
-    normalize: Literal["none", "nfc", "nfkc"] = "none"  # The Unicode form that text is put in first.
-    lowercase: bool = False
-    special: tuple[str, ...] = ()  # More special tokens.
-    path: str | None = None  # A TOKENIZER to use instead of training one.
+    """The algorithm that trains the tokenizer. `unigram` and `sp-bpe` are SentencePiece's, and `byte-bpe` is GPT-2's
+    byte-level BPE.
+    """
+    vocab_size: int = 32768  # The size of the vocabulary to train, special tokens included.
+    normalize: Literal["none", "nfc", "nfkc"] = "none"  # The Unicode normalisation that is applied before tokenizing.
+    lowercase: bool = False  # Lowercase the text before tokenizing. Accents are kept.
+    special: tuple[str, ...] = ()  # Special tokens to add to the built-in ones.
+    path: str | None = None
+    """An existing tokenizer, or a model whose tokenizer to use. If unset, one is trained on `data.train`."""
 
     def __post_init__(self) -> None:
-        require(0 < self.vocab_size < 2**22, f"tokenizer.vocab_size must be at least 1 and below {2**22:,}")
+        require(
+            0 < self.vocab_size < _VOCAB_LIMIT, f"tokenizer.vocab_size must be at least 1 and below {_VOCAB_LIMIT:,}"
+        )
 
 
 @dataclass(frozen=True)
 class Optim:
     name: Literal["adamw", "muon", "adafactor"] = "adamw"
-    lr: float = 1e-3  # The peak, for every parameter group.
-    weight_decay: float = 0.1  # Decoupled, and times the learning rate. Norms and biases have none.
-    clip: float = 1.0  # The largest global gradient norm; 0 does not clip.
-    beta1: float = 0.9  # These three are Adam's, also for the parameters that Muon leaves to Adam.
+    """The optimizer. Muon updates the layers' matrices, in the run's `precision`, and leaves embeddings, heads, norms
+    and biases to AdamW. Adafactor has no momentum.
+    """
+    lr: float = 1e-3  # The peak learning rate, for all parameters.
+    weight_decay: float = 0.1
+    """Decoupled weight decay, which is multiplied by the learning rate. Norms and biases are not decayed."""
+    clip: float = 1.0  # Gradients are clipped to this global norm. 0 turns clipping off.
+    beta1: float = 0.9
+    """The decay rate of Adam's first moment. With Muon, it applies to the parameters that AdamW updates."""
     beta2: float = 0.95
-    eps: float = 1e-8
-    momentum: float = 0.95  # Muon's.
-    muon_rms: float = 0.2  # The size of Muon's update, as a multiple of `lr`. Adam's is about 0.2.
-    relative: bool = False  # Whether Adafactor scales each update by its parameter's RMS, as T5 did.
+    """The decay rate of Adam's second moment. With Muon, it applies to the parameters that AdamW updates."""
+    eps: float = 1e-8  # The epsilon in Adam's denominator. With Muon, it applies to the parameters that AdamW updates.
+    momentum: float = 0.95  # The decay rate of Muon's momentum.
+    muon_rms: float = 0.2
+    """The RMS of Muon's update, as a multiple of `optim.lr`. Adam's is about 0.2, so at 0.2 one learning rate serves
+    both.
+    """
+    relative: bool = False
+    """Scale each Adafactor update by its parameter's RMS, as T5 did. Otherwise the learning rate is absolute, like
+    Adam's.
+    """
     schedule: Literal["constant", "linear", "cosine", "rsqrt", "wsd"] = "cosine"
-    warmup: float = 100  # Steps, or a share of the run when below 1.
-    decay: float = 0.2  # The length of `wsd`'s last phase, likewise.
-    final_lr_ratio: float = 0.0  # Where `linear`, `cosine` and `wsd` end, and the floor of `rsqrt`.
+    """What the learning rate does after the warmup. `constant` stays at the peak. `linear` and `cosine` fall to
+    `optim.final_lr_ratio`. `rsqrt` falls as sqrt(warmup / step). `wsd` (warmup, stable, decay) stays at the peak, and
+    then falls linearly over the last `optim.decay`.
+    """
+    warmup: float = 100  # The length of the linear warmup: a number of steps, or a share of the run if below 1.
+    decay: float = 0.2
+    """The length of the decay phase (cool-down) of `wsd`: a number of steps, or a share of the run if below 1."""
+    final_lr_ratio: float = 0.0
+    """The learning rate at which `linear`, `cosine` and `wsd` end, and the floor of `rsqrt`, as a share of the peak."""
 
     def __post_init__(self) -> None:
         at_least(0, self, "optim.", "lr weight_decay clip eps muon_rms warmup decay final_lr_ratio")
@@ -80,12 +125,23 @@ class Optim:
 
 @dataclass(frozen=True)
 class MeshShape:
-    """-1 takes the remaining devices. With no -1, `fsdp` takes them if it is unset, or else `data`."""
-
-    data: int | None = None  # Splits rows.
-    fsdp: int | None = None  # Splits rows, parameters and optimizer state.
-    tensor: int = 1  # Splits heads, MLP units and the vocabulary.
-    context: int = 1  # Splits each row's positions, and like `fsdp` the parameters and optimizer state.
+    data: int | None = None
+    """Data parallelism: the number of devices that split the batch, each with a copy of the parameters. -1 takes the
+    devices that the other axes leave. If unset, it takes them when `mesh.fsdp` is set and no axis is -1, and is
+    otherwise the number of TPU slices, or 1.
+    """
+    fsdp: int | None = None
+    """Fully sharded data parallelism: the number of devices that split the batch, the parameters and the optimizer
+    state. -1 takes the devices that the other axes leave. If unset, it takes them unless another axis is -1.
+    """
+    tensor: int = 1
+    """Tensor parallelism: the number of devices that split the attention heads, the MLP's units, the vocabulary and the
+    width of the residual stream. -1 takes the devices that the other axes leave.
+    """
+    context: int = 1
+    """Context parallelism: the number of devices that split each row's positions, the parameters and the optimizer
+    state. -1 takes the devices that the other axes leave.
+    """
 
     def __post_init__(self) -> None:
         for name, size in vars(self).items():
@@ -94,8 +150,8 @@ class MeshShape:
 
 @dataclass(frozen=True)
 class Log:
-    every: int = 100
-    profile: bool = False  # Write an XProf trace of a few steps to the run's `profile/`.
+    every: int = 100  # The number of steps between lines of training metrics.
+    profile: bool = False  # Write an XProf trace of a few steps to the run's `profile/` folder.
 
     def __post_init__(self) -> None:
         at_least(1, self, "log.", "every")
@@ -103,9 +159,13 @@ class Log:
 
 @dataclass(frozen=True)
 class Eval:
-    every: int | None = 1000  # With none, after each epoch.
-    best: str | None = None  # A `valid/` metric, such as `loss`. Its best checkpoint is kept, and is the run's model.
-    tokens: int = 2_000_000  # At most about this many, spread evenly over the validation text.
+    every: int | None = 1000  # The number of steps between validations. If unset, one epoch.
+    best: str | None = None
+    """A validation metric, without `valid/`, such as `loss`. The checkpoint that scores best on it is kept, and is what
+    the run's name loads. If unset, the name loads the last checkpoint.
+    """
+    tokens: int = 2_000_000
+    """Each validation reads at most about this many tokens, spread evenly over the validation split."""
 
     def __post_init__(self) -> None:
         at_least(1, self, "eval.", "every tokens")
@@ -113,11 +173,11 @@ class Eval:
 
 @dataclass(frozen=True)
 class Checkpointing:
-    every: int = 1000
-    minutes: float = 20  # Also save when this long has passed since the last; 0 never does.
-    keep: int = 2  # The newest.
-    keep_every: int = 0  # Multiples of this step are saved and kept for good; 0 keeps none.
-    keep_steps: tuple[int, ...] = ()  # And these.
+    every: int = 1000  # The number of steps between checkpoints.
+    minutes: float = 20  # Also save when this many minutes have passed since the last save. 0 turns this off.
+    keep: int = 2  # How many of the newest checkpoints are kept.
+    keep_every: int = 0  # Save at each multiple of this step, and never delete those checkpoints. 0 turns this off.
+    keep_steps: tuple[int, ...] = ()  # Save at each of these steps, and never delete those checkpoints.
 
     def __post_init__(self) -> None:
         at_least(1, self, "checkpoint.", "every keep")
@@ -126,41 +186,76 @@ class Checkpointing:
 
 @dataclass(frozen=True)
 class Settings:
-    seed: int = 0
-    steps: int | None = 1000  # With none, 3 epochs; or up to 20, where that is needed for 200 steps.
-    epochs: float | None = None  # If set, the run is as many steps as read the training data this many times.
-    tokens: int | None = None  # If set, the run is as many steps as read this many corpus tokens.
-    batch_size: int = 32  # Rows per optimizer step, over all devices.
-    accumulate: int = 1  # Micro-batches per step. It changes memory use and no result.
-    seq_len: int = 128  # The row that the model reads, after any corruption.
-    target_len: int | None = None  # An encoder-decoder's decoder row. Follows the task.
-    init: str | None = None  # A model whose architecture, parameters and tokenizer start this run.
-    branch: str | None = None  # A RUN@STEP to continue, with its optimizer state and data position.
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # Of matrix products and activations.
-    # What the backward pass recomputes, from the least to the most.
+    seed: int = 0  # The seed of the initial parameters and of dropout, and the default of `data.seed`.
+    steps: int | None = 1000
+    """The length of the run in optimizer steps. If `steps`, `epochs` and `tokens` are all unset, the run takes 3
+    epochs, or up to 20 where that is needed to reach 200 steps.
+    """
+    epochs: float | None = None  # The length of the run in passes over the training data. It overrides `steps`.
+    tokens: int | None = None  # The length of the run in corpus tokens read. It overrides `steps` and `epochs`.
+    batch_size: int = 32  # The global batch size: the rows (sequences) in one optimizer step, over all devices.
+    accumulate: int = 1
+    """Gradient accumulation: the number of micro-batches that each batch is split into. It saves memory, and changes
+    results only by rounding.
+    """
+    seq_len: int = 128  # The sequence length: the tokens in each row that the model reads, after any corruption.
+    target_len: int | None = None  # The decoder's sequence length in an encoder-decoder. If unset, the task chooses it.
+    init: str | None = None  # A model whose architecture, parameters and tokenizer this run starts from, at step 0.
+    branch: str | None = None
+    """A checkpoint to continue, as `RUN@STEP`, with its optimizer state, step and position in the data."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The dtype of matmuls and activations. Parameters, optimizer state, norms, softmax and the loss are always
+    float32. `auto` is bfloat16 on a TPU, on an Ampere or later GPU, and on a CPU with bfloat16 instructions. A resume
+    keeps the run's first choice.
+    """
     remat: Literal["auto", "none", "minimal", "save_attention", "save_qkv", "full"] = "auto"
+    """Rematerialisation (activation checkpointing): what is kept for the backward pass, besides each layer's input.
+    `none` keeps everything; `minimal` the outputs of all projections and of fused attention; `save_attention` the same
+    without the MLP's; `save_qkv` the queries, keys and values; and `full` nothing. `auto` takes the first of these
+    whose estimated memory leaves a quarter to spare.
+    """
     attention_kernel: Literal["auto", "xla", "cudnn", "splash"] = "auto"
-    unroll: bool | None = None  # Compile each layer by itself: faster steps, slower compilation.
-    loss_chunk: int | None = None  # Predictions per device whose logits exist at one time.
-    gather_once: bool | None = None  # Under `accumulate`, exchange parameters and gradients once a step. Costs memory.
-    dropout_bits: Literal["auto", "threefry", "hash"] = "auto"  # `hash` is cheaper. A resume keeps the first choice.
-    splash: Splash = field(default_factory=Splash)
-    model: Arch = field(default_factory=Arch)
-    adapter: Adapter = field(default_factory=Adapter)
-    data: Data = field(default_factory=Data)
-    tokenizer: TokenizerSettings = field(default_factory=TokenizerSettings)
-    optim: Optim = field(default_factory=Optim)
-    mesh: MeshShape = field(default_factory=MeshShape)
-    log: Log = field(default_factory=Log)
-    eval: Eval = field(default_factory=Eval)
-    checkpoint: Checkpointing = field(default_factory=Checkpointing)
+    """The implementation of attention. `auto` is `splash` on a TPU, `cudnn` on a GPU, and otherwise `xla`, which takes
+    over 1,024 queries in blocks of 512. `auto` falls back to `xla`, with a notice, for T5's self-attention on a TPU,
+    for attention dropout, and for rows whose length is not a multiple of 128 (Splash) or 2 (cuDNN).
+    """
+    unroll: bool | None = None
+    """Compile each layer separately instead of scanning over layers. Steps are faster, but compile time grows with
+    depth. If unset, a model with up to 4 layers in each stack is unrolled.
+    """
+    loss_chunk: int | None = None
+    """The number of predictions on each device whose logits are in memory at once. If unset, 512 on a CPU, 2,048 on a
+    TPU and 8,192 on a GPU.
+    """
+    gather_once: bool | None = None
+    """All-gather the parameters and reduce the gradients once a step instead of once a micro-batch, which costs memory.
+    It matters only if both `accumulate` and `mesh.fsdp` are above 1. If unset, it is on when three whole copies of the
+    parameters take under an eighth of a device's memory. It cannot be used with cuDNN, under which gradients are
+    reduced for each micro-batch along `mesh.data` too.
+    """
+    dropout_bits: Literal["auto", "threefry", "hash"] = "auto"
+    """The random number generator of dropout. `auto` is the cheaper `hash` on an accelerator, and `threefry` on a CPU.
+    They drop different elements, so set this key to compare runs between the two. Under `auto`, a resume or a branch
+    keeps the run's choice, which is `threefry` if its record names none.
+    """
+    splash: Splash = field(default_factory=Splash)  # Tuning of Splash, the TPU's fused attention kernel.
+    model: Arch = field(default_factory=Arch)  # The architecture. The defaults are GPT-2's block.
+    adapter: Adapter = field(default_factory=Adapter)  # LoRA and frozen parameters. The defaults train all parameters.
+    data: Data = field(default_factory=Data)  # The training and validation data.
+    tokenizer: TokenizerSettings = field(default_factory=TokenizerSettings)  # The tokenizer to train or to load.
+    optim: Optim = field(default_factory=Optim)  # The optimizer and the learning-rate schedule.
+    mesh: MeshShape = field(default_factory=MeshShape)  # The device mesh. Its sizes multiply to the number of devices.
+    log: Log = field(default_factory=Log)  # Metrics and profiling.
+    eval: Eval = field(default_factory=Eval)  # Validation during training.
+    checkpoint: Checkpointing = field(default_factory=Checkpointing)  # When checkpoints are saved and deleted.
 
     def __post_init__(self) -> None:
         at_least(1, self, "", "steps tokens batch_size accumulate loss_chunk")
         at_least(8, self, "", "seq_len target_len")
-        require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
+        _check_seed("seed", self.seed)
         require(self.epochs is None or self.epochs > 0, f"epochs must be above 0, not {self.epochs}")
-        require(self.init or not self.adapter.freezes, "adapter.* adapts a trained model: name one with init")
+        if self.adapter.freezes:
+            require(self.init, "adapter.* adapts a trained model: name one with init")
         require(not (self.init and self.branch), "init and branch are both set: a run starts from one")
 
     @property
@@ -168,10 +263,10 @@ class Settings:
         return self.seed if self.data.seed is None else self.data.seed
 
 
-# Keys that hold for one command alone. A run records their defaults, so that `--config RUN` does not repeat them.
+# Keys that apply to one invocation only. A run records their defaults, so that `--config RUN` does not repeat them.
 UNRECORDED_KEYS = ("log.profile",)
 
-# Keys that change how a run is carried out or watched, and none of its results. They may differ on a resume.
+# Keys and prefixes that affect speed, memory or logging, but no result. They may differ on a resume.
 FREE_KEYS = (
     "accumulate",
     "remat",

@@ -1,69 +1,107 @@
 """What a model is (`Arch`, `Head`), what of it is trained (`Adapter`) and how it is computed (`Compute`)."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from bertgpt.utils.errors import require
 
+_MLP_MULTIPLE = 64  # A gated MLP's default width is rounded up to a multiple of this.
+_SPLASH_MULTIPLE = 128  # Splash's block sizes are multiples of this.
+
 
 @dataclass(frozen=True)
 class Arch:
-    """Block options. They are the `model.*` config keys, and the defaults are GPT-2's block.
+    """The architecture. Its fields are the `model.*` config keys, and the defaults are GPT-2's block.
 
-    A field left as None follows the others; `filled` works those out.
+    `filled` derives the sizes that are left as None.
     """
 
-    width: int = 128
-    encoder_layers: int = 0
-    decoder_layers: int = 0
-    causal: bool | None = None  # Whether the last stack sees only the past. Unless set, decoders do.
-    vocab_size: int | None = None  # Embedding rows. Follows the tokenizer, and may exceed it.
-    context: int | None = None  # The longest input. Follows `seq_len`.
+    width: int = 128  # The width of the residual stream (d_model, or the hidden size).
+    encoder_layers: int = 0  # The number of encoder layers. 0 means no encoder, as in GPT.
+    decoder_layers: int = 0  # The number of decoder layers. 0 means no decoder, as in BERT.
+    causal: bool | None = None
+    """Apply a causal mask in the last stack: the decoder, or the encoder if there is no decoder. If unset, a decoder is
+    causal and an encoder is not.
+    """
+    vocab_size: int | None = None
+    """The rows of the token embedding. It may exceed the tokenizer's vocabulary. If unset, the two are equal."""
+    context: int | None = None
+    """The context length: the longest input that the model takes. If unset, the longer of `seq_len` and `target_len`.
+    """
 
-    heads: int = 4
-    kv_heads: int | None = None  # Fewer than `heads` is grouped-query attention.
-    head_size: int | None = None  # Follows width / heads.
-    attention_scale: float | None = None  # Follows head_size ** -0.5.
-    qk_norm: bool = False  # Normalise each head's queries and keys.
-    windows: tuple[int, ...] = (0,)  # Repeats over layers. A token sees those fewer than this away; 0 is all.
+    heads: int = 4  # The number of attention heads (query heads).
+    kv_heads: int | None = None
+    """The number of key and value heads. Fewer than `model.heads` gives grouped-query attention. If unset,
+    `model.heads`.
+    """
+    head_size: int | None = None  # The dimension of each attention head. If unset, width / heads.
+    attention_scale: float | None = None  # The factor on the attention logits. If unset, 1 / sqrt(head size).
+    qk_norm: bool = False  # QK norm: normalise each head's queries and keys.
+    windows: tuple[int, ...] = (0,)
+    """Sliding-window sizes, as a pattern that repeats over the layers. A token attends to those fewer than this many
+    positions away. 0 is global attention.
+    """
 
-    mlp_width: int | None = None  # Follows 4 x width, or about 8/3 x width if gated: as many parameters.
-    gated: bool = False
+    mlp_width: int | None = None
+    """The hidden width of the MLP. If unset, 4 x width; or, if gated, 8/3 x width rounded up to a multiple of 64, which
+    has about as many parameters.
+    """
+    gated: bool = False  # Use a gated MLP: SwiGLU with `silu`, or GeGLU with `gelu`.
     activation: Literal["gelu", "gelu_tanh", "relu", "relu2", "silu"] = "gelu_tanh"
+    """The MLP's activation. `gelu_tanh` is GELU's tanh approximation, and `relu2` is squared ReLU."""
 
-    norm: Literal["layer", "rms"] = "layer"
-    norm_position: Literal["pre", "post"] = "pre"  # "pre" also ends the stack with a norm.
-    norm_eps: float = 1e-5
-    embedding_norm: bool = False  # With pre-norm, this stands in for the first attention's norm.
+    norm: Literal["layer", "rms"] = "layer"  # The normalisation: LayerNorm or RMSNorm.
+    norm_position: Literal["pre", "post"] = "pre"
+    """Pre-norm normalises each sublayer's input, and the stack's output. Post-norm normalises after each residual sum.
+    """
+    norm_eps: float = 1e-5  # The epsilon that norms add to the variance.
+    embedding_norm: bool = False
+    """Normalise the embeddings. With pre-norm, this replaces the norm before the first layer's self-attention."""
 
     positions: Literal["learned", "rotary", "buckets", "none"] = "learned"
-    position_offset: int = 0  # Unused leading rows of the learned table.
-    rotary_bases: tuple[float, ...] = (10_000.0,)  # Repeats over layers.
-    buckets: int = 32  # T5's: a learned bias on attention for each head and bucket of distances.
-    bucket_reach: int = 128  # Distances from here on share the last bucket.
+    """The position encoding: a learned table, rotary positions (RoPE), T5's relative position buckets, or none."""
+    position_offset: int = 0  # The number of unused rows at the start of the learned position table.
+    rotary_bases: tuple[float, ...] = (10_000.0,)  # The RoPE base (theta), as a pattern that repeats over the layers.
+    buckets: int = 32
+    """The number of T5's relative position buckets. Each head learns an attention bias for each bucket."""
+    bucket_reach: int = 128  # T5's maximum distance: distances from this one on share the last bucket.
     scale_embedding: bool = False  # Multiply token embeddings by sqrt(width).
-    token_types: int = 0  # Rows of BERT's segment embedding.
+    token_types: int = 0  # The rows of BERT's segment (token type) embedding. 0 means no such embedding.
 
-    bias: bool = True  # In projections and LayerNorm.
-    tied: bool = True  # Whether the embedding is also the output matrix.
-    output_transform: bool = False  # A projection, activation and norm before the output matrix.
-    scale_output: bool = False  # Divide the vectors that meet the output matrix by sqrt(width).
-    output_bias: bool = False
-    token_head: bool = True  # Whether it predicts tokens at all. A fine-tuned checkpoint may not.
-    pooler: Literal["tanh", "relu"] | None = None  # A layer before heads that judge a whole row.
-    mix_layers: bool = False  # Heads read a learned mix of all the last stack's layers, as in ELMo.
+    bias: bool = True  # Use biases in projections and in LayerNorm.
+    tied: bool = True  # Tie the LM head's matrix to the token embedding.
+    output_transform: bool = False  # Put a projection, an activation and a norm before the LM head, as BERT does.
+    scale_output: bool = False  # Divide the LM head's input by sqrt(width).
+    output_bias: bool = False  # Add a learned bias to the LM head's logits.
+    token_head: bool = True  # Whether the model has an LM head. A fine-tuned checkpoint may have none.
+    pooler: Literal["tanh", "relu"] | None = None
+    """The activation of the pooler, a dense layer before the heads that classify a whole sequence. If unset, there is
+    no pooler.
+    """
+    mix_layers: bool = False  # Give the heads a learned mix of all the last stack's layers, as in ELMo.
 
-    dropout: float = 0.0  # On embeddings and on each sublayer's output.
-    attention_dropout: float = 0.0  # Fused kernels lack it.
-    init_std: float | None = 0.02  # Of matrices. None is fan_in ** -0.5.
-    embedding_std: float = 0.02
-    guided_init: bool = False  # Start buckets favouring neighbours, and cross-attention favouring like tokens.
-    residual_init: Literal["same", "scaled", "zero"] = "scaled"  # "scaled" divides by sqrt(2 x layers).
+    dropout: float = 0.0  # The dropout rate on the embeddings and on each sublayer's output.
+    attention_dropout: float = 0.0
+    """The dropout rate on the attention weights. Fused attention kernels do not support it."""
+    init_std: float | None = 0.02  # The standard deviation of the initial weight matrices. If unset, 1 / sqrt(fan-in).
+    embedding_std: float = 0.02  # The standard deviation of the initial token, position and segment embeddings.
+    guided_init: bool = False
+    """Initialise T5's buckets to favour neighbouring tokens, and cross-attention to favour matching tokens. It helps a
+    small encoder-decoder to start using its input.
+    """
+    residual_init: Literal["same", "scaled", "zero"] = "scaled"
+    """The initial scale of the projections that write to the residual stream. `same` is that of other matrices,
+    `scaled` divides it by sqrt(2 x layers), and `zero` starts them at zero.
+    """
 
     def __post_init__(self) -> None:
-        sizes = "width heads kv_heads head_size mlp_width vocab_size context norm_eps"
-        for name in sizes.split():
+        self._check_ranges()
+        self._check_heads()
+
+    def _check_ranges(self) -> None:
+        for name in ("width", "heads", "kv_heads", "head_size", "mlp_width", "vocab_size", "context", "norm_eps"):
             value = getattr(self, name)
             require(value is None or value > 0, f"model.{name} must be positive, not {value}")
             require(value is None or value < 2**31, f"model.{name} must be below 2^31, not {value}")
@@ -75,6 +113,8 @@ class Arch:
         require(self.bucket_reach < 2**24, "model.bucket_reach must be below 2^24")
         require(min(self.windows, default=-1) >= 0, "model.windows must list sizes of 0 or more")
         require(min(self.rotary_bases, default=0) > 0, "model.rotary_bases must list positive numbers")
+
+    def _check_heads(self) -> None:
         require(
             self.head_size or self.width % self.heads == 0,
             f"model.heads={self.heads} does not divide model.width={self.width}: change one of them",
@@ -90,26 +130,39 @@ class Arch:
         )
 
     def filled(self, vocab_size: int | None = None, context: int | None = None) -> "Filled":
+        """This architecture with every size known. The arguments are used where its own fields are None."""
         head_size = self.head_size or self.width // self.heads
-        followers = {
+        derived = {
             "causal": self.decoder_layers > 0,
             "vocab_size": vocab_size,
             "context": context,
             "kv_heads": self.heads,
             "head_size": head_size,
             "attention_scale": head_size**-0.5,
-            "mlp_width": -(-8 * self.width // (3 * 64)) * 64 if self.gated else 4 * self.width,
+            "mlp_width": self._default_mlp_width(),
         }
         fields: dict[str, Any] = dataclasses.asdict(self)
-        return Filled(**fields | {name: value for name, value in followers.items() if fields[name] is None})
+        for name, value in derived.items():
+            if fields[name] is None:
+                fields[name] = value
+        return Filled(**fields)
+
+    def _default_mlp_width(self) -> int:
+        if not self.gated:
+            return 4 * self.width
+        # A gated MLP has three matrices instead of two, so 2/3 of the width gives as many parameters.
+        return math.ceil(8 * self.width / (3 * _MLP_MULTIPLE)) * _MLP_MULTIPLE
 
     def each_layer(self, pattern: tuple[Any, ...]) -> list[Any]:
-        """A repeating pattern, written out for the deeper stack."""
-        return [pattern[layer % len(pattern)] for layer in range(max(self.encoder_layers, self.decoder_layers))]
+        """Repeats a pattern to give one value for each layer of the deeper stack."""
+        depth = max(self.encoder_layers, self.decoder_layers)
+        return [pattern[layer % len(pattern)] for layer in range(depth)]
 
     @property
     def stacks(self) -> tuple[str, ...]:
-        return ("encoder",) * (self.encoder_layers > 0) + ("decoder",) * (self.decoder_layers > 0)
+        """The names of the stacks that have layers, in the order in which they run."""
+        depths = {"encoder": self.encoder_layers, "decoder": self.decoder_layers}
+        return tuple(name for name, depth in depths.items() if depth > 0)
 
     @property
     def layers(self) -> int:
@@ -131,16 +184,16 @@ class Filled(Arch):
 
 @dataclass(frozen=True)
 class Head:
-    """A linear classifier for the target called `name`, beside the language-model head."""
+    """A linear classifier for the target called `name`, beside the LM head."""
 
     name: str
     classes: int
-    pooling: Literal["first", "last", "mean", "token"] = "first"  # Where it reads a row that has no target.
-    through: Literal["pooler", "transform", "none"] = "none"  # The layer before it, if the `Arch` has that.
+    pooling: Literal["first", "last", "mean", "token"] = "first"  # The position that it reads in a row with no target.
+    through: Literal["pooler", "transform", "none"] = "none"  # The layer before it, if the `Arch` has that layer.
     bias: bool = True
     labels: tuple[str, ...] = ()
-    scale: float = 1.0  # Its output is multiplied by this, and then shifted,
-    shift: float = 0.0  # so that a regression learns as well in any unit.
+    scale: float = 1.0  # Multiplies the output, so that a regression learns equally well in any unit.
+    shift: float = 0.0  # Is added to the scaled output.
 
 
 NEXT_SENTENCE = Head("next_sentence", 2, through="pooler")
@@ -148,11 +201,14 @@ NEXT_SENTENCE = Head("next_sentence", 2, through="pooler")
 
 @dataclass(frozen=True)
 class Adapter:
-    """These are the `adapter.*` config keys. The defaults train everything."""
+    """Which parameters are trained. Its fields are the `adapter.*` config keys."""
 
-    rank: int = 0  # Above 0, the body is frozen, and each matrix in its layers gains a product of this rank.
-    alpha: float = 16.0  # That product is multiplied by alpha / rank.
-    frozen: bool = False  # Freeze the body even with no rank, so that only the heads learn.
+    rank: int = 0
+    """The LoRA rank. Above 0, the pretrained body is frozen, and each matrix in its layers gets a trained low-rank
+    update.
+    """
+    alpha: float = 16.0  # LoRA's alpha: the low-rank update is multiplied by alpha / rank.
+    frozen: bool = False  # Freeze the pretrained body even without LoRA, so that only the heads are trained.
 
     def __post_init__(self) -> None:
         require(self.rank >= 0, f"adapter.rank (--lora) must not be negative, and is {self.rank}")
@@ -165,24 +221,34 @@ class Adapter:
 
 @dataclass(frozen=True)
 class Splash:
-    """These are the `splash.*` config keys, which tune the TPU's attention kernel."""
+    """Tuning of the TPU's attention kernel. Its fields are the `splash.*` config keys."""
 
-    block_q: int = 512  # The most queries in a block. A row takes the largest multiple of 128 that divides it.
-    block_kv: int = 512  # Likewise, keys.
-    fused_backward: bool = False  # One backward kernel in place of two: fewer FLOPs, and more memory.
+    block_q: int = 512
+    """The most queries in one of the kernel's blocks. The size used is the largest multiple of 128, up to this, that
+    divides the sequence length.
+    """
+    block_kv: int = 512
+    """The most keys and values in one of the kernel's blocks. The size used is the largest multiple of 128, up to this,
+    that divides the sequence length.
+    """
+    fused_backward: bool = False  # Use one backward kernel instead of two, for fewer FLOPs and more memory.
 
     def __post_init__(self) -> None:
         for name in ("block_q", "block_kv"):
             size = getattr(self, name)
-            require(size > 0 and size % 128 == 0, f"splash.{name} must be a positive multiple of 128, not {size}")
+            require(
+                size > 0 and size % _SPLASH_MULTIPLE == 0,
+                f"splash.{name} must be a positive multiple of {_SPLASH_MULTIPLE}, not {size}",
+            )
 
     def sizes(self, queries: int, keys: int) -> tuple[int, int]:
-        """The blocks for rows of these lengths."""
+        """The query and key block sizes for sequences of these lengths."""
+        return _largest_block(self.block_q, queries), _largest_block(self.block_kv, keys)
 
-        def largest(most: int, length: int) -> int:
-            return max(size for size in range(128, min(most, length) + 1, 128) if length % size == 0)
 
-        return largest(self.block_q, queries), largest(self.block_kv, keys)
+def _largest_block(limit: int, length: int) -> int:
+    candidates = range(_SPLASH_MULTIPLE, min(limit, length) + 1, _SPLASH_MULTIPLE)
+    return max(size for size in candidates if length % size == 0)
 
 
 @dataclass(frozen=True)
@@ -191,17 +257,17 @@ class Compute:
 
     dtype: str = "float32"
     remat: str = "none"
-    kernel: str = "xla"
+    kernel: str = "xla"  # The kernel of self-attention.
     unroll: bool = False
-    loss_chunk: int = 512  # Predictions, on each device, whose logits exist at one time.
-    cross_kernel: str = "xla"  # `kernel` is self-attention's.
+    loss_chunk: int = 512  # The predictions on each device whose logits are in memory at once.
+    cross_kernel: str = "xla"  # The kernel of cross-attention.
     splash: Splash = Splash()
     dropout_bits: str = "threefry"
     gather_once: bool = False  # Whether each device holds all the parameters and gradients while it accumulates.
 
     @property
     def replica_axes(self) -> tuple[str, ...]:
-        """The mesh axes along which devices accumulate gradients by themselves, and add them once a step."""
+        """The mesh axes along which devices accumulate gradients locally, and reduce them once a step."""
         if self.kernel == "cudnn":  # JAX cannot map that kernel over replicas if it has a mask or a bias.
             return ()
         return ("data", "fsdp") if self.gather_once else ("data",)
