@@ -23,6 +23,7 @@ COMMANDS: tuple[str, ...] = (
     "train",
     "tokenizer",
     "prepare",
+    "config",
     "info",
     "batch",
     "finetune",
