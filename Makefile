@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
 BIN := $(VENV)/bin
-LONG := slow or hub or real_data or libtpu
+LONG := slow or torch or gcloud or hub
+OPTIMISED := real_data or libtpu
 QUICK := BERTGPT_TEST_QUICK_COMPILE=1
 # The tests start many processes, and without bytecode each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-long soak bench lint
+.PHONY: install demo test test-long test-all soak bench lint
 
 install: $(VENV)/.installed
 
@@ -16,11 +17,16 @@ demo: install
 
 # docs/architecture.md says how to turn on the tests that need torch, the hub, gcloud or public corpora.
 test: $(VENV)/.installed-$(EXTRAS)
-	$(QUICK) $(BIN)/pytest -q -n 2 --dist loadfile -m 'not ($(LONG))' $(ARGS)
+	$(QUICK) $(BIN)/pytest -q -n 2 --dist worksteal -m 'not ($(LONG) or $(OPTIMISED))' $(ARGS)
 
+# The first line has a third worker because many of its tests wait for other processes or for downloads.
 test-long: $(VENV)/.installed-$(EXTRAS)
-	$(QUICK) $(BIN)/pytest -q -n 3 --dist worksteal -m '(slow or hub) and not (real_data or libtpu)' $(ARGS)
-	$(BIN)/pytest -q -n 2 --dist load --maxschedchunk 1 -m 'real_data or libtpu' $(ARGS)
+	$(QUICK) $(BIN)/pytest -q -n 3 --dist worksteal -m '($(LONG)) and not ($(OPTIMISED))' $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m '$(OPTIMISED)' $(ARGS)
+
+# Both of the above, with every recipe, mesh and hub checkpoint where they take a sample.
+test-all:
+	BERTGPT_TEST_ALL=1 $(MAKE) test test-long
 
 soak: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/python tests/faults/soak.py $(ARGS)
@@ -45,6 +51,11 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.installed-$(EXTRAS): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
+$(BIN)/uv: | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
+
+# uv takes a fifth of pip's time. It does not read pip's settings, so pip is the fallback.
+$(VENV)/.installed-$(EXTRAS): pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python $(addprefix --find-links=,$(PIP_FIND_LINKS)) --editable '.[$(EXTRAS)]' \
+		|| $(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
 	@touch $@ $(VENV)/.installed

@@ -1,33 +1,16 @@
 import gc
-import importlib.metadata
 import json
 import os
-import socket
 import subprocess
 import sys
 import uuid
 from pathlib import Path
 
+import environment
 import pytest
 
-# Before JAX loads: stay on the CPU, and keep Google's clients from looking for a metadata server.
-os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", GCSFS_NO_TELEMETRY="1")
-os.environ.update(dict.fromkeys(("GCE_METADATA_ROOT", "GCE_METADATA_HOST", "GCE_METADATA_IP"), "127.0.0.1:9"))
-# Every gs:// path goes to loopback, where the `bucket` fixture starts an emulator.
-with socket.create_server(("127.0.0.1", 0)) as probe:
-    PORT = probe.getsockname()[1]
-os.environ.update(dict.fromkeys(("STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"), f"http://127.0.0.1:{PORT}"))
-os.environ.update(TENSORSTORE_GCS_BACKEND="gcs", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false", FSSPEC_GCS_TOKEN="anon")
-os.environ.update(CLOUDSDK_CONFIG=os.devnull, GOOGLE_APPLICATION_CREDENTIALS="")  # The user's stay unused.
-if os.environ.get("BERTGPT_TEST_QUICK_COMPILE"):  # Compiling is most of a small test's time. This quarters it.
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-    if importlib.metadata.version("jaxlib").startswith("0.10."):
-        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
-if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
-    # Each worker gets cores of its own, if there are enough. XLA's idle threads spin, at the others' expense.
-    cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
-    if workers <= len(cores):
-        os.sched_setaffinity(0, cores[int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw")) % workers :: workers])
+PORT = environment.free_port()  # The storage emulator's.
+environment.settle(PORT)
 
 import filelock
 import helpers
@@ -43,8 +26,8 @@ gc.set_threshold(50_000, 20, 100)  # With JAX and torch loaded, each full collec
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
     """One folder for all of pytest's workers."""
-    own = tmp_path_factory.getbasetemp()
-    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,9 +36,9 @@ def cache(shared, tmp_path_factory):
     os.environ["BERTGPT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     compiled = os.environ.get("BERTGPT_TEST_XLA_CACHE") or str(shared / "xla")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.02"
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", compiled)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     process.prepare()
 
 
@@ -118,9 +101,9 @@ class Cli:
 
     def __call__(self, *arguments, status=0):
         self._capsys.readouterr()
-        found = main([str(argument) for argument in arguments])
+        actual_status = main([str(argument) for argument in arguments])
         output = self._capsys.readouterr()
-        assert found == status, output.err
+        assert actual_status == status, output.err
         return output
 
     def json(self, *arguments):
@@ -136,6 +119,14 @@ class Cli:
 @pytest.fixture
 def cli(capsys):
     return Cli(capsys)
+
+
+def pytest_collection_modifyitems(config, items):
+    """The `exhaustive` cases run only if BERTGPT_TEST_ALL is set."""
+    if os.environ.get("BERTGPT_TEST_ALL"):
+        return
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+    items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
 def pytest_runtest_setup(item):

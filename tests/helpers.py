@@ -1,11 +1,11 @@
 """Small text, small configs and ways to run the command line."""
 
+import contextlib
 import hashlib
 import json
 import os
 import random
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +14,8 @@ from pathlib import Path
 import flax.linen as nn
 import jax
 import numpy as np
+import pytest
+from environment import free_port
 
 from bertgpt import config
 from bertgpt.batch import Batch, Tokens
@@ -40,6 +42,28 @@ SMALL = {
 }
 TIMINGS = ("seconds", "tokens_per_second", "mfu")
 _ANIMALS = {"cat": "purrs", "dog": "barks", "cow": "moos", "owl": "hoots", "frog": "croaks", "lion": "roars"}
+
+
+def slow(*values, **options):
+    """A parametrised case that is left to `make test-long`."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+def exhaustive(*values, **options):
+    """A parametrised case that is left to `make test-all`."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive, **options)
+
+
+class OptionalModule:
+    """Imports a module on first use, or skips the test. Importing torch would add seconds to every collection."""
+
+    def __init__(self, name):
+        self._name = name
+
+    def __getattr__(self, attribute):
+        if attribute.startswith(("_", "pytest")):  # Collection probes each of a test module's globals.
+            raise AttributeError(attribute)
+        return getattr(pytest.importorskip(self._name), attribute)
 
 
 def stories(count, seed=0):
@@ -124,9 +148,17 @@ def start(*arguments, devices=1):
     return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+@contextlib.contextmanager
+def on_hosts(*commands, devices=1):
+    """Starts each command as one host of a `jax.distributed` job on loopback, and yields the processes."""
+    together = f"--coordinator=127.0.0.1:{free_port()}", f"--processes={len(commands)}"
+    with contextlib.ExitStack() as stack:
+        hosts = []
+        for number, command in enumerate(commands):
+            host = stack.enter_context(start(*command, *together, f"--process-id={number}", devices=devices))
+            stack.callback(host.kill)
+            hosts.append(host)
+        yield hosts
 
 
 def wait_for(condition, process, seconds=300, every=0.002):
