@@ -51,11 +51,6 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-$(BIN)/uv: | $(BIN)/pip
-	$(BIN)/pip install --quiet uv
-
-# uv takes a fifth of pip's time. It does not read pip's settings, so pip is the fallback.
-$(VENV)/.installed-$(EXTRAS): pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python $(addprefix --find-links=,$(PIP_FIND_LINKS)) --editable '.[$(EXTRAS)]' \
-		|| $(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
+$(VENV)/.installed-$(EXTRAS): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
 	@touch $@ $(VENV)/.installed
