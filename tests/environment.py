@@ -80,7 +80,7 @@ def _keep_google_on_loopback(emulator_port):
         GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
         FSSPEC_GCS_TOKEN="anon",
     )
-    without_proxy = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"  # noqa: SIM112
+    without_proxy = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
     os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"{without_proxy},127.0.0.1"))
 
 

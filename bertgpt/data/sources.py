@@ -139,7 +139,7 @@ def _content_fingerprint(files: list[File]) -> str:
     stamps = storage.fingerprint([(str(file.path), file.size, file.stamp) for file in files])
     cached = storage.default_cache() / "sources" / stamps
     if storage.exists(cached):
-        return cached.read_text()
+        return cached.read_text(encoding="utf-8")
     with readers.reading(files[0].path.parent):
         now = time.time()
         last_change = max(file.path.stat().st_ctime for file in files)

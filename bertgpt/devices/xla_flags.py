@@ -68,7 +68,7 @@ def for_tpu(generation: str) -> str:
     if not _is_enabled():
         return user_args
     file = _xla_flags_file()
-    user_xla_flags = file.read_text() if file else os.environ.get("XLA_FLAGS", "")
+    user_xla_flags = file.read_text(encoding="utf-8") if file else os.environ.get("XLA_FLAGS", "")
     return libtpu_init_args(generation, user_args, user_xla_flags)
 
 

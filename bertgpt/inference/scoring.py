@@ -148,7 +148,7 @@ class Scorer:
 
     def fills(self, rows: Sequence[list[int]], top: int) -> list[list[Candidates]]:
         """For each row, for each of its masks, the `top` likeliest tokens."""
-        fills = {}
+        fills: dict[int, list[Candidates]] = {}
         for indices in data_parallel.in_batches(self.params, [len(row) for row in rows]):
             batch_fills = self._fill_batch([rows[index] for index in indices], top)
             fills.update(zip(indices, batch_fills, strict=True))

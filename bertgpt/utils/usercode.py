@@ -67,7 +67,7 @@ def with_size(path: Path, name: str, size: str) -> Callable[[], Any]:
 def git_state(folder: Path) -> tuple[str | None, bytes]:
     """Returns the commit and the uncommitted changes of the repository around `folder`, if there is one."""
     if shipped := os.environ.get("BERTGPT_LAUNCHED_FROM"):  # A launched host has no repository.
-        commit = Path(shipped, "commit").read_text()
+        commit = Path(shipped, "commit").read_text(encoding="utf-8")
         diff = Path(shipped, "uncommitted.diff").read_bytes()
         return commit or None, diff
 
