@@ -5,6 +5,7 @@ import subprocess
 import sys
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import environment
 import pytest
@@ -18,6 +19,7 @@ import jax
 
 from bertgpt.cli import main
 from bertgpt.devices import process
+from bertgpt.training import metrics
 from bertgpt.utils import storage
 
 gc.set_threshold(50_000, 20, 100)  # With JAX and torch loaded, each full collection walks millions of objects.
@@ -42,6 +44,20 @@ def cache(shared, tmp_path_factory):
     process.prepare()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def draw_losses():
+    """The real `Writer._draw`. Drawing is a tenth of a small run, so runs in this process go without it."""
+    draw = metrics.Writer._draw
+    with mock.patch.object(metrics.Writer, "_draw", lambda writer: None):
+        yield draw
+
+
+@pytest.fixture
+def loss_plots(draw_losses, monkeypatch):
+    """Makes this test's runs write their `loss.png`."""
+    monkeypatch.setattr(metrics.Writer, "_draw", draw_losses)
+
+
 @pytest.fixture(scope="session")
 def text(tmp_path_factory):
     return helpers.write_stories(tmp_path_factory.mktemp("text") / "stories.txt")
@@ -53,7 +69,7 @@ def tokenizer(text):
 
 
 @pytest.fixture(scope="session")
-def trained(text, shared):
+def trained(text, shared, draw_losses):
     """`trained(recipe)` is a run that has learnt the stories. Do not change it."""
 
     def run(recipe):
@@ -61,7 +77,8 @@ def trained(text, shared):
             if not (shared / recipe).exists():
                 every = {"log__every": 50, "eval__every": 200, "checkpoint__every": 200}
                 options = helpers.flags(recipe, text, steps=400, batch_size=16, **every)
-                assert main(["train", *options, "--workdir", str(shared / recipe)]) == 0
+                with mock.patch.object(metrics.Writer, "_draw", draw_losses):
+                    assert main(["train", *options, "--workdir", str(shared / recipe)]) == 0
         return shared / recipe
 
     return run

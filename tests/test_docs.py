@@ -17,7 +17,7 @@ from bertgpt.study import scaling
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-ELSEWHERE = re.compile(r"gs://|\$BUCKET")  # These need a cloud.
+ELSEWHERE = re.compile(r"gs://|\$BUCKET|^bertgpt check")  # These need a cloud, or are meant for an accelerator.
 SMALL = {"model.width": 16, "seq_len": 16, "batch_size": 2, "eval.tokens": 64, "precision": "float32", "log.every": 500}
 
 

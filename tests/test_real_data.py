@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import PAIRED, RECIPES
+from helpers import PAIRED, RECIPES, exhaustive
 
 import bertgpt
 from bertgpt.config import resolve, to_flat
@@ -14,7 +14,7 @@ from bertgpt.training.job import Job
 pytestmark = pytest.mark.real_data
 
 
-@pytest.mark.parametrize("recipe", PAIRED)
+@pytest.mark.parametrize("recipe", ["t5", exhaustive("bart")])
 def test_encoder_decoders_read_their_input(real_data, tmp_path, recipe):
     config = bertgpt.get_config(recipe)
     config.data.train, config.eval.tokens, config.steps = [real_data / "books"], 20_000, 800
@@ -31,7 +31,9 @@ def test_encoder_decoders_read_their_input(real_data, tmp_path, recipe):
     assert swapped > own + 0.3
 
 
-@pytest.mark.parametrize("recipe, limit", [("modern_gpt", 3.15), ("modern_bert", 3.3), ("gpt", 3.45)])
+@pytest.mark.parametrize(
+    "recipe, limit", [("modern_gpt", 3.15), exhaustive("modern_bert", 3.3), exhaustive("gpt", 3.45)]
+)
 def test_validation_loss_on_tinystories(cli, real_data, tmp_path, recipe, limit):
     options = [f"--config.data.train={real_data / 'tinystories'}", "--config.steps=800"]
     loss = cli.json("train", "--config", recipe, *options, "--workdir", tmp_path / "run")["valid/loss"]
@@ -39,7 +41,9 @@ def test_validation_loss_on_tinystories(cli, real_data, tmp_path, recipe, limit)
     assert loss <= limit
 
 
-@pytest.mark.parametrize("recipe", RECIPES + PAIRED)
+@pytest.mark.parametrize(
+    "recipe", [name if name in ("bert", "bart") else exhaustive(name) for name in RECIPES + PAIRED]
+)
 def test_every_recipe_trains_on_books_and_wikipedia(cli, real_data, tmp_path, recipe):
     options = [f"--config.data.train={real_data / 'books'},{real_data / 'wikipedia'}", "--config.steps=40"]
     options += ["--config.eval.tokens=2e4", "--config.optim.warmup=10"]

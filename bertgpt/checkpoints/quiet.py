@@ -9,6 +9,7 @@ import contextlib
 import logging
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,7 +38,10 @@ def _add_filters() -> Callable[[], None]:
     removed = threading.Event()
 
     def is_not_from_orbax(record: logging.LogRecord) -> bool:
-        return "/orbax/" not in record.pathname and ".orbax-checkpoint-tmp" not in record.getMessage()
+        _, _, trace = record.exc_info or (None, None, None)
+        files = [record.pathname, *(frame.f_code.co_filename for frame, _ in traceback.walk_tb(trace))]
+        is_in_orbax = any("/orbax/" in file for file in files)
+        return not is_in_orbax and ".orbax-checkpoint-tmp" not in record.getMessage()
 
     def hook(report: Any) -> None:
         if removed.is_set() or str(report.exc_value) != "Event loop is closed":

@@ -97,7 +97,7 @@ install() {
 }
 
 started=$(date -u +%Y%m%dT%H%M%SZ)
-while sleep $((3 * pause)); do send_log recent.log; done >/dev/null 2>&1 9>&- &
+while sleep "$log_pause"; do send_log recent.log; done >/dev/null 2>&1 9>&- &
 sender=$!
 trap finish EXIT
 trap 'exit 75' TERM
@@ -127,6 +127,7 @@ def script(launch_dir: Path, restarts: int | None, queued_resource: str = "") ->
         "python": f"{sys.version_info.major}.{sys.version_info.minor}",
         "uv": UV,
         "pause": PAUSE_SECONDS,
+        "log_pause": 3 * PAUSE_SECONDS,
         "restarts": -1 if restarts is None else restarts,
         "queued_resource": queued_resource,
     }

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -81,12 +82,17 @@ def batches(root: Path) -> None:
     for copies in (1, 10):
         times = [seconds(lambda n=copies, step=step: job("gpt:small", n).data.loader.at(step)) for step in (0, 10**6)]  # type: ignore[misc]
         print(f"| {copies} | {times[0]:.2f} | {times[1]:.2f} |")
-    print("\n| Config, 64 rows | Million tokens/s |\n|---|---|")
+    print("\n| Config, 64 rows | Million tokens/s, one thread | Two threads |\n|---|---|---|")
     for name in ("gpt:small", "roberta:base", "bert:base", "t5:base", "bart:base"):
-        source = job(name, 10).data.loader
-        source.at(0)
-        start, tokens = time.perf_counter(), sum(source.at(step).tokens for step in range(1, 129))
-        print(f"| `{name}` | {tokens / (time.perf_counter() - start) / 1e6:.1f} |")
+        loader = job(name, 10).data.loader
+        loader.at(0)
+        rates = []
+        for workers in (1, 2):
+            with ThreadPoolExecutor(workers) as pool:
+                start = time.perf_counter()
+                tokens = sum(loaded.tokens for loaded in pool.map(loader.at, range(1, 129)))
+                rates.append(tokens / (time.perf_counter() - start) / 1e6)
+        print(f"| `{name}` | {rates[0]:.1f} | {rates[1]:.1f} |")
 
 
 def main(names: list[str]) -> None:

@@ -30,7 +30,9 @@ def add_data(parser: argparse.ArgumentParser) -> None:
 def dtypes() -> list[str]:
     """Those worth trying on this CPU."""
     cpuinfo = Path("/proc/cpuinfo")
-    return ["float32", *["bfloat16"] * (cpuinfo.exists() and "_bf16" in cpuinfo.read_text())]
+    if cpuinfo.exists() and "_bf16" in cpuinfo.read_text():
+        return ["float32", "bfloat16"]
+    return ["float32"]
 
 
 def overrides(recipe: str, text: str) -> dict[str, Any]:

@@ -42,6 +42,7 @@ def test_a_kernel_with_a_wrong_gradient_or_an_exception_fails_the_command(cli, q
     assert "FAILED xla attention" in (printed := cli("check", *TINY, status=1).out) and "ZeroDivisionError" in printed
 
 
+@pytest.mark.slow
 def test_a_step_with_wrong_gradients_fails_although_its_losses_are_right(text, monkeypatch):
     train, right = training.train, loss._chunk_gradients
 

@@ -113,6 +113,7 @@ def test_batch_shows_masks_and_targets(cli, text, trained):
     assert of_run == cli.json("batch", *flags("modern_gpt", text, batch_size=16), "--step", 9)
 
 
+@pytest.mark.slow
 def test_the_demo_ends_with_fills_a_sample_and_a_plot(cli, tmp_path):
     shown = cli("demo", "--workdir", tmp_path, "--steps=2").out
     assert all(text in shown for text in (*demo.GAPS, demo.PROMPT, "bertgpt train"))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import SMALL, flags, losses
+from helpers import SMALL, flags, losses, slow
 
 from bertgpt.checkpoints import runs
 from bertgpt.cloud import host, launch
@@ -51,7 +51,7 @@ def cloud(tmp_path, monkeypatch, emulator):
     assert shutil.which("curl") == str(root / "bin/curl")  # The real one would call Google.
     assert os.environ["GCE_METADATA_HOST"].startswith("127.0.0.1:")
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")  # Hosts keep theirs in the bucket.
-    monkeypatch.setattr(host, "PAUSE_SECONDS", 1)
+    monkeypatch.setattr(host, "PAUSE_SECONDS", 0.25)
     yield Cloud(root)
     Cloud(root).do("delete")
 
@@ -167,7 +167,7 @@ def test_a_host_stops_asking_once_its_tpu_is_not_found(cloud, launch_unwatched, 
     assert cloud.calls() == ["create by laptop", "delete by host"]
 
 
-@pytest.mark.parametrize("status, tries", [(3, 3), (2, 1)])
+@pytest.mark.parametrize("status, tries", [slow(3, 3), (2, 1)])
 def test_a_crash_that_repeats_is_given_up_and_a_user_error_at_once(cli, cloud, bucket, tmp_path, status, tries):
     (tmp_path / "crash.py").write_text(
         "import os, bertgpt\ndef get_config():\n    if 'STAND_IN_HOST' in os.environ:\n"

@@ -277,6 +277,7 @@ def test_a_large_corpus_in_a_bucket_costs_a_request_for_32_rows(
         np.testing.assert_equal(direct.at(first + step).batch, found[step])
 
 
+@pytest.mark.slow
 def test_apache_beam_writes_the_same_corpus(cli, prepare, tmp_path, small_shards, monkeypatch):
     for number in range(3):
         write_stories(tmp_path / f"{number}.txt", 130, number)

@@ -1,26 +1,14 @@
 """Two processes on loopback, which form a real `jax.distributed` job."""
 
-import contextlib
 import signal
 
 import numpy as np
 import pytest
-from helpers import flags, free_port, labelled, losses, results, start, wait_for, write_jsonl
+from helpers import flags, labelled, losses, on_hosts, results, slow, wait_for, write_jsonl
 
 from bertgpt.checkpoints import runs
 from bertgpt.training import metrics
 from bertgpt.utils import locks, storage
-
-
-@contextlib.contextmanager
-def job(*commands, devices=1):
-    together = f"--coordinator=127.0.0.1:{free_port()}", f"--processes={len(commands)}"
-    with contextlib.ExitStack() as stack:
-        hosts = []
-        for number, command in enumerate(commands):
-            hosts.append(stack.enter_context(start(*command, *together, f"--process-id={number}", devices=devices)))
-            stack.callback(hosts[-1].kill)
-        yield hosts
 
 
 def ended(hosts, seconds=300):
@@ -40,7 +28,7 @@ def test_two_hosts_in_a_bucket_survive_signals_and_give_the_one_host_losses(cli,
     command, run = ["train", *options, "--config.checkpoint.minutes=1e-9", "--workdir", bucket], runs.Run(bucket)
     cli("train", *options, "--workdir", tmp_path / "one")
 
-    with job(command, command) as hosts:
+    with on_hosts(command, command) as hosts:
         wait_for(lambda: len(metrics.read(bucket)) > 6, hosts[0], every=0.2)
         hosts[1].send_signal(signal.SIGTERM)
         statuses, said = ended(hosts)
@@ -49,7 +37,7 @@ def test_two_hosts_in_a_bucket_survive_signals_and_give_the_one_host_losses(cli,
     assert said[0].count("Trained a") == 1 and "Trained a" not in said[1] and "loss" not in said[1]
     assert run.record()["devices"]["count"] == 2
 
-    with job(command, command) as hosts:
+    with on_hosts(command, command) as hosts:
         wait_for(lambda: runs.saved_steps(run.checkpoints)[-1] > saved, hosts[0], every=0.2)
         hosts[0].kill()
         assert 0 not in ended(hosts, seconds=90)[0]
@@ -74,17 +62,17 @@ def test_hosts_that_hold_the_same_rows_count_them_once(cli, text, tmp_path):
         "--workdir",
         tmp_path / "two",
     )
-    with job(command, command) as hosts:
+    with on_hosts(command, command) as hosts:
         statuses, said = ended(hosts)
     assert statuses == [0, 0], said
     assert results(tmp_path / "two") == [pytest.approx(line, rel=1e-4) for line in results(tmp_path / "one")]
 
 
-@pytest.mark.parametrize("faulty", [0, 1])
+@pytest.mark.parametrize("faulty", [slow(0), 1])
 def test_a_user_error_on_one_host_ends_all_with_status_2(text, tmp_path, faulty):
     commands = [["train", *flags("gpt", text), "--workdir", tmp_path / "run"] for _ in range(2)]
     commands[faulty].append(f"--config.data.train={tmp_path / 'missing'}")
-    with job(*commands) as hosts:
+    with on_hosts(*commands) as hosts:
         statuses, said = ended(hosts, seconds=120)
     assert statuses == [2, 2], said
     assert all(
@@ -111,7 +99,7 @@ def test_two_hosts_run_a_sweep_that_fine_tunes_with_lora_as_one_device_does(cli,
     )
     command = "sweep", f"{tmp_path}/a.py:IT", "--workdir"
     cli(*command, tmp_path / "one")
-    with job(*[[*command, tmp_path / "two", "--then.mesh.tensor=2"]] * 2, devices=2) as hosts:
+    with on_hosts(*[[*command, tmp_path / "two", "--then.mesh.tensor=2"]] * 2, devices=2) as hosts:
         statuses, said = ended(hosts, 900)
     assert statuses == [0, 0] and "contrastive/mrr" in said[0] and "mrr" not in said[1], said
     one, two = (tmp_path / name / "a/seed-0/then/contrastive" for name in ("one", "two"))

@@ -39,7 +39,7 @@ def check_restores(directory, step):
 
 
 @pytest.fixture
-def awkward(text, tmp_path, monkeypatch):
+def awkward(text, tmp_path, monkeypatch, loss_plots):
     """The current directory, which also holds the text and the cache."""
     folder = tmp_path / AWKWARD
     folder.mkdir()

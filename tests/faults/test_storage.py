@@ -53,6 +53,7 @@ def check_message(said, name, reason):
 
 
 @pytest.mark.parametrize("name, reason", [("full", "No space left"), ("read-only", "Read-only file system")])
+@pytest.mark.slow
 def test_a_save_that_fails_keeps_the_last_checkpoint_and_the_run_goes_on_from_it(small_disk, name, reason):
     folder, said = small_disk
     check_message(said, name, reason)
@@ -61,6 +62,7 @@ def test_a_save_that_fails_keeps_the_last_checkpoint_and_the_run_goes_on_from_it
 
 
 @pytest.mark.parametrize("name", ["export", "prepare"])
+@pytest.mark.slow
 def test_a_full_disk_leaves_no_result_that_looks_whole(cli, small_disk, name):
     def contents(root):
         return {path.relative_to(root): path.read_bytes() for path in root.rglob("*") if path.is_file()}

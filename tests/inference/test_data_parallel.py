@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import free_port, start, stories
+from helpers import on_hosts, stories
 
 from bertgpt.data.packing import in_batches
 
@@ -67,13 +67,8 @@ def test_a_mesh_shares_the_work_and_gives_one_devices_results(trained):
 
 
 def on_two_hosts(*commands):
-    together = f"--coordinator=127.0.0.1:{free_port()}", "--processes=2", "--json"
-    hosts = [start(*command, *together, f"--process-id={number}") for number, command in enumerate(commands)]
-    try:
+    with on_hosts(*([*command, "--json"] for command in commands)) as hosts:
         return [(*host.communicate(timeout=300), host.returncode) for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
 
 
 @pytest.mark.slow

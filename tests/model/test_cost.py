@@ -30,7 +30,7 @@ SIZES |= {"modern_gpt:small": 124e6, "modern_gpt:gpt1": 124e6, "modern_bert:base
 
 @pytest.mark.parametrize("name", SIZES)
 def test_each_size_is_near_its_name(name):
-    model = Job(resolve(to_flat(get_config(name)))).model
+    model = Job(resolve(to_flat(get_config(name)))).model.module
     assert sum(cost.parameters(model).values()) == pytest.approx(SIZES[name], rel=0.02)
 
 

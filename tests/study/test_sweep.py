@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from helpers import SMALL, labelled, results, snapshot, write_jsonl
+from helpers import SMALL, labelled, results, slow, snapshot, write_jsonl
 
 from bertgpt.checkpoints import runs
 from bertgpt.cli import main
@@ -105,6 +105,7 @@ def test_it_is_said_when_auto_chose_two_precisions(cli, swept, tmp_path, asked):
         assert ("auto chose" in str(cli.json("report", *folders)["note"])) == (asked == "auto")
 
 
+@pytest.mark.slow
 def test_losses_under_other_tokenizers_or_objectives_are_not_ranked(cli, text, tmp_path, trained):
     file = write(
         tmp_path, text, "grid={'tokenizer.vocab_size': [440, 420]}, seeds=2, metric=['valid/loss', 'bits_per_byte']"
@@ -143,6 +144,7 @@ def test_a_cool_down_branch_equals_a_run_of_its_own(cli, text, tmp_path):
     assert runs.Run(tmp_path / "out/branch/seed-0").record()["parent"]["step"] == 16
 
 
+@pytest.mark.slow
 def test_steps_follow_pretraining_and_their_data_is_checked_first(cli, text, tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", ({"text": x["text"][:20], "label": x["animal"]} for x in labelled(40)))
     then = "Finetune('classify'), Evaluate('classify', name='asked'), "
@@ -194,6 +196,7 @@ def test_a_misspelt_metric_is_named_after_the_first_run_and_mended_without_train
     assert "--then.steps" in cli.refusal(*command, "--then.config.steps=3")
 
 
+@pytest.mark.slow
 def test_scaling_reads_a_ladder_of_runs(cli, text, tmp_path, monkeypatch):
     monkeypatch.setattr(scaling, "RESAMPLES", 3)
     file = write(tmp_path, text, "grid={'model.width': [8, 16, 32], 'steps': [6, 12, 24]}, seeds=1, verdicts=False")
@@ -206,7 +209,7 @@ def test_scaling_reads_a_ladder_of_runs(cli, text, tmp_path, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("size", ["tiny", "base"])
+@pytest.mark.parametrize("size", ["tiny", slow("base")])
 def test_every_built_in_experiment_plans_without_data(cli, size):
     names = [row["experiment"] for row in cli.json("sweep", "--list")["results"]]
     assert len(names) == 11

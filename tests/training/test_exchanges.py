@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import slow
 
 # Several chunks of the loss on each device, and stacks of matrices that go evenly round the devices.
 SMALL = "model.width=128 tokenizer.vocab_size=1024 seq_len=64 batch_size=32 loss_chunk=16 remat=full unroll=false"
@@ -27,16 +28,19 @@ def count(*cases):
     return found
 
 
-def test_fsdp_exchanges_at_most_four_numbers_for_each_parameter():
-    for one in count(GPT, MUON, BERT, T5):
+@pytest.mark.parametrize("cases", [[MUON], slow([GPT, BERT, T5])], ids=["muon", "others"])
+def test_fsdp_exchanges_at_most_four_numbers_for_each_parameter(cases):
+    for one in count(*cases):
         assert 2.5 < one["per_parameter"] <= 4, one
 
 
-def test_under_tensor_a_sublayer_costs_at_most_three_all_reduces():
-    for one in count(*(f"{case} mesh.tensor=2" for case in (MUON, BERT, T5))):
+@pytest.mark.parametrize("cases", [[MUON], slow([BERT, T5])], ids=["muon", "others"])
+def test_under_tensor_a_sublayer_costs_at_most_three_all_reduces(cases):
+    for one in count(*(f"{case} mesh.tensor=2" for case in cases)):
         assert 2 < one["all_reduces_per_sublayer"] <= 3, one
 
 
+@pytest.mark.slow
 def test_accumulation_can_exchange_the_parameters_only_once():
     (once,) = count(f"{GPT} accumulate=4 gather_once=true")
     assert once["per_parameter"] <= 2

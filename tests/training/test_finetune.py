@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from helpers import labelled, released, results, rows, snapshot, write_jsonl
+from helpers import exhaustive, labelled, released, results, rows, slow, snapshot, write_jsonl
 
 import bertgpt
 from bertgpt.checkpoints import checkpoint, runs
@@ -55,19 +55,30 @@ def tune(trained, tmp_path):
     ("recipe", "task", "metric", "arguments", "expected"),
     [
         ("modern_bert", "classify", "accuracy", ["The owl hoots at bodega."], {"label": "owl"}),
-        ("modern_bert", "regress", "spearman", ["The frog croaks at bodega."], {"score": pytest.approx(3000, abs=150)}),
-        ("modern_bert", "qa", "f1", ["at", "--context", "The cow moos at bo"], {"answer": "cow", "start": 4, "end": 7}),
-        ("gpt", "text2text", "exact_match", ["dog"], {"text": "barks"}),
-        ("t5", "text2text", "exact_match", ["dog"], {"text": "barks"}),
-        ("t5", "tag", "f1", ["The cow moos"], {}),
-        ("modern_bert", "contrastive", "mrr", None, None),
+        slow(
+            "modern_bert",
+            "regress",
+            "spearman",
+            ["The frog croaks at bodega."],
+            {"score": pytest.approx(3000, abs=150)},
+        ),
+        slow(
+            "modern_bert",
+            "qa",
+            "f1",
+            ["at", "--context", "The cow moos at bo"],
+            {"answer": "cow", "start": 4, "end": 7},
+        ),
+        slow("gpt", "text2text", "exact_match", ["dog"], {"text": "barks"}),
+        slow("t5", "text2text", "exact_match", ["dog"], {"text": "barks"}),
+        slow("t5", "tag", "f1", ["The cow moos"], {}),
+        slow("modern_bert", "contrastive", "mrr", None, None),
     ],
 )
 def test_each_task_is_learnt_scored_and_exported(cli, tune, tmp_path, recipe, task, metric, arguments, expected):
-    # These have the most to unlearn.
-    longer = ["--config.steps=240", "--config.eval.every=120", "--config.optim.lr=1e-2"] * (
-        task in ("text2text", "contrastive")
-    )
+    longer = []
+    if task in ("text2text", "contrastive"):  # These have the most to unlearn.
+        longer = ["--config.steps=240", "--config.eval.every=120", "--config.optim.lr=1e-2"]
     found = cli.json(*tune(recipe, task, *longer))
     low, high = found["intervals"][metric]
     assert low <= found["metrics"][metric] <= high and found["metrics"][metric] > 0.85
@@ -82,6 +93,7 @@ def test_each_task_is_learnt_scored_and_exported(cli, tune, tmp_path, recipe, ta
         assert task != "tag" or [(e["type"], e["start"], e["end"]) for e in result["entities"]] == [("ACT", 4, 12)]
 
 
+@pytest.mark.slow
 def test_a_model_remembers_how_it_was_taught_to_pool(cli, tune, tmp_path):
     found = cli.json(*tune("modern_bert", "contrastive", "--config.task.pooling=first", "--config.steps=2"))
     cli("export", tmp_path / "run", "--out", tmp_path / "hf")
@@ -94,6 +106,7 @@ def test_a_model_remembers_how_it_was_taught_to_pool(cli, tune, tmp_path):
         assert again["metrics"]["loss"] == pytest.approx(found["metrics"]["loss"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_lora_saves_only_the_adapter_needs_no_parent_and_resumes_exactly(cli, tune, trained, tmp_path, monkeypatch):
     parent = shutil.copytree(trained("modern_bert"), tmp_path / "parent")
     whole = cli.json(*tune(parent, "classify", "--lora=2", run="whole"))
@@ -192,6 +205,7 @@ def test_a_damaged_best_checkpoint_is_refused_with_the_steps_that_remain(cli, tm
     assert cli.json("embed", f"{checkpoints.parent}@2", "a")["results"]
 
 
+@pytest.mark.slow
 def test_further_causal_training_holds_text_out_and_lowers_its_loss(cli, trained, tmp_path):
     text = tmp_path / "new.txt"
     text.write_text("<|endoftext|>".join(f"The {x['sound']} {x['animal']} at {x['name']}." for x in labelled(400)))
@@ -221,7 +235,9 @@ def test_faults_are_refused_before_anything_is_written(cli, tune, trained, tmp_p
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize(("recipe", "task"), [("gpt", "classify"), ("t5", "classify"), ("modern_bert", "regress")])
+@pytest.mark.parametrize(
+    ("recipe", "task"), [("gpt", "classify"), exhaustive("t5", "classify"), ("modern_bert", "regress")]
+)
 def test_transformers_gives_the_same_predictions_for_pairs(cli, tune, tmp_path, recipe, task):
     hf = pytest.importorskip("transformers")
     cli(*tune(recipe, task, "--lora=2", "--config.steps=4"))

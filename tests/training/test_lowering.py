@@ -5,11 +5,12 @@ from unittest import mock
 import jax
 import jax.extend
 import pytest
-from helpers import labelled, make_job, write_jsonl
+from helpers import flags, labelled, make_job, write_jsonl
 from jax._src import dispatch
 from jax._src.cudnn import fused_attention_stablehlo
 
 from bertgpt import UserError, config
+from bertgpt.cli import main
 from bertgpt.devices import sharding, tpus
 from bertgpt.loaders.text import ValidationLoader
 from bertgpt.model.arch import Compute
@@ -87,11 +88,19 @@ def test_each_family_trains_and_validates_with_the_fused_kernel(text, platform, 
     assert kernel_calls(validation_step(job, trainer), platform) == (attentions, 0)
 
 
+@pytest.fixture(scope="module")
+def parents(trained, text, tmp_path_factory):
+    """Runs to fine-tune. Lowering needs only their shapes."""
+    t5 = tmp_path_factory.mktemp("parents") / "t5"
+    assert main(["train", *flags("t5", text, steps=2, model__encoder_layers=1), f"--workdir={t5}"]) == 0
+    return {"modern_bert": trained("modern_bert"), "t5": t5}
+
+
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize("recipe, task, rank", [("modern_bert", "classify", 0), ("t5", "text2text", 2)])
-def test_fine_tuning_and_its_validation_are_split_over_the_mesh(trained, tmp_path, platform, recipe, task, rank):
+def test_fine_tuning_and_its_validation_are_split_over_the_mesh(parents, tmp_path, platform, recipe, task, rank):
     data = write_jsonl(tmp_path / "a.jsonl", ({"text": x["text"], "label": x["animal"]} for x in labelled(40)))
-    given = {"init": str(trained(recipe)), "data.train": str(data), "seq_len": 32, "adapter.rank": rank}
+    given = {"init": str(parents[recipe]), "data.train": str(data), "seq_len": 32, "adapter.rank": rank}
     given["attention_kernel"] = {"tpu": "splash", "cuda": "cudnn"}[platform]
     job = Job(config.resolve(config.override(config.to_flat(config.get_config(f"finetune:{task}")), given)))
     trainer = trainer_for(job, platform)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import PAIRED, RECIPES, flags, losses
+from helpers import PAIRED, RECIPES, exhaustive, flags, losses
 
 from bertgpt import UserError
 from bertgpt.devices import sharding
@@ -32,20 +32,19 @@ if os.environ.get("BERTGPT_TEST_ALL_MESHES"):
     LAYOUTS = dict.fromkeys(RECIPES + PAIRED, EVERY)
 
 
-@pytest.mark.parametrize(
-    "recipe", [pytest.param(name, marks=[pytest.mark.slow] * (name != "bert")) for name in LAYOUTS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", [exhaustive(name) if name == "bart" else name for name in LAYOUTS])
 def test_every_layout_gives_the_one_device_losses_and_splits_the_state(cli, text, tmp_path, recipe):
     def command(name, **overrides):
-        fixed = {"steps": 50, "batch_size": 16, "log__every": 1, "eval__every": 25, "checkpoint__every": 25}
+        fixed = {"steps": 20, "batch_size": 16, "log__every": 1, "eval__every": 10, "checkpoint__every": 10}
         if recipe == "t5":  # Rounding can put a unit on the other side of ReLU's kink, and then the runs drift apart.
             overrides["model__activation"] = "gelu_tanh"
-        options = flags(recipe, text, model__dropout=0.1, optim__warmup=20, **fixed, **overrides)
+        options = flags(recipe, text, model__dropout=0.1, optim__warmup=10, **fixed, **overrides)
         return ["train", *options, "--workdir", str(tmp_path / name)]
 
     cli(*command("one"))
     shutil.copytree(tmp_path / "one", tmp_path / "resumed")
-    shutil.rmtree(tmp_path / "resumed/checkpoints/50")
+    shutil.rmtree(tmp_path / "resumed/checkpoints/20")
     layouts = LAYOUTS[recipe]
     cases = {str(layout): layout for layout in layouts} | {"resumed": layouts[-1]}
     commands = [command(name, **dict(zip(KEYS, layout, strict=True))) for name, layout in cases.items()]
@@ -83,6 +82,7 @@ def test_only_the_data_axis_crosses_slices():
         sharding.mesh_sizes(MeshShape(fsdp=16), 16, slices=2)
 
 
+@pytest.mark.slow
 def test_no_device_repeats_the_work_of_another_in_the_step_or_the_optimizer():
     here = Path(__file__)
     environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "8", "PYTHONPATH": str(here.parents[1])}

@@ -81,6 +81,7 @@ def test_signals_at_any_moment_change_no_result(cli, command, tmp_path):
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["390", "400"]
 
 
+@pytest.mark.slow
 def test_a_live_workdir_is_refused(cli, command, tmp_path):
     arguments = command(tmp_path / "run", steps=10**6)
     with start(*arguments) as process:

@@ -8,7 +8,7 @@ from bertgpt.training.setup import make_trainer
 
 def test_accumulation_with_unequal_targets_gives_the_whole_gradient(text):
     jobs = [make_job("bert", text, accumulate=count, model__dropout=0.1) for count in (1, 4)]
-    batch, keys = jobs[0].batches.at(0).batch, jax.random.split(jax.random.key(0), 8)
+    batch, keys = jobs[0].data.loader.at(0).batch, jax.random.split(jax.random.key(0), 8)
     batch.targets["tokens"].weights[::4] = 0  # All of the first micro-batch.
     batch.targets["tokens"].weights[1, 1:] = 0
     params = make_trainer(jobs[0]).new_state(0).params

@@ -3,12 +3,12 @@
 import jax
 import numpy as np
 import pytest
-from helpers import batch_of, flags
+from helpers import OptionalModule, batch_of, exhaustive, flags
 
 import bertgpt
 
-torch = pytest.importorskip("torch")
-hf = pytest.importorskip("transformers")
+torch = OptionalModule("torch")
+hf = OptionalModule("transformers")
 pytestmark = [pytest.mark.torch, pytest.mark.hub]
 
 TEXTS = ["The capital of France is", "In 1969, two astronauts walked on the Moon. Afterwards, they"]
@@ -55,10 +55,12 @@ def check_fills(ours, theirs, tokenizer):
     "name, auto, parameters, prompts",
     [
         ("openai-community/gpt2", "ForCausalLM", 124_439_808, TEXTS),
-        ("HuggingFaceTB/SmolLM2-135M", "ForCausalLM", 134_515_008, TEXTS),
+        exhaustive("HuggingFaceTB/SmolLM2-135M", "ForCausalLM", 134_515_008, TEXTS),
         ("google-t5/t5-small", "ForSeq2SeqLM", 60_506_624, [*TRANSLATE, "The <extra_id_0> walks in <extra_id_1> park"]),
-        ("google/flan-t5-small", "ForSeq2SeqLM", 76_961_152, TRANSLATE),
-        ("facebook/bart-base", "ForSeq2SeqLM", 139_420_416, ["The chief says there is no <mask> in Syria", TEXTS[1]]),
+        exhaustive("google/flan-t5-small", "ForSeq2SeqLM", 76_961_152, TRANSLATE),
+        exhaustive(
+            "facebook/bart-base", "ForSeq2SeqLM", 139_420_416, ["The chief says there is no <mask> in Syria", TEXTS[1]]
+        ),
     ],
     ids=["gpt2", "SmolLM2", "t5", "flan-t5", "bart"],
 )
@@ -79,9 +81,9 @@ def test_greedy_and_beam_outputs(cli, name, auto, parameters, prompts):
     "name, parameters",
     [
         ("google-bert/bert-base-uncased", 110_106_428),  # With its pooler and next-sentence head.
-        ("FacebookAI/roberta-base", 124_697_433),
-        ("FacebookAI/xlm-roberta-base", None),
-        ("answerdotai/ModernBERT-base", None),
+        exhaustive("FacebookAI/roberta-base", 124_697_433),
+        exhaustive("FacebookAI/xlm-roberta-base", None),
+        exhaustive("answerdotai/ModernBERT-base", None),
     ],
 )
 def test_mask_fills(cli, name, parameters):
@@ -108,8 +110,8 @@ def test_embeddings_and_search(cli):
     "name, auto, label",
     [
         ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "ForSequenceClassification", "NEGATIVE"),
-        ("distilbert/distilbert-base-cased-distilled-squad", "ForQuestionAnswering", "start"),
-        ("dslim/bert-base-NER", "ForTokenClassification", "O"),
+        exhaustive("distilbert/distilbert-base-cased-distilled-squad", "ForQuestionAnswering", "start"),
+        exhaustive("dslim/bert-base-NER", "ForTokenClassification", "O"),
     ],
 )
 def test_fine_tuned_heads(cli, name, auto, label):
@@ -117,7 +119,8 @@ def test_fine_tuned_heads(cli, name, auto, label):
 
 
 @pytest.mark.parametrize(
-    "recipe, name, limit", [("t5", "google-t5/t5-small", 6), ("roberta", "sentence-transformers/all-MiniLM-L6-v2", 12)]
+    "recipe, name, limit",
+    [exhaustive("t5", "google-t5/t5-small", 6), ("roberta", "sentence-transformers/all-MiniLM-L6-v2", 12)],
 )
 def test_pretraining_continues_from_a_checkpoint(cli, text, tmp_path, recipe, name, limit):
     options = flags(

@@ -6,14 +6,14 @@ import jax
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
-from helpers import batch_of, flags, make_job, stories
+from helpers import OptionalModule, batch_of, flags, make_job, stories
 
 import bertgpt
 from bertgpt.checkpoints.hf import tensors, vocabulary
 from bertgpt.checkpoints.hf.architectures import ARCHITECTURES
 
-torch = pytest.importorskip("torch")
-hf = pytest.importorskip("transformers")
+torch = OptionalModule("torch")
+hf = OptionalModule("transformers")
 pytestmark = pytest.mark.torch
 
 BERT = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
