@@ -113,6 +113,7 @@ def test_an_encoder_decoder_writes_the_same_with_its_caches_and_in_a_batch(token
     assert model.generate("The [MASK] at [MASK]", 8) == model.generate("The<extra_id_0> at <extra_id_1>", 8)
 
 
+@pytest.mark.slow
 def test_wide_beams_find_the_likeliest_text(tokenizer):
     model, V = untrained("gpt", tokenizer), tokenizer.vocab_size
     prompt = [tokenizer.special.start, *tokenizer.encode("The")]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import SMALL, flags, losses, slow
+from helpers import SMALL, flags, losses
 
 from bertgpt.checkpoints import runs
 from bertgpt.cloud import host, launch
@@ -131,6 +131,7 @@ def launch_unwatched(cli, cloud, bucket, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_failed_install_releases_the_tpu_with_no_one_watching(cli, cloud, bucket, launch_unwatched):
     launch_unwatched()
     until(lambda: not cloud.has_tpu(), seconds=90)
@@ -146,6 +147,7 @@ def test_a_host_releases_its_tpu_without_gcloud(cloud, launch_unwatched, monkeyp
     assert cloud.calls() == ["create by laptop", "delete by host"]
 
 
+@pytest.mark.slow
 def test_a_host_asks_until_its_tpu_is_gone_and_never_shows_its_token(cli, cloud, bucket, launch_unwatched, monkeypatch):
     setbacks = ["forbidden", "busy", "unreachable", "no-project", "no-page", "fails-later"]
     monkeypatch.setenv("STAND_IN_DELETES", " ".join(setbacks))
@@ -159,6 +161,7 @@ def test_a_host_asks_until_its_tpu_is_gone_and_never_shows_its_token(cli, cloud,
     assert "ya29" not in (cloud.root / "command-lines").read_text()
 
 
+@pytest.mark.slow
 def test_a_host_stops_asking_once_its_tpu_is_not_found(cloud, launch_unwatched, monkeypatch):
     monkeypatch.setenv("STAND_IN_DELETES", "gone")
     launch_unwatched()
@@ -167,7 +170,8 @@ def test_a_host_stops_asking_once_its_tpu_is_not_found(cloud, launch_unwatched, 
     assert cloud.calls() == ["create by laptop", "delete by host"]
 
 
-@pytest.mark.parametrize("status, tries", [slow(3, 3), (2, 1)])
+@pytest.mark.parametrize("status, tries", [(3, 3), (2, 1)])
+@pytest.mark.slow
 def test_a_crash_that_repeats_is_given_up_and_a_user_error_at_once(cli, cloud, bucket, tmp_path, status, tries):
     (tmp_path / "crash.py").write_text(
         "import os, bertgpt\ndef get_config():\n    if 'STAND_IN_HOST' in os.environ:\n"

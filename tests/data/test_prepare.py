@@ -239,6 +239,7 @@ def test_other_text_or_another_tokenizer_never_reuses_a_corpus(cli, prepare, tmp
     assert snapshot(tmp_path / "out") == before
 
 
+@pytest.mark.slow
 def test_a_prepared_corpus_is_a_source(cli, prepare, text, tmp_path):
     out = tmp_path / text.name
     counts = prepare(out, text)

@@ -4,7 +4,7 @@ import signal
 
 import numpy as np
 import pytest
-from helpers import flags, labelled, losses, on_hosts, results, slow, wait_for, write_jsonl
+from helpers import flags, labelled, losses, on_hosts, results, wait_for, write_jsonl
 
 from bertgpt.checkpoints import runs
 from bertgpt.training import metrics
@@ -68,7 +68,8 @@ def test_hosts_that_hold_the_same_rows_count_them_once(cli, text, tmp_path):
     assert results(tmp_path / "two") == [pytest.approx(line, rel=1e-4) for line in results(tmp_path / "one")]
 
 
-@pytest.mark.parametrize("faulty", [slow(0), 1])
+@pytest.mark.parametrize("faulty", [0, 1])
+@pytest.mark.slow
 def test_a_user_error_on_one_host_ends_all_with_status_2(text, tmp_path, faulty):
     commands = [["train", *flags("gpt", text), "--workdir", tmp_path / "run"] for _ in range(2)]
     commands[faulty].append(f"--config.data.train={tmp_path / 'missing'}")

@@ -141,6 +141,7 @@ def test_a_users_gpu_flag_or_file_is_left_alone(machine, tmp_path):
         assert adds_nothing()
 
 
+@pytest.mark.slow
 def test_jaxlib_accepts_the_gpu_flags_and_reads_them_after_import():
     def start_with(flags):
         code = f"import os, jax; os.environ['XLA_FLAGS'] = {flags!r}; jax.numpy.ones(1)"

@@ -34,6 +34,7 @@ def planted(cli, trained, tmp_path):
     return folders
 
 
+@pytest.mark.slow
 def test_loading_runs_none_of_its_files_and_writes_only_to_the_cache(planted, tmp_path):
     (tmp_path / "home").mkdir()
     before = snapshot(tmp_path)

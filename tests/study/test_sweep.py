@@ -134,6 +134,7 @@ def test_a_dry_run_shows_equal_budgets_and_writes_nothing(cli, text, tmp_path, e
     )
 
 
+@pytest.mark.slow
 def test_a_cool_down_branch_equals_a_run_of_its_own(cli, text, tmp_path):
     variants = "{'long': {}, 'branch': Variant(length=0.5, branch='long'), 'short': Variant(length=0.5)}"
     options = "--config.steps=40", "--config.optim.schedule=wsd", "--config.checkpoint.keep=1"
@@ -171,6 +172,7 @@ def test_steps_follow_pretraining_and_their_data_is_checked_first(cli, text, tmp
     assert found["notes"] == ["a, own/say: 'hi'"]
 
 
+@pytest.mark.slow
 def test_a_misspelt_metric_is_named_after_the_first_run_and_mended_without_training(cli, text, tmp_path):
     command = (
         "sweep",

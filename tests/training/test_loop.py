@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import flags, losses, make_job, results, slow, write_stories
+from helpers import flags, losses, make_job, results, write_stories
 from tensorboardX.proto.event_pb2 import Event
 
 import bertgpt
@@ -74,6 +74,7 @@ def test_the_device_is_waited_for_only_at_logged_steps(cli, text, tmp_path, monk
     assert waits == [4, 8, 12]
 
 
+@pytest.mark.slow
 def test_python_trains_and_init_starts_from_a_model(trained, text, tmp_path):
     parent = trained("modern_bert")
     config = bertgpt.get_config("bert:tiny")
@@ -150,7 +151,8 @@ def test_a_torn_compilation_cache_entry_is_replaced():
     assert entry.stat().st_size > 50
 
 
-@pytest.mark.parametrize("steps", [slow(2), 12])
+@pytest.mark.parametrize("steps", [2, 12])
+@pytest.mark.slow
 def test_profile_writes_a_trace_with_named_scopes_and_changes_no_result(cli, text, tmp_path, steps):
     cli("train", *flags("gpt", text, steps=steps), "--workdir", tmp_path / "plain")
     cli("train", *flags("gpt", text, steps=steps), "--workdir", tmp_path / "traced", "--profile")

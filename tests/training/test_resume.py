@@ -135,6 +135,7 @@ def test_a_different_run_is_refused_and_left_alone(cli, command, copy, tmp_path)
     assert snapshot(copy) == before
 
 
+@pytest.mark.slow
 def test_keys_that_change_no_result_may_differ_and_the_text_may_move(cli, command, finished, copy, text, tmp_path):
     shutil.rmtree(copy / "checkpoints/12")
     moved = tmp_path / text.name
@@ -144,6 +145,7 @@ def test_keys_that_change_no_result_may_differ_and_the_text_may_move(cli, comman
     assert runs.saved_steps(copy / "checkpoints") == [12]
 
 
+@pytest.mark.slow
 def test_a_run_grows_if_its_past_stays_the_same(cli, command, tmp_path):
     for workdir, steps in (("grown", 6), ("grown", 12), ("whole", 12)):
         cli(*command(tmp_path / workdir, steps=steps, optim__schedule="constant"))

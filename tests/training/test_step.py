@@ -11,9 +11,10 @@ def test_accumulation_with_unequal_targets_gives_the_whole_gradient(text):
     batch, keys = jobs[0].data.loader.at(0).batch, jax.random.split(jax.random.key(0), 8)
     batch.targets["tokens"].weights[::4] = 0  # All of the first micro-batch.
     batch.targets["tokens"].weights[1, 1:] = 0
-    params = make_trainer(jobs[0]).new_state(0).params
-    with make_trainer(jobs[0]).tracing():
-        whole, split = (jax.jit(make_trainer(job).gradients)(params, batch, keys) for job in jobs)
+    trainers = [make_trainer(job) for job in jobs]
+    states = [trainer.new_state(0) for trainer in trainers]
+    with trainers[0].tracing():
+        whole, split = (jax.jit(trainer.gradients)(states[0].params, batch, keys) for trainer in trainers)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6), whole, split)
 
 

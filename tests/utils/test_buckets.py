@@ -21,6 +21,7 @@ def unavailable(*_, **__):
     raise HttpError({"code": 503, "message": "Service Unavailable"})
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_is_the_run_on_a_disk(cli, bucket, text, tmp_path, monkeypatch, loss_plots):
     monkeypatch.setattr("bertgpt.checkpoints.checkpoint.FEW_DEVICES", 0)  # The layout of a pod.
     monkeypatch.setattr("bertgpt.utils.uploads._WRITE_GAP_SECONDS", 0)
