@@ -43,6 +43,11 @@ class Batch(NamedTuple):
     """The LM head predicts the target called `tokens`. Any other is predicted by the head of the same name."""
 
     @property
+    def first(self) -> Tokens:
+        """The first stack's input. Its positions are the tokens of "FLOPs per token"."""
+        return self.last if self.encoder is None else self.encoder
+
+    @property
     def last(self) -> Tokens:
         """The last stack's input, which the targets' positions refer to."""
         tokens = self.encoder if self.decoder is None else self.decoder

@@ -16,8 +16,8 @@ def get_config(size: str = "tiny") -> ConfigDict:
     config = bertgpt.get_config(f"gpt:{size}")
     config.model.update(
         positions="rotary",
-        context=None,
-        windows=[0],
+        context=None,  # RoPE needs no table of positions, so the context follows seq_len.
+        windows=[0],  # Full attention in every layer, where GPT-3's sizes alternate with local attention.
         norm="rms",
         norm_position="pre",
         norm_eps=1e-6,

@@ -72,7 +72,7 @@ def _seconds_per_step(trainer: Trainer, loaded: LoadedBatch) -> float:
             state, _ = train_step(state, loaded.batch, SEED, np.uint32(step), LEARNING_RATE)
         jax.block_until_ready(state)
         seconds = time.perf_counter() - start
-        return hosts.announce(seconds / count)  # So that all hosts decide alike.
+        return hosts.broadcast(seconds / count)  # So that all hosts decide alike.
 
     time_steps(1)  # A warmup, since the first step also allocates.
     steps_per_round = math.ceil(ROUND_SECONDS / time_steps(1))
@@ -91,7 +91,7 @@ def tune(job: Job, speed: Speed | None) -> tuple[dict[str, Any], Speed | None]:
         if candidate == best:
             continue
         try:
-            variant = job.having(config.resolve(config.override(job.config.flat, candidate)))
+            variant = job.with_config(config.resolve(config.override(job.config.flat, candidate)))
             candidate_speed = measure(variant) if _may_fit(variant) else None
         except UserError:  # The change does not suit this model or these devices.
             continue

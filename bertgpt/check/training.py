@@ -131,7 +131,7 @@ def _moments(state: State) -> list[Any]:
 def _saving_error(trained: Trained, workdir: Path | None) -> float:
     """The relative error of a state that is saved to a temporary checkpoint and restored."""
     parent = workdir or Path(tempfile.gettempdir())
-    folder = parent / hosts.announce(f"bertgpt-check-{uuid.uuid4().hex[:8]}")
+    folder = parent / hosts.broadcast(f"bertgpt-check-{uuid.uuid4().hex[:8]}")
     try:
         with contextlib.closing(checkpoint.Saver(folder, Checkpointing(), 0)) as saver:
             saver.save(STEPS, trained.state.saved, {})

@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _EXIT_RESUMABLE
     except KeyboardInterrupt:
         if argv and argv[0] in _RESUMABLE:
-            console.say("Stopped. Run the same command to go on.")
+            console.say("Stopped. Run the same command again to resume.")
             return _EXIT_RESUMABLE
         console.say("Stopped.")
         return _EXIT_FAILED

@@ -185,7 +185,7 @@ def _candidates(job: Job, tpu: Tpu, fixed: Collection[str]) -> Iterator[Plan]:
     for mesh in meshes:
         for values in itertools.product(*choices.values()):
             overrides = dict(zip(choices, values, strict=True)) | mesh
-            candidate = job.having(config.resolve(config.override(job.config.flat, overrides)))
+            candidate = job.with_config(config.resolve(config.override(job.config.flat, overrides)))
             try:
                 yield dataclasses.replace(estimate(candidate, tpu), overrides=overrides)
             except UserError:  # This mesh does not divide the batch, the sequence or the heads.

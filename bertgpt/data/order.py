@@ -1,8 +1,10 @@
 """The data order: which window of which source each row of each step reads. It is part of the run format.
 
 The order is a pure function of the seed and the step, so a resumed run needs no state of a data loader.
+A *window* is one row's worth of a source's consecutive tokens.
 
-1. Each row of the batch takes a *turn* at one source. A turn lasts `block` steps: 1, or `BLOCK` in a large corpus.
+1. Each row of the batch takes a *turn* at one source, in which it reads `block` windows, one a step. `block` is 1, or
+   `BLOCK` in a large corpus. All rows take their turns together, and that is a *round*.
 2. Turns are numbered across the rows, and then through time. A repeating pattern gives each turn its source, in
    proportion to the mixture's weights.
 3. A source's own turns count through its windows, epoch after epoch, and every epoch has its own permutation.

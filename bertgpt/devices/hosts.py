@@ -175,8 +175,8 @@ def is_first() -> bool:
     return not _is_multi_host() or jax.process_index() == 0
 
 
-def announce(value: Any = None) -> Any:
-    """A broadcast: returns process 0's value on every host. Process 0 does not wait for the others."""
+def broadcast(value: Any = None) -> Any:
+    """Returns process 0's value on every host. Process 0 does not wait for the others."""
     if not _is_multi_host():
         return value
     key = _next_key()
@@ -193,23 +193,23 @@ def gather(value: Any = None) -> list[Any]:
     key = _next_key()
     if not is_first():
         _client().key_value_set(f"{key}/{jax.process_index()}", json.dumps(value))
-        return announce()
+        return broadcast()
     values = [value]
     for process_index in range(1, jax.process_count()):
         encoded = _client().blocking_key_value_get(f"{key}/{process_index}", _WAIT_TIMEOUT_MS)
         values.append(json.loads(encoded))
     _client().key_value_delete(key)
-    return announce(values)
+    return broadcast(values)
 
 
 @contextlib.contextmanager
 def first_then_others() -> Iterator[None]:
     """Process 0 runs the body first. The others enter once it has left, and so find the files that it has made."""
     if not is_first():
-        announce()
+        broadcast()
     yield
     if is_first():
-        announce()
+        broadcast()
 
 
 @contextlib.contextmanager

@@ -122,7 +122,7 @@ def by_rows(mesh: AnyMesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(RULES["batch"]))
 
 
-def whole(mesh: AnyMesh) -> NamedSharding:
+def replicated(mesh: AnyMesh) -> NamedSharding:
     """The sharding that replicates an array on every device."""
     return NamedSharding(mesh, PartitionSpec())
 

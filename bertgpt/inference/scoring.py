@@ -48,13 +48,13 @@ def continuation(ids: Sequence[int], first: int) -> Case:
     return Case(rows=(ids[:-1],), at=range(first - 1, len(ids) - 1), labels=ids[first:])
 
 
-def each_masked(ids: Sequence[int], places: Iterable[int], mask: int) -> list[Case]:
-    """The cases of an encoder's pseudo-log-likelihood (Salazar et al. 2020): each place is masked in turn, alone."""
+def each_masked(ids: Sequence[int], positions: Iterable[int], mask: int) -> list[Case]:
+    """The cases of an encoder's pseudo-log-likelihood (Salazar et al. 2020): each position is masked in turn, alone."""
     cases = []
-    for place in places:
+    for position in positions:
         masked = list(ids)
-        masked[place] = mask
-        cases.append(Case(rows=(masked,), at=[place], labels=[ids[place]]))
+        masked[position] = mask
+        cases.append(Case(rows=(masked,), at=[position], labels=[ids[position]]))
     return cases
 
 

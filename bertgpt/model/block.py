@@ -39,7 +39,7 @@ class Block(nn.Module):
         if arch.norm_position == "pre":
             input_BLD = norm(x_BLD)
             if arch.embedding_norm and sublayer.name == "self":
-                # The embedding norm has already normalised the first layer's input.
+                # As in ModernBERT: the embedding norm has already normalised the first layer's input.
                 input_BLD = jnp.where(context.layer == 0, x_BLD, input_BLD)
         input_BLD = partition.constrain(input_BLD, "batch", "length", "stream")
 

@@ -113,7 +113,7 @@ def format_value(value: Any) -> str:
 
 
 def of_verdicts(rows: Sequence[dict[str, Any]], baseline: str | None, notes: Sequence[str]) -> Grid:
-    """The table of the rows from `significance.judge`."""
+    """The table of the rows from `significance.compare_to_baseline`."""
     has_other_baselines = any(row.get("against", baseline) != baseline for row in rows)
     table_rows = [
         {

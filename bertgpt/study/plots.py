@@ -113,7 +113,7 @@ def trends(groups: Mapping[str, Sequence[tuple[float, float]]], x: str, y: str, 
 def intervals(rows: Sequence[dict[str, Any]], samples: Mapping[tuple[str, str], Sequence[float]], title: str) -> Figure:
     """A forest plot for each metric: every variant's mean, its 95% confidence interval, and its value at each seed.
 
-    `rows` are from `significance.judge`, and `samples` holds those values by metric and variant.
+    `rows` are from `significance.compare_to_baseline`, and `samples` holds those values by metric and variant.
     """
     rows = [row for row in rows if row["seeds"]]
     # A metric that only one variant has compares nothing.

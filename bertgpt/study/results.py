@@ -302,7 +302,7 @@ def _compare_variants(sweep: Sweep) -> Comparison:
         if reason := why_not_comparable(metric, finished):
             incomparable[metric] = reason
 
-    rows = significance.judge(
+    rows = significance.compare_to_baseline(
         values,
         baseline=sweep.record["baseline"],
         lower_is_better={metric: sweep.lower_is_better(metric) for metric in metric_names},

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-ALPHA = (
-    0.05  # The significance level. It bounds the family-wise error rate: the chance of any false positive in a sweep.
-)
+# The significance level. It bounds the family-wise error rate: the chance of any false positive in a sweep.
+ALPHA = 0.05
 BySeed = Mapping[int, float]
 Row = dict[str, Any]
 
@@ -75,7 +74,7 @@ class _PairedTest(NamedTuple):
     mean_difference: SampleMean
 
 
-def judge(
+def compare_to_baseline(
     values: Mapping[str, Mapping[str, BySeed]],
     baseline: str | None,
     lower_is_better: Mapping[str, bool],
@@ -144,5 +143,5 @@ def _add_verdicts(tests: Sequence[_PairedTest], lower_is_better: Mapping[str, bo
             row["verdict"] = "better" if is_lower == lower_is_better[row["metric"]] else "worse"
         else:
             row["verdict"] = "within noise"
-            # The minimum detectable difference: at this standard error, Holm's next step would reject a larger one.
+            # The critical difference: at this standard error, Holm's next step would reject a larger one.
             row["detectable"] = mean_difference.margin_of_error(ALPHA / not_rejected)

@@ -150,7 +150,7 @@ def run(all_trials: list[Trial], allow_code_change: bool) -> dict[str, str]:
     failures = {}
     metric_is_checked = False
     for number, trial in enumerate(all_trials, 1):
-        is_finished = hosts.announce(storage.exists(trial.path / manifest.RESULT))
+        is_finished = hosts.broadcast(storage.exists(trial.path / manifest.RESULT))
         if is_finished:
             continue
         title = f"{trial.arm.name}, seed {trial.seed}"

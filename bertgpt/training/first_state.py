@@ -90,6 +90,6 @@ def _inherited(job: Job, trainer: Trainer, parent: Stored) -> Params:
 
 def save_frozen(run: runs.Run, state: State) -> None:
     """Once, so that the run needs no parent and its checkpoints hold only the adapter."""
-    if state.frozen and hosts.announce(not runs.saved_steps(run.base)):
+    if state.frozen and hosts.broadcast(not runs.saved_steps(run.base)):
         with contextlib.closing(checkpoint.Saver(run.base, Checkpointing(), 0)) as saver:
             saver.save(0, {"params": state.frozen}, {})

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import math
 import os
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,23 +10,23 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from bertgpt.checkpoints import checkpoint, formats, runs
+from bertgpt.batch import Batch
+from bertgpt.checkpoints import formats, runs
 from bertgpt.config import Resolved, resolve, to_flat
 from bertgpt.devices import hardware, hosts, process
 from bertgpt.loaders.prefetch import Prefetcher, default_workers
 from bertgpt.loaders.text import LoadedBatch
 from bertgpt.model import lora
 from bertgpt.pretrained import Model, load
-from bertgpt.settings import Checkpointing
 from bertgpt.training import first_state, metrics, profile, record, resume, setup
 from bertgpt.training.first_state import Position
 from bertgpt.training.job import Job
 from bertgpt.training.meter import Meter
-from bertgpt.training.schedule import learning_rate
-from bertgpt.training.step import State, Trainer
+from bertgpt.training.saving import Checkpoints
+from bertgpt.training.schedule import is_due, learning_rate
+from bertgpt.training.step import Result, State, Trainer
 from bertgpt.utils import console, storage
 from bertgpt.utils.errors import Diverged, Stopped, require, writing
-from bertgpt.utils.scores import lower_is_better
 
 
 def train(config: ConfigDict, workdir: str | os.PathLike[str], *, allow_code_change: bool = False) -> Model:
@@ -67,7 +65,7 @@ def run_job(
             _write_record(run, job, trainer, position.step, recipe)
             with _advice_on_divergence(run):
                 state = _loop(job, trainer, run, position)
-        if job.settings.eval.best and hosts.announce(runs.best_step(run.checkpoints)) not in (None, job.steps):
+        if job.settings.eval.best and hosts.broadcast(runs.best_step(run.checkpoints)) not in (None, job.steps):
             return load(run.path)
 
     params = lora.merge(trainer.adapter, state.params, state.frozen)
@@ -79,68 +77,75 @@ def _loop(job: Job, trainer: Trainer, run: runs.Run, position: Position) -> Stat
     settings = job.settings
     first_step, state, progress = position
     last_step = job.steps
-    keeps_best = bool(settings.eval.best)
     prefetcher = Prefetcher(trainer.mesh, settings.batch_size)
     meter = Meter(progress, hardware.peak_flops(trainer.mesh, trainer.model.compute.dtype), prefetcher)
+    train_step = _compiled_step(trainer, meter)
     with (
         hosts.stop_requests() as must_stop,
-        contextlib.closing(metrics.Writer(run.path, first_step) if hosts.is_first() else metrics.Silent()) as log,
-        contextlib.closing(checkpoint.Saver(run.checkpoints, settings.checkpoint, first_step, keeps_best)) as saver,
+        contextlib.closing(_open_log(run, first_step)) as log,
+        contextlib.closing(Checkpoints(job, run, first_step)) as checkpoints,
         console.progress(first_step, last_step) as show,
     ):
         first_state.save_frozen(run, state)
-        if hosts.announce(job.start.parent is not None):  # With a checkpoint of its own, the run needs no parent.
-            saver.save(first_step, state.saved, meter.progress())
-        best_score = hosts.announce(max(runs.checkpoint_scores(run.checkpoints).values(), default=-math.inf))
-        saved_at = time.monotonic()
-        compiled = {}  # By the batch's shapes, which vary in fine-tuning.
+        if hosts.broadcast(job.start.parent is not None):  # Save at once, so that a resume does not need the parent.
+            checkpoints.save(first_step, state, meter.progress())
+        batches = _batches(job, trainer, run, first_step, prefetcher, meter)
         last_validation: metrics.Line = {}
 
-        for step, loaded in enumerate(_batches(job, trainer, run, first_step, prefetcher, meter), first_step + 1):
-            shapes = tuple(array.shape for array in jax.tree.leaves(loaded.batch))
-            if shapes not in compiled:
-                with meter.paused():
-                    compiled[shapes] = trainer.compile(loaded.batch)
+        for step, loaded in enumerate(batches, first_step + 1):
             lr = float(learning_rate(settings.optim, last_step, step - 1))
-            train_step = compiled[shapes]
-            state, result = train_step(
-                state, loaded.batch, np.uint32(settings.seed), np.uint32(step - 1), np.float32(lr)
-            )
-            meter.add(step, result, loaded.tokens, flops=job.model.flops_per_token * math.prod(shapes[0]))
+            state, result = train_step(state, loaded.batch, settings.seed, step - 1, lr)
+            flops = job.model.flops_per_token * loaded.batch.first.ids.size
+            meter.add(step, result, loaded.tokens, flops)
 
             # Metrics come before the checkpoint, so that no kill can lose a line or a validation.
-            is_best = False
-            validates = _is_due(step, last_step, job.eval_every)
-            if validates or _is_due(step, last_step, settings.log.every):
+            validates = is_due(step, last_step, job.eval_every)
+            if validates or is_due(step, last_step, settings.log.every):
                 line = {"step": step, **meter.line(), "lr": lr}
                 if validates:
-                    last_validation = job.data.validate(
-                        trainer, lora.merge(trainer.adapter, state.params, state.frozen)
-                    )
+                    last_validation = _validate(job, trainer, state)
                     line |= last_validation
-                if validates and settings.eval.best:
-                    score = hosts.announce(_score(line, settings.eval.best))
-                    is_best = score >= best_score
-                    best_score = max(score, best_score)
+                    checkpoints.note_validation(step, line)
                 log.write(line, last=step == last_step)
-                show(step, _status(last_validation | line if console.is_live() else line, settings.eval.best))
+                shown = last_validation | line if console.is_live() else line
+                show(step, _status(shown, settings.eval.best))
                 meter.restart_clock()
 
             stopping = must_stop()
-            overdue = _is_overdue(settings.checkpoint, step, saved_at)
-            if stopping or overdue or is_best or _is_checkpoint_step(settings.checkpoint, step, last_step):
+            if checkpoints.is_due(step) or stopping:
                 log.flush()
-                progress = meter.progress()
-                if is_best:
-                    progress[runs.SCORE_KEY] = best_score
-                saver.save(step, state.saved, progress)
-                saved_at = time.monotonic()
+                checkpoints.save(step, state, meter.progress())
             if stopping:
                 break
     if step < last_step:
-        console.say(f"Saved step {step:,}. Run the same command to go on.")
+        console.say(f"Saved step {step:,}. Run the same command again to resume.")
         raise Stopped
     return state
+
+
+def _compiled_step(trainer: Trainer, meter: Meter) -> Callable[[State, Batch, int, int, float], tuple[State, Result]]:
+    """The train step. It is compiled off the meter's clock for each new shape of batch, which varies in fine-tuning."""
+    compiled = {}
+
+    def train_step(state: State, batch: Batch, seed: int, step: int, lr: float) -> tuple[State, Result]:
+        shapes = tuple(array.shape for array in jax.tree.leaves(batch))
+        if shapes not in compiled:
+            with meter.paused():
+                compiled[shapes] = trainer.compile(batch)
+        return compiled[shapes](state, batch, np.uint32(seed), np.uint32(step), np.float32(lr))
+
+    return train_step
+
+
+def _validate(job: Job, trainer: Trainer, state: State) -> metrics.Line:
+    params = lora.merge(trainer.adapter, state.params, state.frozen)
+    return job.data.validate(trainer, params)
+
+
+def _open_log(run: runs.Run, first_step: int) -> metrics.Writer | metrics.Silent:
+    if hosts.is_first():
+        return metrics.Writer(run.path, first_step)
+    return metrics.Silent()
 
 
 def _job_in(run: runs.Run, config: Resolved) -> Job:
@@ -151,7 +156,7 @@ def _job_in(run: runs.Run, config: Resolved) -> Job:
 
 
 def _write_record(run: runs.Run, job: Job, trainer: Trainer, step: int, recipe: record.Recipe | None) -> None:
-    hosts.gather()  # All have seen the workdir as it was.
+    hosts.gather()  # A barrier: every host has read the workdir before process 0 writes to it.
     with hosts.first_then_others():
         if hosts.is_first():
             record.write(run, job, trainer, step, recipe)
@@ -177,32 +182,6 @@ def _batches(
     if job.settings.log.profile:
         return profile.tracing(batches, len(steps), run.path / "profile", meter)
     return batches
-
-
-def _is_due(step: int, last_step: int, every: int) -> bool:
-    """An interval of 0 means only the last step."""
-    return step == last_step or (every > 0 and step % every == 0)
-
-
-def _is_checkpoint_step(settings: Checkpointing, step: int, last_step: int) -> bool:
-    is_kept = step in settings.keep_steps or _is_due(step, last_step, settings.keep_every)
-    return is_kept or _is_due(step, last_step, settings.every)
-
-
-def _is_overdue(settings: Checkpointing, step: int, saved_at: float) -> bool:
-    """Whether `checkpoint.minutes` have passed."""
-    overdue = 0 < settings.minutes * 60 < time.monotonic() - saved_at
-    if jax.process_count() > 1:  # Their clocks differ, so every few steps they ask process 0.
-        return step % 8 == 0 and hosts.announce(overdue)
-    return overdue
-
-
-def _score(line: metrics.Line, metric: str) -> float:
-    """Higher is better. A correlation of constant predictions is not a number, and the worst of all."""
-    value = line[f"valid/{metric}"]
-    if lower_is_better(metric):
-        value = -value
-    return float(np.nan_to_num(value, nan=-1e300))
 
 
 def _status(line: metrics.Line, best_metric: str | None) -> str:

@@ -48,7 +48,7 @@ def _check_code(job: Job, files: dict[str, Path]) -> None:
         require(
             job.start.record["code"].get(role, digest) == digest,
             f"{path} has changed since {_run(job).path} began (its copy is in code/): "
-            "pass --allow-code-change to go on",
+            "pass --allow-code-change to resume anyway",
         )
 
 

@@ -11,7 +11,7 @@ from bertgpt.settings import Optim
 
 
 def learning_rate(optim: Optim, steps: int, step: Any) -> Any:
-    """The rate of the update that leaves `step`, counting from 0, in a run of `steps`. `step` may be a NumPy array."""
+    """The learning rate at `step`, counting from 0, in a run of `steps`. `step` may be a NumPy array."""
     warmup_steps = _to_steps(optim.warmup, steps)
     warmed_up = np.minimum(1, (step + 1) / max(1, warmup_steps))
     return optim.lr * _share_of_peak(optim, steps, warmup_steps, step) * warmed_up
@@ -36,3 +36,8 @@ def _share_of_peak(optim: Optim, steps: int, warmup_steps: float, step: Any) -> 
     if optim.schedule == "cosine":
         decayed = (1 - np.cos(np.pi * decayed)) / 2
     return 1 - (1 - optim.final_lr_ratio) * decayed
+
+
+def is_due(step: int, last_step: int, every: int) -> bool:
+    """Whether to log, validate or save after `step`. An interval of 0 means only the last step."""
+    return step == last_step or (every > 0 and step % every == 0)

@@ -105,22 +105,22 @@ class Trainer:
     def _accumulate_gradients(
         self, grad_fn: Any, params: Params, frozen: Params, batch: Batch, keys_B: Array
     ) -> tuple[Params, Losses]:
-        """Gradient accumulation. Each replica of the model sums over its own micro-batches, and they meet once."""
+        """Gradient accumulation. Each replica sums over its own micro-batches, and one all-reduce follows."""
         replica_axes = tuple(axis for axis in self.model.compute.replica_axes if self.mesh.shape[axis] > 1)
         replicas = math.prod(self.mesh.shape[axis] for axis in replica_axes)
         abstract = self.abstract_state
 
-        def whole_in_each_replica(tree: Params, like: Params) -> Params:
+        def gather_for_replicas(tree: Params, like: Params) -> Params:
             specs = jax.tree.map(lambda leaf: sharding.without(replica_axes, leaf.sharding.spec), like)
             return jax.lax.with_sharding_constraint(tree, specs)
 
-        params = whole_in_each_replica(params, abstract.params)
-        frozen = whole_in_each_replica(frozen, abstract.frozen)
+        params = gather_for_replicas(params, abstract.params)
+        frozen = gather_for_replicas(frozen, abstract.frozen)
 
         def add_micro_batch(summed: Params, micro_batch: tuple[Batch, Array]) -> tuple[Params, Losses]:
             grads, losses = grad_fn(params, frozen, *micro_batch)
             summed = jax.tree.map(jnp.add, summed, grads)
-            return whole_in_each_replica(summed, abstract.params), losses
+            return gather_for_replicas(summed, abstract.params), losses
 
         def one_replica(micro_batches: tuple[Batch, Array]) -> tuple[Params, Losses]:
             with sharding.using(self.mesh, but=replica_axes):
@@ -150,7 +150,7 @@ class Trainer:
         """`(state, batch, seed, step, lr) -> (state, result)`. The old state's buffers are donated."""
         state = sharding.of(self.abstract_state)
         batch = sharding.by_rows(self.mesh)
-        replicated = sharding.whole(self.mesh)
+        replicated = sharding.replicated(self.mesh)
         return jax.jit(
             self.train_step,
             in_shardings=(state, batch, replicated, replicated, replicated),
@@ -177,7 +177,7 @@ class Trainer:
                 losses = self.losses(self.task.for_validation(), params, batch, None)
                 return Result(losses, _total_weights(batch))
 
-        return jax.jit(eval_step, out_shardings=sharding.whole(self.mesh))
+        return jax.jit(eval_step, out_shardings=sharding.replicated(self.mesh))
 
     # The state.
 
@@ -192,7 +192,7 @@ class Trainer:
                 param = params_by_path.get(path[start:])
                 if param is not None and param.shape == shape:
                     return param.sharding
-            return sharding.whole(self.mesh)
+            return sharding.replicated(self.mesh)
 
         def sharded(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding_for(path, leaf.shape))

@@ -11,7 +11,7 @@ TRUE = scaling.Law(1.8, 480, 2100, 0.35, 0.37)
 
 def judge(values, lower=True):
     by_variant = {str(n): dict(enumerate(row)) for n, row in enumerate(values)}
-    return significance.judge({"m": by_variant}, "0", {"m": lower})
+    return significance.compare_to_baseline({"m": by_variant}, "0", {"m": lower})
 
 
 def test_identical_variants_are_told_apart_in_under_six_percent_of_sweeps():
@@ -47,7 +47,7 @@ def test_one_seed_gives_no_verdict_and_a_missing_one_is_left_out_of_its_pair():
         (None, None, None),
         (None, None, 8),
     ]
-    rows = significance.judge({"m": {"a": {0: 1, 1: 50, 2: 3}, "b": {0: 2, 2: 4.01}}}, "a", {"m": True})
+    rows = significance.compare_to_baseline({"m": {"a": {0: 1, 1: 50, 2: 3}, "b": {0: 2, 2: 4.01}}}, "a", {"m": True})
     assert rows[1]["difference"] == pytest.approx(1.005)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bertgpt.batch import Batch, Target, Tokens
-from bertgpt.data.keyed import mix, uniform
+from bertgpt.data import keyed
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.data.windows import Windows
@@ -67,7 +67,7 @@ class Masked(Task):
         keys_B = windows.keys_B if self.dynamic else windows.static_keys_B
         targets = {}
         if self.nsp:
-            tokens, targets["next_sentence"] = sentence_pairs(windows, layout, mix(keys_B, _DRAW_PAIRS))
+            tokens, targets["next_sentence"] = sentence_pairs(windows, layout, keyed.mix(keys_B, _DRAW_PAIRS))
         else:
             tokens = wrap(windows, layout, layout.tokenizer.special.separator)
         corrupted_BL, targets["tokens"] = self._corrupt(tokens, layout.tokenizer, keys_B)
@@ -90,7 +90,7 @@ class Masked(Task):
         is_text_BL = tokenizer.byte_lengths[ids_BL] > 0  # Special tokens have no bytes.
         starts_word_BL = tokenizer.word_starts(ids_BL) if self.whole_word else np.ones_like(is_text_BL)
         counts_B = self._count((tokens.segments > 0).sum(1))
-        chosen_BL = _choose_words(is_text_BL, starts_word_BL, counts_B, uniform(keys_B, _DRAW_POSITIONS, L))
+        chosen_BL = _choose_words(is_text_BL, starts_word_BL, counts_B, keyed.uniform(keys_B, _DRAW_POSITIONS, L))
 
         # The chosen positions sort first. A row with fewer than P is filled up with others, which get no weight.
         at_BP = np.argsort(~chosen_BL, axis=1, kind="stable")[:, :P]
@@ -105,10 +105,10 @@ class Masked(Task):
         """BERT's 80-10-10 rule: each token becomes the mask token, becomes a random token, or stays."""
         P = ids_BP.shape[1]
         text_ids = np.flatnonzero(tokenizer.byte_lengths)
-        random_index_BP = (uniform(keys_B, _DRAW_RANDOM_TOKENS, P) * len(text_ids)).astype(np.int64)
+        random_index_BP = (keyed.uniform(keys_B, _DRAW_RANDOM_TOKENS, P) * len(text_ids)).astype(np.int64)
 
         mask_share, random_share, _ = self.mix
-        draws_BP = uniform(keys_B, _DRAW_CORRUPTIONS, P) * sum(self.mix)
+        draws_BP = keyed.uniform(keys_B, _DRAW_CORRUPTIONS, P) * sum(self.mix)
         return np.select(
             [draws_BP < mask_share, draws_BP < mask_share + random_share],
             [tokenizer.special.mask, text_ids[random_index_BP]],

@@ -76,7 +76,7 @@ class Job:
     def eval_every(self) -> int:
         return self.settings.eval.every or math.ceil(self.data.loader.steps_per_epoch)
 
-    def having(self, config: Resolved) -> "Job":
+    def with_config(self, config: Resolved) -> "Job":
         """The same job under a config that differs only in `FREE_KEYS`. What is resolved already is shared."""
         other = copy.copy(self)
         other.config = config

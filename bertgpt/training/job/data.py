@@ -4,7 +4,7 @@ import abc
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -27,6 +27,13 @@ from bertgpt.training.step import Trainer
 from bertgpt.utils import console, schema
 from bertgpt.utils.errors import require
 from bertgpt.utils.scores import Scores
+
+
+class Pace(NamedTuple):
+    """`tokens_read = offset + step * tokens_per_step`. Only a branch that changes the batch's size has an offset."""
+
+    offset: float
+    tokens_per_step: float
 
 
 class Loader(Protocol):
@@ -104,19 +111,15 @@ class Data(abc.ABC):
         return given or task.target_len(self.settings.seq_len)
 
     @property
-    def pace(self) -> tuple[float, float]:
-        """(offset, tokens per step), where offset + step x tokens per step have been read.
-
-        Only a branch that changes the tokens per step has an offset.
-        """
+    def pace(self) -> Pace:
         if self.start.record:
-            return tuple(self.start.record["order"]["pace"])
+            return Pace(*self.start.record["order"]["pace"])
         tokens_per_step = self.loader.tokens_per_step
         if not self.start.trunk:
-            return 0.0, tokens_per_step
-        trunk_offset, trunk_tokens_per_step = self.start.trunk.record()["order"]["pace"]
-        offset = trunk_offset + self.start.first_step * (trunk_tokens_per_step - tokens_per_step)
-        return offset, tokens_per_step
+            return Pace(0.0, tokens_per_step)
+        trunk = Pace(*self.start.trunk.record()["order"]["pace"])
+        offset = trunk.offset + self.start.first_step * (trunk.tokens_per_step - tokens_per_step)
+        return Pace(offset, tokens_per_step)
 
     @abc.abstractmethod
     def dummy_batch(self) -> LoadedBatch:

@@ -88,12 +88,12 @@ class LabelledData(Data):
         parent = self.start.parent
         assert parent
         module = self._with_head(parent)
-        template = dataclasses.replace(
+        token_template = dataclasses.replace(
             parent.framing, window=self.settings.seq_len, abstains=False, texts=None, pooling=None
         )
         if not module.arch.token_head:
-            template = dataclasses.replace(template, template=None)
-        spec = TaskSpec(self.tokenizer, template, module.arch, module.heads)
+            token_template = dataclasses.replace(token_template, template=None)  # A task head takes no prompt.
+        spec = TaskSpec(self.tokenizer, token_template, module.arch, module.heads)
         return dataclasses.replace(spec, framing=self.task.framed(spec, self._training_files))
 
     def _with_head(self, parent: Stored) -> Transformer:
