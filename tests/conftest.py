@@ -27,7 +27,9 @@ gc.set_threshold(50_000, 20, 100)  # With JAX and torch loaded, each full collec
 
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
-    """One folder for all of pytest's workers."""
+    """One folder for all of pytest's workers, or for several runs of pytest on the same code."""
+    if given := os.environ.get("BERTGPT_TEST_SHARED"):
+        return Path(given)
     base = tmp_path_factory.getbasetemp()
     return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
 
@@ -36,7 +38,7 @@ def shared(tmp_path_factory):
 def cache(shared, tmp_path_factory):
     """Tests share tokenizers, corpora and compiled code with each other, and none with the user."""
     os.environ["BERTGPT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    compiled = os.environ.get("BERTGPT_TEST_XLA_CACHE") or str(shared / "xla")
+    compiled = str(shared / "xla")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", compiled)

@@ -54,6 +54,11 @@ def exhaustive(*values, **options):
     return pytest.param(*values, marks=pytest.mark.exhaustive, **options)
 
 
+def sample(cases, *usual):
+    """Parametrised cases, of which all but the `usual` ones are left to `make test-all`."""
+    return [case if case in usual else exhaustive(case) for case in cases]
+
+
 class OptionalModule:
     """Imports a module on first use, or skips the test. Importing torch would add seconds to every collection."""
 

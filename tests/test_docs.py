@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import zstandard
-from helpers import labelled, stories, write_jsonl
+from helpers import exhaustive, labelled, stories, write_jsonl
 
 from bertgpt import config
 from bertgpt.data import builtin
@@ -18,7 +18,8 @@ from bertgpt.study import scaling
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 ELSEWHERE = re.compile(r"gs://|\$BUCKET|^bertgpt check")  # These need a cloud, or are meant for an accelerator.
-SMALL = {"model.width": 16, "seq_len": 16, "batch_size": 2, "eval.tokens": 64, "precision": "float32", "log.every": 500}
+HEAVY = ("findings", "huggingface", "tokenizers")  # Their commands run many sweeps, or download large checkpoints.
+SMALL = {"model.width": 16, "seq_len": 16, "batch_size": 8, "eval.tokens": 64, "precision": "float32", "log.every": 500}
 
 
 def blocks(page, language):
@@ -82,7 +83,9 @@ def shrunken(trained, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands(page) or blocks(page, "python")], ids=lambda page: page.stem
+    "page",
+    [exhaustive(page) if page.stem in HEAVY else page for page in PAGES if commands(page) or blocks(page, "python")],
+    ids=lambda page: page.stem,
 )
 def test_the_commands_run(cli, files, shrunken, trained, page):
     Path("runs").mkdir()
@@ -97,10 +100,13 @@ def test_the_commands_run(cli, files, shrunken, trained, page):
             exec(block, {})
     for command in commands(page):
         command = ["600" if word == "50257" else word for word in command]  # As many pieces as this text can fill.
-        assert cli(*command, *["--seeds=1"] * (command[0] == "sweep")).out, command
+        if command[0] == "sweep":
+            command.append("--seeds=1")
+        assert cli(*command).out, command
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_harness_command_runs(trained, tmp_path):
     pytest.importorskip("lm_eval")
     (tmp_path / "runs").mkdir(), (tmp_path / "runs/gpt").symlink_to(trained("gpt"))
@@ -113,8 +119,10 @@ def test_the_harness_command_runs(trained, tmp_path):
     assert re.search(rb"\|perplexity *\|[^|]*\| *\d+\.\d+", done.stdout)
 
 
-def test_the_commands_that_cannot_run_here_have_real_flags_and_keys(cli, monkeypatch):
-    given, asked = [command for page in PAGES for command in commands(page, elsewhere=True)], []
+def test_the_commands_that_are_not_run_have_real_flags_and_keys(cli, monkeypatch):
+    given = [command for page in PAGES for command in commands(page, elsewhere=True)]
+    given += [command for page in PAGES if page.stem in HEAVY for command in commands(page)]
+    asked = []
     for name in {command[0] for command in given}:
         monkeypatch.setattr(f"bertgpt.cli.{name}.run", asked.append)
     for command in given:

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import PAIRED, RECIPES, exhaustive
+from helpers import PAIRED, RECIPES, exhaustive, sample
 
 import bertgpt
 from bertgpt.config import resolve, to_flat
@@ -14,7 +14,8 @@ from bertgpt.training.job import Job
 pytestmark = pytest.mark.real_data
 
 
-@pytest.mark.parametrize("recipe", ["t5", exhaustive("bart")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("recipe", PAIRED)
 def test_encoder_decoders_read_their_input(real_data, tmp_path, recipe):
     config = bertgpt.get_config(recipe)
     config.data.train, config.eval.tokens, config.steps = [real_data / "books"], 20_000, 800
@@ -41,9 +42,7 @@ def test_validation_loss_on_tinystories(cli, real_data, tmp_path, recipe, limit)
     assert loss <= limit
 
 
-@pytest.mark.parametrize(
-    "recipe", [name if name in ("bert", "bart") else exhaustive(name) for name in RECIPES + PAIRED]
-)
+@pytest.mark.parametrize("recipe", sample(RECIPES + PAIRED, "bert", "t5"))
 def test_every_recipe_trains_on_books_and_wikipedia(cli, real_data, tmp_path, recipe):
     options = [f"--config.data.train={real_data / 'books'},{real_data / 'wikipedia'}", "--config.steps=40"]
     options += ["--config.eval.tokens=2e4", "--config.optim.warmup=10"]

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
 
 from bertgpt.model import partition
 from bertgpt.model.arch import Filled
@@ -43,12 +44,33 @@ def vector_param(module: nn.Module, name: str, value: float, size: int, axis: st
 
 def embedding_lookup(table_ND: Array, ids_BL: Array, row_axis: str = "table") -> Array:
     """`table[ids]`, where `row_axis` is the logical axis of the table's rows."""
-    if partition.shards("batch", "length") > 1 and partition.mesh_axes("embed"):
-        # The devices gather the table, so that they need not exchange the far larger result.
-        rows_split_evenly = len(table_ND) % partition.shards(row_axis) == 0
-        table_ND = partition.constrain(table_ND, row_axis if rows_split_evenly else None, None)
     ids_BL = partition.constrain(ids_BL, "batch", "length")
-    return partition.constrain(table_ND[ids_BL], "batch", "length", "stream")
+    row_shards = partition.shards(row_axis)
+    if row_shards > 1 and len(table_ND) % row_shards == 0:
+        x_BLD = _vocab_parallel_lookup(table_ND, ids_BL, row_axis)
+    elif partition.shards("batch", "length") > 1:
+        # The devices gather the table, so that they need not exchange the far larger result.
+        x_BLD = partition.constrain(table_ND, None, None)[ids_BL]
+    else:
+        x_BLD = table_ND[ids_BL]
+    return partition.constrain(x_BLD, "batch", "length", "stream")
+
+
+def _vocab_parallel_lookup(table_ND: Array, ids_BL: Array, row_axis: str) -> Array:
+    """Each device looks up the ids that fall in its own rows of the table, and the results are summed.
+
+    The partitioner could derive this, but JAX 0.10's returns wrong rows when the ids are split along two other axes.
+    """
+    row_axes = partition.mesh_axes(row_axis)
+    by_token = partition.spec(ids_BL.shape, "batch", "length")
+
+    @jax.shard_map(in_specs=(PartitionSpec(row_axes), by_token), out_specs=by_token)
+    def on_one_device(rows_ND: Array, ids_BL: Array) -> Array:
+        local_ids_BL = ids_BL - jax.lax.axis_index(row_axes) * len(rows_ND)
+        x_BLD = rows_ND.at[local_ids_BL].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return jax.lax.psum(x_BLD, row_axes)
+
+    return on_one_device(table_ND, ids_BL)
 
 
 class Dense(nn.Module):

@@ -114,6 +114,7 @@ def test_batch_shows_masks_and_targets(cli, text, trained):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive  # `.ci/install` runs the demo too.
 def test_the_demo_ends_with_fills_a_sample_and_a_plot(cli, tmp_path):
     shown = cli("demo", "--workdir", tmp_path, "--steps=2").out
     assert all(text in shown for text in (*demo.GAPS, demo.PROMPT, "bertgpt train"))

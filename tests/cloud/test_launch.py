@@ -83,7 +83,7 @@ def test_create_train_preempt_recreate_resume_finish_release(cli, cloud, bucket,
     )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("STAND_IN_HOSTS", "2")
-    options = flags("my config.py", remote_text, steps=60, optim__warmup=30, checkpoint__every=10, eval__every=30)
+    options = flags("my config.py", remote_text, steps=40, optim__warmup=20, checkpoint__every=10, eval__every=20)
     options.remove(f"--config.model.width={SMALL['model.width']}")
     run = runs.Run(bucket / "it's a $(run)")
     command = "launch", *options, *WHERE, "--spot", "--workdir", run.path
@@ -112,7 +112,7 @@ def test_create_train_preempt_recreate_resume_finish_release(cli, cloud, bucket,
     assert storage.names(run.cache / "xla")
 
     calls = cloud.calls()
-    assert "already finished" in cli(*command).out and "shrink" in cli.refusal(*command, "--config.steps=50")
+    assert "already finished" in cli(*command).out and "shrink" in cli.refusal(*command, "--config.steps=30")
     assert cloud.calls() == calls
 
     cli("train", *options, "--workdir", tmp_path / "here")

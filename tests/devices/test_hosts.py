@@ -7,7 +7,6 @@ import pytest
 from helpers import flags, labelled, losses, on_hosts, results, wait_for, write_jsonl
 
 from bertgpt.checkpoints import runs
-from bertgpt.training import metrics
 from bertgpt.utils import locks, storage
 
 
@@ -19,17 +18,15 @@ def ended(hosts, seconds=300):
 
 @pytest.mark.slow
 def test_two_hosts_in_a_bucket_survive_signals_and_give_the_one_host_losses(cli, bucket, text, tmp_path, monkeypatch):
-    monkeypatch.setenv("BERTGPT_HEARTBEAT_SECONDS", "20")
+    monkeypatch.setenv("BERTGPT_HEARTBEAT_SECONDS", "10")
     monkeypatch.setattr(locks, "LEASE_SECONDS", 1.0)  # For the last process, which is this one.
     # The clock makes a save at every eighth step, which also keeps the hosts slow enough to be interrupted.
-    options = flags(
-        "gpt", text, steps=120, model__dropout=0.1, optim__warmup=60, eval__every=12, checkpoint__every=1000
-    )
+    options = flags("gpt", text, steps=56, model__dropout=0.1, optim__warmup=28, eval__every=14, checkpoint__every=1000)
     command, run = ["train", *options, "--config.checkpoint.minutes=1e-9", "--workdir", bucket], runs.Run(bucket)
     cli("train", *options, "--workdir", tmp_path / "one")
 
     with on_hosts(command, command) as hosts:
-        wait_for(lambda: len(metrics.read(bucket)) > 6, hosts[0], every=0.2)
+        wait_for(lambda: runs.saved_steps(run.checkpoints), hosts[0], every=0.2)
         hosts[1].send_signal(signal.SIGTERM)
         statuses, said = ended(hosts)
     saved = runs.saved_steps(run.checkpoints)[-1]

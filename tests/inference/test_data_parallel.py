@@ -34,7 +34,7 @@ for recipe, run in runs.items():
         continue
     found["samples"] = [result["ids"] for result in model.generate(texts, 6, temperature=1.0, stop="zy")]
     found["scores"] = [result["log_probability"] for result in model.score(texts)]
-    ids = np.ones((64, 32), np.int32)
+    ids = np.ones((16, 32), np.int32)  # One chunk of the loss, since XLA counts a loop's body once.
     batch = Batch(decoder=Tokens(ids, ids, ids), targets={"tokens": Target(None, ids, None)})
     with sharding.using(mesh):
         lowered = scoring.token_losses.__wrapped__.lower(model.module, model.params, batch)

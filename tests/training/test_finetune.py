@@ -71,7 +71,7 @@ def tune(trained, tmp_path):
         ),
         slow("gpt", "text2text", "exact_match", ["dog"], {"text": "barks"}),
         slow("t5", "text2text", "exact_match", ["dog"], {"text": "barks"}),
-        slow("t5", "tag", "f1", ["The cow moos"], {}),
+        exhaustive("t5", "tag", "f1", ["The cow moos"], {}),
         slow("modern_bert", "contrastive", "mrr", None, None),
     ],
 )

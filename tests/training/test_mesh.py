@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import PAIRED, RECIPES, exhaustive, flags, losses
+from helpers import PAIRED, RECIPES, flags, losses, sample
 
 from bertgpt import UserError
 from bertgpt.devices import sharding
@@ -33,7 +33,7 @@ if os.environ.get("BERTGPT_TEST_ALL_MESHES"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", [exhaustive(name) if name == "bart" else name for name in LAYOUTS])
+@pytest.mark.parametrize("recipe", sample(LAYOUTS, "modern_gpt", "t5"))
 def test_every_layout_gives_the_one_device_losses_and_splits_the_state(cli, text, tmp_path, recipe):
     def command(name, **overrides):
         fixed = {"steps": 20, "batch_size": 16, "log__every": 1, "eval__every": 10, "checkpoint__every": 10}

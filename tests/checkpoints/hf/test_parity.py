@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
-from helpers import OptionalModule, batch_of, flags, make_job, stories
+from helpers import OptionalModule, batch_of, flags, make_job, sample, stories
 
 import bertgpt
 from bertgpt.checkpoints.hf import tensors, vocabulary
@@ -173,7 +173,7 @@ RECIPES = {"bert": MASKED, "roberta": MASKED, "modern_bert": MASKED, "gpt": CAUS
 RECIPES |= {"t5": SEQ2SEQ, "t5:tiny-v1.1": SEQ2SEQ, "bart": SEQ2SEQ}
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", sample(RECIPES, "modern_bert", "gpt", "t5"))
 def test_a_model_trained_here_opens_in_transformers(cli, text, tmp_path, recipe):
     cli("train", *flags(recipe, text), "--workdir", tmp_path / "run")
     cli("export", tmp_path / "run", "--out", tmp_path / "out")
