@@ -123,7 +123,7 @@ def test_the_commands_that_are_not_run_have_real_flags_and_keys(cli, monkeypatch
     given = [command for page in PAGES for command in commands(page, elsewhere=True)]
     given += [command for page in PAGES if page.stem in HEAVY for command in commands(page)]
     asked = []
-    for name in {command[0] for command in given}:
+    for name in {".".join(command[:2]) if command[0] == "tokenizer" else command[0] for command in given}:
         monkeypatch.setattr(f"bertgpt.cli.{name}.run", asked.append)
     for command in given:
         cli(*command)
