@@ -7,6 +7,7 @@ examples:
   bertgpt plan --config gpt:gpt3-6.7b --on v6e-32 --fit
 """
 
+import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
@@ -49,7 +50,7 @@ def use_cpu_only() -> None:
 def run(args: Namespace) -> None:
     tpu = tpus.find(args.on, args.slices)
     require(0 < args.utilisation <= 1, f"--utilisation must be above 0 and at most 1, not {args.utilisation}")
-    require(args.price is None or args.price >= 0, "--price must not be negative")
+    require(args.price is None or 0 <= args.price < math.inf, f"--price must be a number, 0 or more, not {args.price}")
     use_cpu_only()
     from bertgpt.cloud import plan
 

@@ -23,6 +23,7 @@ from bertgpt.devices import memory, sharding, xla_flags
 from bertgpt.devices.memory import bytes_per_device
 from bertgpt.devices.tpus import Tpu
 from bertgpt.model import remat
+from bertgpt.settings import MeshShape
 from bertgpt.training import setup
 from bertgpt.training.job import Job
 from bertgpt.training.step import Trainer
@@ -179,10 +180,8 @@ def _candidates(job: Job, tpu: Tpu, fixed: Collection[str]) -> Iterator[Plan]:
         choices["remat"] = list(remat.POLICIES)
     if "accumulate" not in fixed:
         choices["accumulate"] = [count for count in range(1, batch_size + 1) if batch_size % count == 0]
-    mesh_is_fixed = any(key.startswith("mesh.") for key in fixed)
-    meshes = [{}] if mesh_is_fixed else _meshes(job, tpu)
 
-    for mesh in meshes:
+    for mesh in _meshes(job, tpu, fixed):
         for values in itertools.product(*choices.values()):
             overrides = dict(zip(choices, values, strict=True)) | mesh
             candidate = job.with_config(config.resolve(config.override(job.config.flat, overrides)))
@@ -192,17 +191,23 @@ def _candidates(job: Job, tpu: Tpu, fixed: Collection[str]) -> Iterator[Plan]:
                 continue
 
 
-def _meshes(job: Job, tpu: Tpu) -> Iterator[dict[str, int]]:
-    """Config keys for each mesh that has data parallelism between slices, and the other axes within a slice."""
-    devices_per_slice = tpu.devices // tpu.slices
-    for tensor, context in itertools.product(_AXIS_SIZES, repeat=2):
-        fsdp, remainder = divmod(devices_per_slice, tensor * context)
-        if remainder or job.model.arch.kv_heads % tensor:
+def _meshes(job: Job, tpu: Tpu, fixed: Collection[str]) -> Iterator[dict[str, int]]:
+    """Config keys for the axes that are not `fixed`. `data` spans the slices, and `fsdp` takes the other devices."""
+    given = job.settings.mesh
+    tensor_sizes = [given.tensor] if "mesh.tensor" in fixed else _AXIS_SIZES
+    context_sizes = [given.context] if "mesh.context" in fixed else _AXIS_SIZES
+    data = given.data if "mesh.data" in fixed else None
+    fsdp = given.fsdp if "mesh.fsdp" in fixed else None
+    for tensor, context in itertools.product(tensor_sizes, context_sizes):
+        try:
+            sizes = sharding.mesh_sizes(MeshShape(data, fsdp, tensor, context), tpu.devices, tpu.slices)
+        except UserError:  # These sizes do not divide the devices.
             continue
-        mesh = {"mesh.tensor": tensor, "mesh.data": tpu.slices, "mesh.fsdp": fsdp}
-        if context > 1:
-            mesh["mesh.context"] = context
-        yield mesh
+        if "mesh.tensor" not in fixed and job.model.arch.kv_heads % tensor:
+            continue
+        if sizes["context"] == given.context == 1:
+            del sizes["context"]
+        yield {f"mesh.{axis}": size for axis, size in sizes.items() if f"mesh.{axis}" not in fixed}
 
 
 def report(plan: Plan, utilisation: float, price: float | None = None) -> dict[str, Any]:

@@ -53,8 +53,7 @@ def mesh_sizes(shape: MeshShape, devices: int, slices: int = 1) -> dict[str, int
 
     require(
         math.prod(sizes.values()) == devices,
-        f"the mesh ({summary}) does not fit the {devices} device(s) here: "
-        "data x fsdp x tensor x context must equal that",
+        f"the mesh ({summary}) does not fit the {devices} device(s): data x fsdp x tensor x context must equal that",
     )
     require(
         sizes["data"] % slices == 0,

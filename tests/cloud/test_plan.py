@@ -118,6 +118,19 @@ def test_without_libtpu_a_launch_is_checked_and_fit_leaves_a_margin(cli, no_libt
     assert "TPUs only" in cli.refusal(*launch, "--on=h100-8")
 
 
+def test_fit_searches_the_axes_that_no_flag_sets(cli, no_libtpu, tmp_path):
+    fixed = "--config.remat=full", "--config.accumulate=1", "--fit"
+    few_rows = cli.json("plan", "--config=gpt", "--config.batch_size=4", "--config.mesh.data=1", "--on=v5e-8", *fixed)
+    assert few_rows["mesh"]["fsdp"] <= 4 and "mesh.data" not in few_rows["overrides"]
+
+    (tmp_path / "long.py").write_text(
+        "import bertgpt\ndef get_config():\n    config = bertgpt.get_config('gpt')\n"
+        "    config.mesh.context = 2\n    return config"
+    )
+    one_chip = cli.json("plan", "--config", tmp_path / "long.py", "--on=v5e-1", *fixed)
+    assert one_chip["overrides"]["mesh.context"] == 1
+
+
 def test_fit_splits_rows_that_are_too_few_and_too_long(cli, no_libtpu):
     long_rows = "--config.seq_len=65536", "--config.model.context=65536", "--config.batch_size=1"
     report = cli.json("plan", "--config=modern_gpt:small", *long_rows, "--on=v5e-4", "--fit")
