@@ -8,7 +8,7 @@ QUICK := BERTGPT_TEST_QUICK_COMPILE=1
 # The tests start many processes, and without bytecode each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-long test-all soak bench lint
+.PHONY: install demo test test-long test-slow test-real test-all soak bench lint
 
 install: $(VENV)/.installed
 
@@ -19,12 +19,16 @@ demo: install
 test: $(VENV)/.installed-$(EXTRAS)
 	$(QUICK) $(BIN)/pytest -q -n 2 --dist worksteal -m 'not ($(LONG) or $(OPTIMISED))' $(ARGS)
 
-# The first line has a third worker because many of its tests wait for other processes or for downloads.
-test-long: $(VENV)/.installed-$(EXTRAS)
-	$(QUICK) $(BIN)/pytest -q -n 3 --dist worksteal -m '($(LONG)) and not ($(OPTIMISED))' $(ARGS)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m '$(OPTIMISED)' $(ARGS)
+test-long: test-slow test-real
 
-# Both of the above, with every recipe, mesh and hub checkpoint where they take a sample.
+# It has a third worker because many of its tests wait for other processes or for downloads.
+test-slow: $(VENV)/.installed-$(EXTRAS)
+	$(QUICK) $(BIN)/pytest -q -n 3 --dist worksteal -m '($(LONG)) and not ($(OPTIMISED))' $(ARGS)
+
+test-real: $(VENV)/.installed-$(EXTRAS)
+	$(BIN)/pytest -q -m '$(OPTIMISED)' $(ARGS)
+
+# `test` and `test-long`, with every recipe, mesh and hub checkpoint where they take a sample.
 test-all:
 	BERTGPT_TEST_ALL=1 $(MAKE) test test-long
 

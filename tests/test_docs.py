@@ -18,7 +18,8 @@ from bertgpt.study import scaling
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 ELSEWHERE = re.compile(r"gs://|\$BUCKET|^bertgpt check")  # These need a cloud, or are meant for an accelerator.
-HEAVY = ("findings", "huggingface", "tokenizers")  # Their commands run many sweeps, or download large checkpoints.
+# The commands of these pages run many sweeps, or download large checkpoints.
+HEAVY = ("experiments", "findings", "huggingface", "tokenizers")
 SMALL = {"model.width": 16, "seq_len": 16, "batch_size": 8, "eval.tokens": 64, "precision": "float32", "log.every": 500}
 
 

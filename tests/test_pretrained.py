@@ -103,6 +103,7 @@ def test_apply_is_pure(trained):
     assert model.step == 200 and all(leaf.any() for leaf in jax.tree.leaves(grads))
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_writes_the_same_with_its_caches_and_in_a_batch(tokenizer):
     model = untrained("t5:tiny-v1.1", tokenizer)
     for prompt, result in zip(PROMPTS, model.generate(PROMPTS, 8), strict=True):

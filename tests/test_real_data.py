@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import PAIRED, RECIPES, exhaustive, sample
+from helpers import PAIRED, RECIPES, exhaustive
 
 import bertgpt
 from bertgpt.config import resolve, to_flat
@@ -42,7 +42,8 @@ def test_validation_loss_on_tinystories(cli, real_data, tmp_path, recipe, limit)
     assert loss <= limit
 
 
-@pytest.mark.parametrize("recipe", sample(RECIPES + PAIRED, "bert", "t5"))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("recipe", RECIPES + PAIRED)
 def test_every_recipe_trains_on_books_and_wikipedia(cli, real_data, tmp_path, recipe):
     options = [f"--config.data.train={real_data / 'books'},{real_data / 'wikipedia'}", "--config.steps=40"]
     options += ["--config.eval.tokens=2e4", "--config.optim.warmup=10"]

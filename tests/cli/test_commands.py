@@ -11,6 +11,7 @@ from helpers import flags
 from bertgpt.cli import COMMANDS, demo
 
 
+@pytest.mark.slow
 def test_help_has_an_example_and_loads_nothing_heavy():
     program = f"""
 import contextlib, sys

@@ -59,6 +59,7 @@ def test_the_tokenizer_never_sees_validation_text(tmp_path, monkeypatch):
     assert seen == sides(path)[0]
 
 
+@pytest.mark.slow
 def test_builtin_is_prose():
     text = "\n".join(Source("builtin").documents())
     assert len(text) > 500_000

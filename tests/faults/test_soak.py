@@ -7,6 +7,7 @@ import pytest
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive  # `make soak` is the long form.
 def test_a_short_soak():
     command = [sys.executable, Path(__file__).with_name("soak.py"), "--kills=4", "--steps=0"]
     done = subprocess.run(command, capture_output=True, text=True)

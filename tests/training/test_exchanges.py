@@ -34,9 +34,9 @@ def test_fsdp_exchanges_at_most_four_numbers_for_each_parameter(cases):
         assert 2.5 < one["per_parameter"] <= 4, one
 
 
-@pytest.mark.parametrize("cases", [[MUON], slow([BERT, T5])], ids=["muon", "others"])
-def test_under_tensor_a_sublayer_costs_at_most_three_all_reduces(cases):
-    for one in count(*(f"{case} mesh.tensor=2" for case in cases)):
+@pytest.mark.slow
+def test_under_tensor_a_sublayer_costs_at_most_three_all_reduces():
+    for one in count(*(f"{case} mesh.tensor=2" for case in (MUON, BERT, T5))):
         assert 2 < one["all_reduces_per_sublayer"] <= 3, one
 
 

@@ -145,6 +145,7 @@ def test_lora_saves_only_the_adapter_needs_no_parent_and_resumes_exactly(cli, tu
     assert np.abs(merged.apply(unmerged, batch) - expected).max() > 0.1
 
 
+@pytest.mark.slow
 def test_a_frozen_body_stays_and_its_layer_mix_is_reported(cli, tune, trained, tmp_path):
     found = cli.json(*tune("modern_bert", "tag", "--frozen", "--config.unroll=false"))
     weights, before, after = (

@@ -56,6 +56,7 @@ def test_validation_is_the_loss_of_the_whole_text_in_nats_and_bits(cli, text, tm
     )
 
 
+@pytest.mark.slow
 def test_a_mixture_with_a_length_in_tokens(cli, text, tmp_path):
     other = write_stories(tmp_path / "other.txt", 100, seed=1)
     options = flags("gpt", f"{text},{other}", data__weights="1,3", tokens="2.5e3", optim__name="adafactor")

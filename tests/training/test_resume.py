@@ -152,6 +152,7 @@ def test_a_run_grows_if_its_past_stays_the_same(cli, command, tmp_path):
     assert results(tmp_path / "grown") == results(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_the_same_line_resumes_with_the_defaults_that_the_run_recorded(cli, command, finished, copy):
     record = json.loads((copy / "run.json").read_text())
     record["recipe"]["values"]["checkpoint"]["minutes"] = 3  # As if an earlier release had had these.
@@ -227,6 +228,7 @@ def interrupted(cli, text, run, **overrides):
     return whole
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_runs_dropout_bits_with_any_number_of_workers(cli, text, tmp_path):
     whole = interrupted(cli, text, tmp_path, dropout_bits="hash")
     command = "train", *flags("gpt", text, model__dropout=0.1), "--workdir", tmp_path

@@ -54,7 +54,7 @@ def check_fills(ours, theirs, tokenizer):
 @pytest.mark.parametrize(
     "name, auto, parameters, prompts",
     [
-        ("openai-community/gpt2", "ForCausalLM", 124_439_808, TEXTS),
+        exhaustive("openai-community/gpt2", "ForCausalLM", 124_439_808, TEXTS),
         exhaustive("HuggingFaceTB/SmolLM2-135M", "ForCausalLM", 134_515_008, TEXTS),
         ("google-t5/t5-small", "ForSeq2SeqLM", 60_506_624, [*TRANSLATE, "The <extra_id_0> walks in <extra_id_1> park"]),
         exhaustive("google/flan-t5-small", "ForSeq2SeqLM", 76_961_152, TRANSLATE),

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
-from helpers import OptionalModule, batch_of, flags, make_job, sample, stories
+from helpers import OptionalModule, batch_of, exhaustive, flags, make_job, sample, stories
 
 import bertgpt
 from bertgpt.checkpoints.hf import tensors, vocabulary
@@ -119,9 +119,10 @@ TASKS = [
     for head in HEADS
 ]
 TASKS.remove(("bart", "TokenClassification"))  # They have none.
+SAMPLED = ("bert", "modernbert", "gpt2", "t5")
 
 
-@pytest.mark.parametrize("case, head", TASKS)
+@pytest.mark.parametrize("case, head", [task if task[0] in SAMPLED else exhaustive(*task) for task in TASKS])
 def test_task_heads_agree_in_and_out(cli, tmp_path, case, head):
     options = {} if head == "QuestionAnswering" else {"id2label": {0: "no", 1: "maybe", 2: "yes"}}
     theirs = make(
