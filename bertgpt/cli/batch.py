@@ -36,7 +36,7 @@ def run(args: Namespace) -> None:
 
 
 def _describe_row(batch: "Batch", row: int, tokenizer: "Tokenizer") -> dict[str, Any]:
-    input_tokens = batch.encoder if batch.encoder and batch.decoder else batch.last
+    input_tokens = batch.first
     ids = input_tokens.ids[row].tolist()
     fields: dict[str, Any] = {"inputs": tokenizer.decode(ids, specials=True), "targets": "", "input_ids": ids}
     for name, target in batch.targets.items():
