@@ -9,6 +9,7 @@ _DROPPED_PREFIXES = (
     "BERTGPT_",
     "CLOUDSDK_",
     "CUDA_",
+    "DATABRICKS_",
     "FLAX_",
     "FSSPEC_",
     "GCSFS_",
@@ -17,12 +18,14 @@ _DROPPED_PREFIXES = (
     "KUBERNETES_",
     "LIBTPU_",
     "MEGASCALE_",
+    "MLFLOW_",
     "OMPI_",
     "SLURM_",
     "TENSORSTORE_",
     "TFDS_",
     "TPU_",
     "TTY_",
+    "WANDB_",
     "XLA_",
 )
 _DROPPED_NAMES = (
@@ -49,6 +52,7 @@ def settle(emulator_port):
     """Call it before JAX, NumPy and the hub's client are imported, since they read their variables then."""
     _drop_users_settings()
     _keep_google_on_loopback(emulator_port)
+    _keep_trackers_on_loopback()
     os.environ["JAX_PLATFORMS"] = "cpu"
     _use_one_thread()
     if os.environ.get("BERTGPT_TEST_QUICK_COMPILE"):
@@ -82,6 +86,20 @@ def _keep_google_on_loopback(emulator_port):
     )
     without_proxy = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
     os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"{without_proxy},127.0.0.1"))
+
+
+def _keep_trackers_on_loopback():
+    """W&B and MLflow send no telemetry, look for no metadata server, and find none of the user's credentials."""
+    os.environ.update(
+        MLFLOW_DISABLE_TELEMETRY="true",
+        NETRC=os.devnull,  # Where `wandb login` keeps its key.
+        WANDB_BASE_URL=f"http://{_CLOSED_PORT}",
+        WANDB_ERROR_REPORTING="false",
+        WANDB_X_DISABLE_MACHINE_INFO="true",
+        WANDB_X_DISABLE_META="true",
+        WANDB_X_DISABLE_STATS="true",
+        WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL=f"http://{_CLOSED_PORT}",
+    )
 
 
 def _use_one_thread():
