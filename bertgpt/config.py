@@ -1,6 +1,7 @@
 """Configs: loading a recipe, overriding its keys, and checking the result."""
 
 import dataclasses
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -9,16 +10,17 @@ from typing import Any, NamedTuple, TypeVar
 
 from ml_collections import ConfigDict
 
-from bertgpt import tasks
+from bertgpt import parts, tasks
 from bertgpt.checkpoints import runs
-from bertgpt.settings import Settings
-from bertgpt.utils import schema, storage, usercode
-from bertgpt.utils.errors import UserError, nearest, require
+from bertgpt.settings import OPTIMIZERS, Settings, at_least
+from bertgpt.utils import console, schema, storage, usercode
+from bertgpt.utils.errors import UserError, naming, nearest, require
 from bertgpt.utils.schema import Flat
+from bertgpt.utils.usercode import Code, CodeArgument
 
 T = TypeVar("T")
 LENGTH_KEYS = ("steps", "tokens", "epochs")
-PATH_KEYS = ("init", "branch", "tokenizer.path", "task.name")
+PATH_KEYS = ("init", "branch", "tokenizer.path")
 # Overriding a key unsets these others, which would otherwise win over it or conflict with it.
 _UNSET_BY = {
     "steps": ("tokens", "epochs"),
@@ -26,6 +28,7 @@ _UNSET_BY = {
     "branch": ("init",),
     "init": ("branch",),
 }
+_BUILT_IN_OPTIMIZER_KEYS = [f"optim.{name}" for name in ("beta1", "beta2", "eps", "momentum", "muon_rms", "relative")]
 
 
 class Resolved(NamedTuple):
@@ -48,13 +51,16 @@ def pick(sizes: Mapping[str, T], size: str) -> T:
     return sizes[size]
 
 
-def get_config(name: str | os.PathLike[str]) -> ConfigDict:
-    """The config for a built-in name (`bert`, `gpt:small`), a Python file (`my.py:large`) or a run directory."""
+def get_config(name: str | os.PathLike[str], *, code: CodeArgument = ()) -> ConfigDict:
+    """The config for a built-in name (`bert`, `gpt:small`), a Python file (`my.py:large`) or a run directory.
+
+    For a run, `code` names the files of its own layers, optimizer, schedule and callbacks.
+    """
     name = os.fspath(name)
     path, size = locate(name)
     if path.is_dir():
         run, _ = runs.find(name)
-        flat = stored(run.config(), path)
+        flat = stored(run.config(), path, usercode.as_code(code), run.record()["code"])
     else:
         flat = _run_config_file(path, size)
     return _to_config(_with_defaults(flat))
@@ -72,28 +78,39 @@ def _run_config_file(path: Path, size: str) -> Flat:
         closest = nearest(unknown["key"], _defaults("masked"))
         raise UserError(f"{path}: unknown config key {unknown['key']}: the nearest is {closest}") from None
     require(isinstance(config, ConfigDict), f"{path}: get_config must return a ConfigDict")
-
-    # A task's file is looked for beside the config file first.
-    flat = to_flat(config)
-    task_name = str(flat.get("task.name"))
-    task_file, _, _ = task_name.rpartition(":")
-    if tasks.file_of(task_name) and (path.parent / task_file).is_file():
-        flat["task.name"] = str(path.parent / task_name)
-    return flat
+    return beside(to_flat(config), path)
 
 
-def stored(flat: Flat, folder: Path) -> Flat:
-    """Checks values that a run or a sweep recorded in `folder`, and returns them.
+def beside(flat: Flat, file: Path) -> Flat:
+    """For keys that were set in a user's `file`: each `FILE.py:Object` is looked for in its folder first."""
 
-    They may name a task's file, but not one that came with the record: opening a run must not execute its code.
+    def look_beside(role: str, name: str) -> str:
+        named_file, _, _ = name.rpartition(":")
+        return str(file.parent / name) if (file.parent / named_file).is_file() else name
+
+    return parts.rename(flat, look_beside)
+
+
+def stored(flat: Flat, folder: Path, code: Code = (), digests: Mapping[str, str] | None = None) -> Flat:
+    """Checks values that a run or a sweep recorded in `folder`, and returns them. Opening it must not run its code.
+
+    So each file that they name is replaced by one among `code`. Only a task's is run without that, and then not if it
+    came with the record.
     """
-    task_file = tasks.file_of(str(flat.get("task.name")))
-    if task_file:
+
+    def permitted(role: str, name: str) -> str:
+        path = usercode.file_of(name)
+        assert path
+        if role != "task" or path.name in [file.name for file in code]:
+            with naming(str(folder)):
+                return parts.stand_in(name, code, (digests or {}).get(role), may_differ=True)
         root = _enclosing_sweep(folder) or folder
-        came_with_record = Path(os.path.realpath(task_file)).is_relative_to(os.path.realpath(root))
-        advice = "which are never run: read it, copy it elsewhere, and put that path in the record's task.name"
-        require(not came_with_record, f"{root} names a task in its own files ({task_file}), {advice}")
-    return flat
+        came_with_record = Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root))
+        advice = "which are never run: read it, and name it with --code"
+        require(not came_with_record, f"{root} names a task in its own files ({path}), {advice}")
+        return name
+
+    return parts.rename(flat, permitted)
 
 
 def _enclosing_sweep(folder: Path) -> Path | None:
@@ -137,19 +154,27 @@ def to_flat(config: ConfigDict) -> Flat:
 
 
 def override(flat: Flat, overrides: Mapping[str, Any]) -> Flat:
-    """A copy of `flat` with these keys set. A new `task.name` drops the keys that the new task does not have."""
+    """A copy of `flat` with these keys set. A new task, layer or optimizer drops the keys of the old one."""
     lengths = [key for key in LENGTH_KEYS if key in overrides]
     require(len(lengths) < 2, f"{' and '.join(lengths)} are both given: give one")
 
     result = dict(flat)
     task_name = overrides.get("task.name", flat["task.name"])
-    if task_name != flat["task.name"]:
+    if task_name != flat["task.name"]:  # Those that the new task has too are kept.
         known_keys = _defaults(task_name)
-        result = {key: value for key, value in flat.items() if key in known_keys}
+        result = {key: value for key, value in flat.items() if key in known_keys or not key.startswith("task.")}
+    for name_key, prefix in parts.SECTIONS.items():
+        if name_key in overrides and not usercode.is_same_object(str(overrides[name_key]), str(flat.get(name_key))):
+            fixed_keys = _defaults("causal")
+            result = {key: value for key, value in result.items() if key in fixed_keys or not key.startswith(prefix)}
     for key in overrides:
         for unset_key in _UNSET_BY.get(key, ()):
             result[unset_key] = None
     result.update(overrides)
+
+    if result.get("optim.name", "adamw") not in OPTIMIZERS:
+        for key in overrides.keys() & _BUILT_IN_OPTIMIZER_KEYS:
+            console.say_once(f"warning: {key} does not reach {result['optim.name']}, whose keys are optim.args.*")
     return result
 
 
@@ -157,22 +182,64 @@ def resolve(flat: Flat) -> Resolved:
     """Fills in the defaults, checks every value, and builds the settings and the task."""
     flat = _with_absolute_paths(_with_defaults(flat))
     settings = schema.build(Settings, flat)
+    model = parts.with_layers(settings.model, flat)
+    settings = dataclasses.replace(settings, model=model, optim=parts.with_optimizer(settings.optim, flat))
     task_name = flat["task.name"]
     task = schema.build(tasks.find(task_name), flat, "task.")
-    return Resolved(settings, task, _flatten(settings, task, task_name))
+    at_least(0, task, "task.", "z_loss")
+
+    own_values = {}
+    for key, argument in parts.own_keys(flat).items():
+        own_values[key] = schema.as_json(schema.convert(key, flat.get(key, argument.default), argument.hint))
+    return Resolved(settings, task, _flatten(settings, task, task_name) | own_values)
+
+
+def default_values(flat: Flat) -> Flat:
+    """The default of every key that a config with `flat`'s task and parts has."""
+    own_defaults = {key: schema.as_json(argument.default) for key, argument in parts.own_keys(flat).items()}
+    return _defaults(flat.get("task.name", "causal")) | own_defaults
+
+
+def has_same_value(key: str, old: Any, new: Any) -> bool:
+    """A user's file may have moved, since it is compared by its content."""
+    if key in parts.ROLES and isinstance(old, str) and isinstance(new, str):
+        return usercode.is_same_object(old, new)
+    return old == new
 
 
 def _with_absolute_paths(flat: Flat) -> Flat:
     """With absolute paths, the stored config works from any folder."""
-    flat = dict(flat)
+    flat = parts.rename(flat, lambda role, name: absolute(name))
     for key in ("data.train", "data.valid"):
-        sources = schema.convert(key, flat[key], tuple[str, ...])
-        flat[key] = [absolute(source, "builtin") for source in sources]
+        flat[key] = _absolute_sources(key, flat[key])
     for key in (*PATH_KEYS, "data.tfds_dir"):
         name = schema.convert(key, flat[key], str | None)
-        built_in_names = tasks.BUILT_IN if key == "task.name" else ()
-        flat[key] = absolute(name, *built_in_names) if name else name
+        flat[key] = absolute(name) if name else name
+    flat["eval.tasks"] = _evaluations(flat["eval.tasks"])
     return flat
+
+
+def _absolute_sources(key: str, sources: Any) -> list[str]:
+    return [absolute(source, "builtin") for source in schema.convert(key, sources, tuple[str, ...])]
+
+
+def _evaluations(given: Any) -> list[dict[str, Any]]:
+    """The value of `eval.tasks` as a list of dicts, with absolute paths."""
+    if isinstance(given, str) and "{" in given:
+        try:
+            given = json.loads(given)
+        except ValueError as error:
+            raise UserError(f"eval.tasks is not valid JSON: {error}") from None
+    evaluations = []
+    for entry in schema.convert("eval.tasks", given, tuple[Any, ...]):
+        if isinstance(entry, str):
+            task, _, data = entry.partition(":")
+            entry = {"task": task, "data": data}
+        is_whole = isinstance(entry, Mapping) and entry.get("task") and entry.get("data")
+        require(is_whole, f"eval.tasks lists TASK:FILE, or dicts with a task and data, and not {entry!r}")
+        paths = {key: _absolute_sources("eval.tasks", entry[key]) for key in ("data", "shots_from") if key in entry}
+        evaluations.append({**entry, **paths})
+    return evaluations
 
 
 def absolute(name: str, *built_in_names: str) -> str:
@@ -184,10 +251,7 @@ def absolute(name: str, *built_in_names: str) -> str:
 
 def _flatten(settings: Settings, task: tasks.Task, task_name: str) -> Flat:
     """Every key and its value, with lists in place of tuples, as JSON has them."""
-    nested = dataclasses.asdict(settings)
-    nested["task"] = {"name": task_name, **dataclasses.asdict(task)}
-    flat = schema.flatten(nested)
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in flat.items()}
+    return schema.values(settings) | {"task.name": task_name} | schema.values(task, "task.")
 
 
 def _defaults(task_name: str) -> Flat:
@@ -196,14 +260,23 @@ def _defaults(task_name: str) -> Flat:
 
 
 def _with_defaults(flat: Flat) -> Flat:
-    """Adds the keys that are missing, and refuses unknown ones."""
+    """Adds the keys that are missing, and refuses unknown ones. A part's own keys are left for `resolve` to add."""
     task_name = flat.get("task.name", "causal")
-    default_values = _defaults(task_name)
+    known = default_values(flat)
     for key, value in flat.items():
-        if key not in default_values and not _is_left_over(key, value):
-            for_task = f" for task {task_name}" if key.startswith("task.") else ""
-            raise UserError(f"unknown config key {key}{for_task}: the nearest is {nearest(key, default_values)}")
-    return {key: flat.get(key, default) for key, default in default_values.items()}
+        if key not in known and not _is_left_over(key, value):
+            raise UserError(f"unknown config key {key}{_owner(key, flat)}: the nearest is {nearest(key, known)}")
+    return _defaults(task_name) | {key: value for key, value in flat.items() if key in known}
+
+
+def _owner(key: str, flat: Flat) -> str:
+    """For a message: the name that decides whether the key exists."""
+    if key.startswith("task."):
+        return f" for task {flat.get('task.name', 'causal')}"
+    for name_key, prefix in parts.SECTIONS.items():
+        if key.startswith(prefix) and name_key in flat:
+            return f" for {name_key}={flat[name_key]}"
+    return ""
 
 
 def _is_left_over(key: str, value: Any) -> bool:
@@ -219,6 +292,9 @@ def _to_config(flat: Flat) -> ConfigDict:
         # Types are checked by `resolve`, which also takes 2e9 for an integer and one path for a list.
         return ConfigDict(children, type_safe=False)
 
-    config = to_section(schema.nest(flat)).lock()
-    config.task.unlock()  # Its keys depend on `task.name`.
+    nested = schema.nest(flat)
+    nested["optim"].setdefault("args", {})
+    config = to_section(nested).lock()
+    for prefix in ("task.", "optim.groups.", *parts.SECTIONS.values()):  # Their keys depend on a name.
+        config[prefix.removesuffix(".")].unlock()
     return config

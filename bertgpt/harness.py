@@ -15,6 +15,7 @@ from bertgpt.inference.decoding.options import Generation
 from bertgpt.pretrained import Model, load
 from bertgpt.tasks.finetuning.text2text import writer
 from bertgpt.utils.errors import require
+from bertgpt.utils.usercode import CodeArgument
 
 if not importlib.util.find_spec("lm_eval"):
     _error_type = SystemExit if __name__ == "__main__" else ImportError  # A command gets no traceback.
@@ -28,10 +29,10 @@ _DEFAULT_MAX_NEW_TOKENS = 256
 
 @register_model("bertgpt")
 class BertGpt(LM):
-    def __init__(self, model: str | Model, precision: str = "float32", **unused: Any) -> None:
+    def __init__(self, model: str | Model, precision: str = "float32", code: CodeArgument = (), **unused: Any) -> None:
         """`model` is any MODEL. The harness also passes a batch size and a device, which bertgpt chooses itself."""
         super().__init__()
-        self.model = model if isinstance(model, Model) else load(str(model), precision=precision)
+        self.model = model if isinstance(model, Model) else load(str(model), precision=precision, code=code)
         self.model.require_language_model("be prompted")
         self._spec = self.model.subject.form
 

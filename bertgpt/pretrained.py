@@ -11,20 +11,21 @@ import jax
 
 from bertgpt import tasks
 from bertgpt.batch import Batch
-from bertgpt.checkpoints import formats
+from bertgpt.checkpoints import exports, formats
+from bertgpt.checkpoints.stored import Finetuning, Stored
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.devices import process, sharding
-from bertgpt.inference import data_parallel, scoring, vectors
+from bertgpt.inference import data_parallel, internals, scoring, vectors
 from bertgpt.inference.decoding import generate
 from bertgpt.inference.decoding.options import Generation
 from bertgpt.model.arch import Compute, Filled, Head
-from bertgpt.model.stack import Params, for_decoding
+from bertgpt.model.stacking import Params
 from bertgpt.model.transformer import LayerMix, Transformer, pool
 from bertgpt.settings import MeshShape
 from bertgpt.tasks.finetuning.labelled import EvaluatedModel
 from bertgpt.tasks.finetuning.spec import Example, TaskSpec
-from bertgpt.utils import console
+from bertgpt.utils import console, usercode
 from bertgpt.utils.errors import UserError, require
 
 MASK = "[MASK]"
@@ -45,6 +46,24 @@ class Model:
     generation: Generation = Generation()
     step: int | None = None
     precision: str = "float32"
+    finetuning: Finetuning | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, stored: Stored, params: Params, step: int | None, precision: str = "float32") -> "Model":
+        described = stored.heads, stored.framing, stored.generation
+        return cls(stored.arch, params, stored.tokenizer, *described, step, precision, stored.finetuning)
+
+    def save(self, folder: str | os.PathLike[str], format: str = "bertgpt") -> None:
+        """Writes the model, with the parameters that it has now, to a new folder. "hf" is for `transformers`."""
+        params = sharding.to_host(self.params)
+        if jax.process_index() > 0:
+            return
+
+        def read(like: Params) -> tuple[Params, int | None]:
+            return params, self.step
+
+        described = self.arch, self.heads, self.framing, self.tokenizer
+        exports.save(Stored("", *described, read, self.generation, self.step, self.finetuning), folder, format)
 
     @functools.cached_property
     def module(self) -> Transformer:
@@ -185,8 +204,34 @@ class Model:
         examples = _prediction_examples(task_name, texts, context)
         if not examples:
             return []
-        task = tasks.LABELLED[task_name]()
-        return task.predict(self.subject, examples)
+        return self.labelled_task(task_name).predict(self.subject, examples)
+
+    def hidden_states(self, texts: Texts, targets: Texts | None = None) -> Results:
+        """`{ids, tokens, hidden_states}`. The last is `[1 + layers, tokens, width]`: the embeddings, then each layer.
+
+        Only the last layer's have the final norm. An encoder-decoder gives its encoder's, or with `targets` its
+        decoder's as it reads them.
+        """
+        rows = self._rows(texts, targets)
+        states = internals.hidden_states(self.module, self._unstacked_params, rows)
+        return [self._with_tokens(row[-1], hidden_states=found) for row, found in zip(rows, states, strict=True)]
+
+    def attention_maps(self, texts: Texts, targets: Texts | None = None) -> Results:
+        """`{ids, tokens, attention}`. The last has the weights, `[heads, queries, keys]`, by each layer's number.
+
+        A layer that does not call `attend` has none. With `targets`, an encoder-decoder gives its decoder's, and also
+        `cross_attention`.
+        """
+        rows = self._rows(texts, targets)
+        maps = internals.attention_maps(self.module, self._unstacked_params, rows)
+        return [self._with_tokens(row[-1], **found) for row, found in zip(rows, maps, strict=True)]
+
+    def labelled_task(self, name: str) -> tasks.Labelled:
+        """The task of that name, with the settings that this model was fine-tuned with, if it was."""
+        built_in = tasks.LABELLED[name]
+        if self.finetuning and isinstance(self.finetuning.task, built_in):
+            return self.finetuning.task
+        return built_in()
 
     @property
     def task(self) -> str:
@@ -222,6 +267,21 @@ class Model:
         reads_ahead = self.arch.decoder_layers and not self.arch.causal
         require(not reads_ahead, f"this decoder has model.causal=false and reads ahead, so it cannot {action}")
 
+    def _rows(self, texts: Texts, targets: Texts | None) -> list[tuple[list[int], ...]]:
+        """For each text, the ids that each stack reads, as in `generate`."""
+        inputs = [self._add_special_tokens(self._tokenizer.encode_prompt(text)) for text in _as_list(texts)]
+        self._require_fit(inputs)
+        if targets is None:
+            return [(ids,) for ids in inputs]
+        require(len(self.arch.stacks) == 2, "targets are for an encoder-decoder")
+        outputs = [[self.framing.decoder_start or 0, *ids] for ids in self._encode(targets)]
+        require(len(outputs) == len(inputs), f"there are {len(inputs)} texts and {len(outputs)} targets")
+        self._require_fit(outputs)
+        return list(zip(inputs, outputs, strict=True))
+
+    def _with_tokens(self, ids: list[int], **fields: Any) -> dict[str, Any]:
+        return {"ids": ids, "tokens": [self._tokenizer.show(token) for token in ids], **fields}
+
     def _vectors(self, texts: Texts, pool: str | None, layer: int) -> Any:
         """`[texts, width]`: the pooled hidden states of one layer."""
         depth = self.arch.encoder_layers or self.arch.decoder_layers
@@ -246,7 +306,7 @@ class Model:
     @functools.cached_property
     def _unstacked_params(self) -> Params:
         """The parameters layer by layer, as decoding and stopping at an inner layer need them."""
-        return data_parallel.gathered(for_decoding(self.params, self.precision))
+        return data_parallel.gathered(self.module.for_decoding(self.params))
 
     @property
     def _tokenizer(self) -> Tokenizer:
@@ -314,12 +374,13 @@ def _prediction_examples(
     return [Example(tuple(text.strip() for text in example_texts)) for example_texts in inputs]
 
 
-def load(name: str | os.PathLike[str], *, precision: str = "float32") -> Model:
-    """Loads a run directory (`RUN@8000` chooses a checkpoint), an export, a Hugging Face folder or `hf:NAME`."""
+def load(name: str | os.PathLike[str], *, precision: str = "float32", code: usercode.CodeArgument = ()) -> Model:
+    """Loads a run directory (`RUN@8000` chooses a checkpoint), an export, a Hugging Face folder or `hf:NAME`.
+
+    No stored code is run. `code` names the file, or files, of any layers of a user's.
+    """
     require(precision in ("float32", "bfloat16"), f"precision must be float32 or bfloat16, not {precision!r}")
     process.prepare()
-    stored = formats.find_model(name)
+    stored = formats.find_model(name, usercode.as_code(code))
     params, step = stored.params(sharding.make_mesh(MeshShape()))
-    return Model(
-        stored.arch, params, stored.tokenizer, stored.heads, stored.framing, stored.generation, step, precision
-    )
+    return Model.of(stored, params, step, precision)

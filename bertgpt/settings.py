@@ -5,11 +5,14 @@ A stored run that lacks a key gets the default here, so a new key's default must
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from bertgpt.model.arch import Adapter, Arch, Splash
 from bertgpt.utils.errors import require
+from bertgpt.utils.schema import NOT_A_KEY
 
+OPTIMIZERS = ("adamw", "muon", "adafactor")
+SCHEDULES = ("constant", "linear", "cosine", "rsqrt", "wsd")
 _SEED_LIMIT = 2**32
 _VOCAB_LIMIT = 2**22
 
@@ -83,12 +86,33 @@ class TokenizerSettings:
 
 
 @dataclass(frozen=True)
+class Group:
+    lr_scale: float = 1.0  # Multiplies the learning rate of the group's parameters. 0 freezes them.
+    weight_decay: float | None = None  # The group's weight decay. If unset, `optim.weight_decay`, or for vectors 0.
+
+
+@dataclass(frozen=True)
+class OwnGroup(Group):
+    match: str = ""  # A part of the parameters' paths, in which `*` stands for any text.
+
+
+@dataclass(frozen=True)
+class Groups:
+    embedding: Group = Group()  # The tables of tokens, positions and segments. A tied LM head is among them.
+    head: Group = Group()  # The matrices after the last layer: an untied LM head, the pooler and the task heads.
+    matrices: Group = Group()  # The matrices inside the layers.
+    vectors: Group = Group()  # Norms' scales, biases and scalars.
+
+
+@dataclass(frozen=True)
 class Optim:
-    name: Literal["adamw", "muon", "adafactor"] = "adamw"
-    """The optimizer. Muon updates the layers' matrices, in the run's `precision`, and leaves embeddings, heads, norms
-    and biases to AdamW. Adafactor has no momentum.
+    name: str = "adamw"
+    """The optimizer: `adamw`, `muon`, `adafactor`, `optax:NAME`, or `FILE.py:Object` (docs/extending.md). Muon
+    updates the layers' matrices, in the run's `precision`, and leaves embeddings, heads, norms and biases to AdamW.
+    Adafactor has no momentum. The last two kinds take their arguments from `optim.args.*`, and not from `optim.beta1`
+    and its like.
     """
-    lr: float = 1e-3  # The peak learning rate, for all parameters.
+    lr: float = 1e-3  # The peak learning rate.
     weight_decay: float = 0.1
     """Decoupled weight decay, which is multiplied by the learning rate. Norms and biases are not decayed."""
     clip: float = 1.0  # Gradients are clipped to this global norm. 0 turns clipping off.
@@ -106,20 +130,37 @@ class Optim:
     """Scale each Adafactor update by its parameter's RMS, as T5 did. Otherwise the learning rate is absolute, like
     Adam's.
     """
-    schedule: Literal["constant", "linear", "cosine", "rsqrt", "wsd"] = "cosine"
+    schedule: str = "cosine"
     """What the learning rate does after the warmup. `constant` stays at the peak. `linear` and `cosine` fall to
     `optim.final_lr_ratio`. `rsqrt` falls as sqrt(warmup / step). `wsd` (warmup, stable, decay) stays at the peak, and
-    then falls linearly over the last `optim.decay`.
+    then falls linearly over the last `optim.decay`. `FILE.py:function` is given the step and the run's length, and
+    returns a share of the peak.
     """
     warmup: float = 100  # The length of the linear warmup: a number of steps, or a share of the run if below 1.
     decay: float = 0.2
     """The length of the decay phase (cool-down) of `wsd`: a number of steps, or a share of the run if below 1."""
     final_lr_ratio: float = 0.0
     """The learning rate at which `linear`, `cosine` and `wsd` end, and the floor of `rsqrt`, as a share of the peak."""
+    ema: float = 0.0
+    """The decay rate of an exponential moving average of the weights, such as 0.999, which `RUN@ema` loads. 0 keeps
+    none.
+    """
+    skip_spikes: bool = False
+    """Skip a step whose loss or gradient norm is 6 standard deviations above its mean over the last 128 steps. The
+    first 64 steps are never skipped.
+    """
+    groups: Groups = Groups()
+    # `bertgpt/parts.py` fills in the rest.
+    function: Any = field(default=None, metadata=NOT_A_KEY)  # What makes the optimizer. None for a built-in one.
+    args: tuple[tuple[str, Any], ...] = field(default=(), metadata=NOT_A_KEY)
+    schedule_function: Any = field(default=None, metadata=NOT_A_KEY)
+    own_groups: tuple[tuple[str, OwnGroup], ...] = field(default=(), metadata=NOT_A_KEY)
 
     def __post_init__(self) -> None:
         at_least(0, self, "optim.", "lr weight_decay clip eps muon_rms warmup decay final_lr_ratio")
-        for name in ("beta1", "beta2", "momentum"):
+        for name, group in (*vars(self.groups).items(), *self.own_groups):
+            at_least(0, group, f"optim.groups.{name}.", "lr_scale weight_decay")
+        for name in ("beta1", "beta2", "momentum", "ema"):
             require(0 <= getattr(self, name) < 1, f"optim.{name} must be at least 0 and below 1")
 
 
@@ -142,6 +183,11 @@ class MeshShape:
     """Context parallelism: the number of devices that split each row's positions, the parameters and the optimizer
     state. -1 takes the devices that the other axes leave.
     """
+    expert: int = 1
+    """Expert parallelism: the number of devices that split the experts. Tokens travel between them, and the experts'
+    weights do not. For the batch and the other parameters it acts as `mesh.fsdp` does. -1 takes the devices that the
+    other axes leave.
+    """
 
     def __post_init__(self) -> None:
         for name, size in vars(self).items():
@@ -152,6 +198,12 @@ class MeshShape:
 class Log:
     every: int = 100  # The number of steps between lines of training metrics.
     profile: bool = False  # Write an XProf trace of a few steps to the run's `profile/` folder.
+    layers: bool = False
+    """At each line of metrics, also log every layer's activation, gradient and update sizes, its largest attention
+    logit, and the metrics that it sows.
+    """
+    to: tuple[Literal["wandb", "mlflow"], ...] = ()  # Trackers to send the metrics to. Each needs its extra.
+    callbacks: tuple[str, ...] = ()  # Callbacks, each as `FILE.py:Object` (docs/instruments.md).
 
     def __post_init__(self) -> None:
         at_least(1, self, "log.", "every")
@@ -166,6 +218,10 @@ class Eval:
     """
     tokens: int = 2_000_000
     """Each validation reads at most about this many tokens, spread evenly over the validation split."""
+    tasks: tuple[Any, ...] = ()
+    """Evaluations to run with each validation. Each is `TASK:FILE`, or a dict of the options of `eval`, such as
+    `{"task": "choice", "data": "piqa.jsonl", "limit": 500, "name": "piqa"}`. A flag takes the list as JSON.
+    """
 
     def __post_init__(self) -> None:
         at_least(1, self, "eval.", "every tokens")
@@ -248,6 +304,10 @@ class Settings:
     log: Log = field(default_factory=Log)  # Metrics and profiling.
     eval: Eval = field(default_factory=Eval)  # Validation during training.
     checkpoint: Checkpointing = field(default_factory=Checkpointing)  # When checkpoints are saved and deleted.
+    extend_positions: Literal["repeat", "interpolate"] | None = None
+    """How to lengthen the learned position table of `init`, if `seq_len` is longer than its context: by repeating it,
+    as Longformer did, or by stretching it. Either needs some training at the new length.
+    """
 
     def __post_init__(self) -> None:
         at_least(1, self, "", "steps tokens batch_size accumulate loss_chunk")
@@ -280,5 +340,6 @@ FREE_KEYS = (
     "mesh.",
     "log.",
     "eval.every",
+    "eval.tasks",
     "checkpoint.",
 )

@@ -40,6 +40,11 @@ SMALL = {
     "eval.tokens": 500,
     "checkpoint.every": 5,
 }
+EXAMPLES = Path(__file__).parents[1] / "examples"
+DIFFERENTIAL = f"{EXAMPLES}/differential_attention.py:DifferentialAttention"
+CONVOLUTION = f"{EXAMPLES}/short_convolution.py:ShortConvolution"
+PARALLEL = f"{EXAMPLES}/parallel_block.py:Parallel"
+OWN = Path(__file__).with_name("own_parts.py")
 TIMINGS = ("seconds", "tokens_per_second", "mfu")
 _ANIMALS = {"cat": "purrs", "dog": "barks", "cow": "moos", "owl": "hoots", "frog": "croaks", "lion": "roars"}
 
@@ -107,7 +112,7 @@ def make_job(recipe, text, **overrides):
 def random_model(recipe, **fields):
     """A small model in which no parameter is zero or one, so that every one matters."""
     overrides = {"model.width": 32, "tokenizer.vocab_size": 50, "seq_len": 32}
-    overrides |= {f"model.{name}": value for name, value in fields.items()}
+    overrides |= {f"model.{name.replace('__', '.')}": value for name, value in fields.items()}
     job = Job(config.resolve(config.override(config.to_flat(config.get_config(recipe)), overrides)))
     draw = np.random.default_rng(0)
     params = jax.tree.map_with_path(
@@ -151,6 +156,15 @@ def start(*arguments, devices=1):
     environment = {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices)}
     command = [sys.executable, "-m", "bertgpt", *map(str, arguments)]
     return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def on_eight_devices(script, *arguments):
+    """Runs a script of the tests in a process of its own, and returns the JSON on its last line of output."""
+    tests = Path(__file__).parent
+    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "8", "PYTHONPATH": str(tests)}
+    done = subprocess.run([sys.executable, tests / script, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and "Involuntary full remat" not in done.stderr, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 @contextlib.contextmanager

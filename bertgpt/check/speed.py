@@ -118,7 +118,7 @@ def _tunable_settings(trainer: Trainer) -> dict[str, Any]:
         values |= {f"splash.{name}": value for name, value in vars(compute.splash).items()}
     if compute.cross_kernel != "xla":
         values["attention_kernel"] = compute.cross_kernel.removesuffix("-interpreted")
-    if trainer.accumulate > 1 and trainer.mesh.shape["fsdp"] > 1 and compute.kernel != "cudnn":
+    if trainer.accumulate > 1 and trainer.mesh.shape["fsdp"] > 1 and compute.can_map_replicas:
         values["gather_once"] = compute.gather_once
     return values
 

@@ -106,6 +106,10 @@ def _small_job(job: Job, overrides: dict[str, Any]) -> Job:
         "mesh.fsdp": None,
         "mesh.tensor": 1,
         "mesh.context": 1,
+        "mesh.expert": 1,
+        "eval.tasks": [],
+        "log.to": [],
+        "log.callbacks": [],
     }
     return Job(config.resolve(job.config.flat | small | overrides))
 

@@ -1,4 +1,4 @@
-"""Orbax checkpoints, one folder per step, each with `params`, `optimizer` and `progress`."""
+"""Orbax checkpoints, one folder per step, each with the train step's state and the meter's `progress`."""
 
 import collections
 import contextlib
@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
 from etils import epath
 
-from bertgpt.checkpoints import runs
+from bertgpt.checkpoints import arrays, runs
 from bertgpt.checkpoints.quiet import quiet_orbax
 from bertgpt.devices import hosts
 from bertgpt.settings import Checkpointing
@@ -92,7 +91,7 @@ def _read_and_check(path: Path, like: dict[str, Any]) -> tuple[dict[str, Any], d
         if host_fault:
             raise _Unreadable(host_fault)
 
-    checksums, _ = _checksums_and_finiteness(trees)
+    checksums, _ = arrays.checksums_and_soundness(trees)
     for name, checksum in checksums.items():
         if int(checksum) != record["checksums"][name]:
             raise _Unreadable(f"the checksum of {name} is wrong")
@@ -106,7 +105,8 @@ def _read(path: Path, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
     trees = {}
     for name, abstract_tree in like.items():
         with _readable(path / name) as folder:
-            trees[name] = handler.restore(epath.Path(folder), args=ocp.args.StandardRestore(abstract_tree))
+            tree = handler.restore(epath.Path(folder), args=ocp.args.StandardRestore(arrays.storable(abstract_tree)))
+        trees[name] = arrays.from_storable(tree, abstract_tree)
     return trees, record
 
 
@@ -127,19 +127,6 @@ def _readable(tree: Path) -> Iterator[Path]:
             Path(folder, name).symlink_to(tree / name)
         ocp.StandardCheckpointHandler().finalize(epath.Path(folder))
         yield Path(folder)
-
-
-@jax.jit
-def _checksums_and_finiteness(trees: dict[str, Any]) -> tuple[dict[str, jax.Array], jax.Array]:
-    """Returns a checksum of each tree, and whether every number is finite. Integer sums do not depend on the mesh."""
-
-    def checksum(tree: Any) -> jax.Array:
-        bits = [jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in jax.tree.leaves(tree)]
-        return jnp.stack([leaf.sum(dtype=jnp.uint32) for leaf in bits]).sum(dtype=jnp.uint32)
-
-    checksums = {name: checksum(tree) for name, tree in trees.items()}
-    is_finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(trees)]).all()
-    return checksums, is_finite
 
 
 def _check_whole(tree: Path, array_count: int, use_ocdbt: bool) -> None:
@@ -194,7 +181,7 @@ class Saver:
         # which emulators lack, so a few devices write a plain object for each shard.
         self._use_ocdbt = not storage.is_remote(directory) or jax.device_count() > FEW_DEVICES
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
-        for name in ("params", "optimizer"):
+        for name in ("params", "optimizer", "ema", "spikes"):
             handlers.add(name, ocp.args.StandardSave, ocp.StandardCheckpointHandler(use_ocdbt=self._use_ocdbt))
         handlers.add("progress", ocp.args.JsonSave, ocp.JsonCheckpointHandler())
         self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers))
@@ -203,10 +190,11 @@ class Saver:
 
     def save(self, step: int, trees: dict[str, Any], progress: dict[str, Any]) -> None:
         """Starts a save, and returns once the arrays have left the devices, so the next step may overwrite them."""
-        checksums, is_finite = jax.device_get(_checksums_and_finiteness(trees))
-        if not is_finite:
+        checksums, is_sound = jax.device_get(arrays.checksums_and_soundness(trees))
+        if not is_sound:
             raise Diverged(f"the parameters or optimizer state are not finite at step {step}")
         record = {"format": FORMAT, "checksums": jax.tree.map(int, checksums), "progress": progress}
+        trees = arrays.storable(trees)
         items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
         args = ocp.args.Composite(**items, progress=ocp.args.JsonSave(records.seal(record)))
         array_counts = {name: len(jax.tree.leaves(tree)) for name, tree in trees.items()}

@@ -11,7 +11,7 @@ from typing import Any
 from bertgpt.utils import console, locks, records, schema, storage
 from bertgpt.utils.errors import UserError, require
 
-FORMAT = 1
+FORMAT = 2  # Format 1 has no layers of a user's, no experts, and no hashes of imported modules.
 SCORE_KEY = "merit"  # In a checkpoint's progress: its `eval.best` metric, signed so that higher is better.
 COMMITTED = "commit_success.txt"  # What Orbax writes last to a checkpoint in a bucket.
 # In a bucket, Orbax reads a path as a URL and as a glob, and there are no links to give it instead.
@@ -21,7 +21,7 @@ _OBJECT_NAME_BYTES = 1024  # The longest that a bucket allows.
 _FOLDERS_SEARCHED = 100  # For the hint that names the runs inside a folder.
 _RUNS_SUGGESTED = 5
 # The part of a run's record that an export's has too.
-MODEL_SHAPE = {"arch": dict, "heads": [dict], "framing": dict, "generation?": dict}
+MODEL_SHAPE = {"arch": dict, "heads": [dict], "framing": dict, "generation?": dict, "code?": {"*": str}}
 _SHAPE = MODEL_SHAPE | {
     "config": {"batch_size": int, "eval": {"tokens": int}},
     "recipe?": {"name": str, "own": bool, "values": {"task": {"name": str}}},
@@ -29,6 +29,7 @@ _SHAPE = MODEL_SHAPE | {
     "data": {side: [{"fingerprint": str}] for side in ("train", "valid")},
     "order": {"pace": [int | float], "block?": int, "origin?": [int]},
     "code": {"*": str},
+    "parameters?": {"*": int},
     "earlier": list,
     "steps": int,
     "precision": str,
@@ -68,7 +69,7 @@ class Run:
         return records.read(self.path / "run.json", FORMAT, _SHAPE)
 
     def write_record(self, record: dict[str, Any]) -> None:
-        records.write(self.path / "run.json", FORMAT, record)
+        records.write(self.path / "run.json", FORMAT, record | {"format": FORMAT})
 
     def config(self) -> schema.Flat:
         return schema.flatten(self.record()["config"])
@@ -145,7 +146,7 @@ def best_step(checkpoints: Path) -> int | None:
 
 def find(name: str | os.PathLike[str]) -> tuple[Run, int | None]:
     """Returns the run and the step that `RUN`, `RUN@last`, `RUN@best` or `RUN@8000` names. None is the last step."""
-    folder, selector = _split_selector(os.fspath(name))
+    folder, selector = _split_selector(_without_average(os.fspath(name)))
     run = Run(storage.to_path(folder))
     require(run.path.exists(), f"{folder}: no such directory (a model on the hub is written hf:NAME)")
     if not run.exists():
@@ -157,7 +158,7 @@ def find(name: str | os.PathLike[str]) -> tuple[Run, int | None]:
     if selector == "last":
         return run, None
     if selector is not None and selector != "best":
-        require(selector.isdecimal(), f"{folder}@{selector}: after @ comes a step, 'last' or 'best'")
+        require(selector.isdecimal(), f"{folder}@{selector}: after @ comes a step, 'last', 'best' or 'ema'")
         return run, int(selector)
 
     keeps_best = run.config().get("eval.best")
@@ -168,6 +169,16 @@ def find(name: str | os.PathLike[str]) -> tuple[Run, int | None]:
         )
         raise UserError(f"{folder} {why}: use @last or @STEP")
     return run, best
+
+
+def names_average(name: str) -> bool:
+    """Whether a run's name has `@ema` in it, before or after any step."""
+    return _without_average(name) != name
+
+
+def _without_average(name: str) -> str:
+    without = re.sub(r"@ema(?=(@[^/@]*)?$)", "", name)
+    return name if without == name or storage.exists(storage.to_path(name)) else without
 
 
 def _split_selector(name: str) -> tuple[str, str | None]:

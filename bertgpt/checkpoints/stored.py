@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax.sharding import Mesh
 
+from bertgpt import tasks
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.devices import sharding
@@ -12,6 +14,26 @@ from bertgpt.inference.decoding.options import Generation
 from bertgpt.model.arch import Filled, Head
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
+from bertgpt.tasks import Labelled
+from bertgpt.utils import schema
+
+
+class Finetuning(NamedTuple):
+    """The task that a model was fine-tuned with, which has the settings to predict with."""
+
+    name: str
+    task: Labelled
+
+    def describe(self) -> schema.Flat:
+        return {"name": self.name} | schema.values(self.task)
+
+    @classmethod
+    def read(cls, described: schema.Flat) -> "Finetuning | None":
+        """The inverse of `describe`. It runs the file that the name may have."""
+        fields = dict(described)
+        name = schema.convert("task.name", fields.pop("name", None), str)
+        task = schema.build_stored(tasks.find(name), fields)
+        return cls(name, task) if isinstance(task, Labelled) else None
 
 
 @dataclass(frozen=True)
@@ -29,6 +51,7 @@ class Stored:
     generation: Generation = Generation()
     step: int | None = None
     """The step of a run's checkpoint. Unless the user named it, `read` may fall back to an earlier one."""
+    finetuning: Finetuning | None = None
 
     def params(self, mesh: Mesh) -> tuple[Params, int | None]:
         """Reads the parameters onto a mesh. Returns them, and the step that they are from."""

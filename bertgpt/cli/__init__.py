@@ -113,7 +113,7 @@ def _dispatch(argv: list[str]) -> None:
         if _is_group(command) and _asks_for_help(argv):
             print(f"usage: bertgpt {_name_of(command)} COMMAND [--help]\n\n{command.__doc__}\n{_listing(command)}")
             return
-    command.run(_parse(command, argv))
+    command.run(parse(command, argv))
 
 
 def _asks_for_help(argv: list[str]) -> bool:
@@ -148,7 +148,7 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message} ({advice})")
 
 
-def _parse(command: ModuleType, argv: list[str]) -> argparse.Namespace:
+def parse(command: ModuleType, argv: list[str]) -> argparse.Namespace:
     parser = _Parser(
         f"bertgpt {_name_of(command)}",
         description=command.__doc__,
@@ -163,6 +163,8 @@ def _parse(command: ModuleType, argv: list[str]) -> argparse.Namespace:
     # Python's intermixed parsing loses track of `--`, and plain parsing needs the positional arguments together.
     args = parser.parse_args(argv) if "--" in argv else parser.parse_intermixed_args(argv)
     args.overrides = overrides
+    args.takes_overrides = parser.takes_overrides
+    args.from_python = False
     return args
 
 

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from bertgpt.utils import console, storage
+from bertgpt.utils import console, storage, usercode
 from bertgpt.utils.errors import require
 
 if TYPE_CHECKING:
@@ -31,7 +31,22 @@ def add_config(parser: ArgumentParser, required: bool = True) -> None:
         "or a run directory. Set any key with --config.KEY=VALUE",
     )
     parser.set_defaults(overrides={})
+    add_code(parser)
     add_json(parser)
+
+
+def add_code(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--code",
+        action="append",
+        default=[],
+        metavar="FILE.py",
+        help="the file of your own layer that a stored model or config needs; may be repeated",
+    )
+
+
+def code(args: Namespace) -> usercode.Code:
+    return usercode.as_code(args.code)
 
 
 def add_workdir(parser: ArgumentParser, required: bool = True) -> None:
@@ -92,6 +107,7 @@ def add_model(parser: ArgumentParser) -> None:
         default="float32",
         help="the type to compute in (default: float32)",
     )
+    add_code(parser)
     add_processes(parser, detected_on="Cloud TPU and GKE")
 
 
@@ -109,10 +125,15 @@ def job(args: Namespace) -> "Job":
     from bertgpt.checkpoints import runs
     from bertgpt.training.job import Job
 
-    resolved = config.resolve(config.override(config.to_flat(config.get_config(args.config)), args.overrides))
-    path, _ = config.locate(args.config)
-    existing = runs.Run(path) if path.is_dir() and not args.overrides else None
-    return Job(resolved, existing)
+    existing = None
+    values = args.config  # From Python, it may be the config itself.
+    if isinstance(args.config, str):
+        values = config.get_config(args.config, code=args.code)
+        path, _ = config.locate(args.config)
+        if path.is_dir() and not args.overrides:
+            existing = runs.Run(path)
+    resolved = config.resolve(config.override(config.to_flat(values), args.overrides))
+    return Job(resolved, existing, code=code(args))
 
 
 def sources(args: Namespace) -> list["Source"]:
@@ -147,12 +168,14 @@ def model(args: Namespace) -> "Model":
     from bertgpt.devices import hosts, process
     from bertgpt.pretrained import load
 
+    if not isinstance(args.model, str):  # From Python, it may be the model itself.
+        return args.model
     process.prepare()
     hosts.join(args.coordinator, args.processes, args.process_id, slurm=False)
     requests = hosts.gather([args.model, args.precision])
     all_agree = all(request == requests[0] for request in requests)
     require(all_agree, "the hosts were given different models: run the same command on each")
-    return load(args.model, precision=args.precision)
+    return load(args.model, precision=args.precision, code=args.code)
 
 
 def model_and_texts(args: Namespace) -> tuple["Model", list[str]]:
@@ -178,8 +201,9 @@ def as_flags(overrides: dict[str, Any]) -> str:
 
 
 def emit(args: Namespace, result: dict[str, Any], lines: Iterable[str]) -> None:
-    """Prints `result` under --json, and `lines` otherwise. Only process 0 prints."""
+    """Prints `result` under --json, and `lines` otherwise. Only process 0 prints. A call from Python gets `result`."""
     from bertgpt.training.metrics import to_json
 
-    if not console.muted:
+    args.result = result
+    if not console.muted and not args.from_python:
         print(to_json(result) if args.json else "\n".join(lines))

@@ -18,10 +18,11 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from bertgpt.cli import common
-from bertgpt.utils import console, field_docs
+from bertgpt.utils import console, field_docs, schema
 from bertgpt.utils.errors import nearest, require
 
 _LINE_WIDTH = 100
+_EXPERTS = {"model.mlp.name": "experts"}  # With no config, the keys of this built-in part are listed too.
 _DEFAULTS_NOTE = "A recipe overrides many of these defaults. Add --config CONFIG to see its values."
 _PAGE_OPENING = """\
 # Config keys
@@ -63,16 +64,15 @@ def run(args: Namespace) -> None:
         require(not (args.prefix or args.config or args.json), "--markdown takes no PREFIX, --config or --json")
         print(markdown_page(), end="")
         return
-    from bertgpt import config, tasks
+    from bertgpt import tasks
 
     values = None
     task_names = list(tasks.BUILT_IN)
     if args.config:
-        recipe = config.to_flat(config.get_config(args.config))
-        values = config.resolve(config.override(recipe, args.overrides)).flat
+        values = common.job(args).config.flat
         task_names = [values["task.name"]]
 
-    keys = _matching(all_keys(task_names), args.prefix)
+    keys = _matching(all_keys(task_names) + _own_keys(values or _EXPERTS), args.prefix)
     results = [dataclasses.asdict(key) for key in keys]
     if values is not None:
         for result in results:
@@ -96,11 +96,30 @@ def all_keys(task_names: list[str]) -> list[Key]:
     return keys
 
 
+def _own_keys(flat: dict[str, Any]) -> list[Key]:
+    """The keys that exist because of the layers, the optimizer and the groups that a config names."""
+    from bertgpt import parts
+    from bertgpt.settings import OwnGroup
+
+    keys = []
+    for key, argument in parts.own_keys(flat).items():
+        section, _, name = key.rpartition(".")
+        description = ""
+        if section.startswith("model."):
+            layer_name = flat[f"{section}.name"]
+            layer = parts.find_layer(section.removeprefix("model."), layer_name)
+            description = f"For `{layer_name}`. {field_docs.descriptions(layer).get(name, '')}".strip()
+        elif section.startswith("optim.groups."):
+            description = field_docs.descriptions(OwnGroup)[name]
+        keys.append(Key(key, _type_name(argument.hint), argument.default, description))
+    return keys
+
+
 def _keys_of(defaults: Any, prefix: str = "", task: str | None = None) -> Iterator[Key]:
     """A key for each field of a dataclass instance, and of the dataclasses inside it."""
     hints = typing.get_type_hints(type(defaults))
     descriptions = field_docs.descriptions(type(defaults))
-    for field in dataclasses.fields(defaults):
+    for field in schema.key_fields(defaults):
         key = prefix + field.name
         default = getattr(defaults, field.name)
         if dataclasses.is_dataclass(default):
@@ -119,6 +138,8 @@ def _type_name(hint: Any) -> str:
         return " | ".join(map(str, arguments))
     if origin in (tuple, list) and arguments:
         return f"list of {_type_name(arguments[0])}"
+    if hint is Any:
+        return "text or dict"
     if hint is types.NoneType:
         return "none"
     return getattr(hint, "__name__", str(hint))
@@ -161,20 +182,21 @@ def markdown_page() -> str:
     from bertgpt import tasks
     from bertgpt.settings import Settings
 
-    keys = all_keys(list(tasks.BUILT_IN))
+    keys = all_keys(list(tasks.BUILT_IN)) + _own_keys(_EXPERTS)
     sections: dict[str, list[Key]] = {}
     for key in keys:
         if key.task is None:
-            section, _, _ = key.key.rpartition(".")
-            sections.setdefault(section, []).append(key)
+            section, _, _ = key.key.partition(".")
+            sections.setdefault(section if "." in key.key else "", []).append(key)
 
     summaries = field_docs.descriptions(Settings)
     parts = [_PAGE_OPENING, "## Top-level keys\n", _markdown_table(sections[""])]
     for section in sorted(sections.keys() - {"", "task"}):
         parts += [f"## {section}\n", f"{_escape(summaries[section])}\n", _markdown_table(sections[section])]
-    parts += ["## task\n", _markdown_table(sections["task"])]
+    shared_keys = list(_keys_of(tasks.Task(), "task."))
+    parts += ["## task\n", _markdown_table(sections["task"] + shared_keys)]
     for name in tasks.BUILT_IN:
-        task_keys = [key for key in keys if key.task == name]
+        task_keys = [key for key in keys if key.task == name and key.key not in [shared.key for shared in shared_keys]]
         if task_keys:
             parts += [f"### Keys of `{name}`\n", _markdown_table(task_keys)]
     return "\n".join(parts)

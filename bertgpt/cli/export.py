@@ -18,11 +18,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         default="hf",
         help="hf is for `transformers`; bertgpt can hold any model (default: hf)",
     )
+    common.add_code(parser)
     common.add_json(parser)
 
 
 def run(args: Namespace) -> None:
     from bertgpt.checkpoints import exports
 
-    exports.export(args.model, args.out, args.format)
+    exports.export(args.model, args.out, args.format, common.code(args))
     common.emit(args, {"out": args.out, "format": args.format}, [f"Wrote {args.out}"])

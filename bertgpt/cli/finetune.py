@@ -36,6 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--frozen", action="store_true", help="train only the head, on a learned mix of the layers")
     parser.add_argument("--template", help="for text2text: a prompt for each input, as in 'summarize: {text}'")
     labelled.add_columns(parser)
+    common.add_code(parser)
     common.add_workdir(parser)
     parser.set_defaults(overrides={})
 
@@ -56,7 +57,9 @@ def run(args: Namespace) -> None:
     hosts.join(args.coordinator, args.processes, args.process_id)
     with hosts.failing_together():
         workdir = runs.Run(storage.to_path(args.workdir))
-        scores, facts = finetune(args.model, args.task, _overrides(args), workdir, test_files, args.allow_code_change)
+        scores, facts = finetune(
+            args.model, args.task, _overrides(args), workdir, test_files, args.allow_code_change, code=common.code(args)
+        )
     if not hosts.is_first():
         return
     labelled.write_predictions(predictions_path, scores.predictions)

@@ -9,7 +9,7 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 from bertgpt.cli import common
-from bertgpt.utils.errors import require
+from bertgpt.utils.errors import naming, require
 
 if TYPE_CHECKING:
     from bertgpt.model.transformer import Transformer
@@ -20,6 +20,7 @@ _USUAL_MASK_RATE = 0.15
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", nargs="?", help=common.MODEL_HELP)
     common.add_config(parser, required=False)
+    parser.add_argument("--parameters", action="store_true", help="list each parameter's path, shape and role")
 
 
 def run(args: Namespace) -> None:
@@ -42,7 +43,8 @@ def _show_run(args: Namespace) -> None:
 
     workdir, step = runs.find(args.model)
     record = workdir.record()
-    arch, heads, _template = formats.shape(record)
+    with naming(str(workdir.path)):
+        arch, heads, _template = formats.shape(record, common.code(args))
     if step is not None or runs.saved_steps(workdir.checkpoints):
         step = checkpoint.pick(workdir.checkpoints, step)
     _show(args, Transformer(arch, heads), record["flops_per_token"], {"step": step})
@@ -54,7 +56,7 @@ def _show_stored_model(args: Namespace) -> None:
     from bertgpt.model import cost
     from bertgpt.model.transformer import Transformer
 
-    stored = formats.find_model(args.model)
+    stored = formats.find_model(args.model, common.code(args))
     arch = stored.arch
     predicted_share: float = 0  # The share of positions that go through the LM head.
     if arch.token_head:
@@ -71,6 +73,7 @@ def _show(args: Namespace, model: "Transformer", flops_per_token: float, extra_f
     total = sum(by_part.values())
     info: dict[str, Any] = {
         "parameters": total,
+        "active_parameters": cost.active_parameters(model),
         "non_embedding_parameters": total - by_part["embeddings"],
         "by_part": by_part,
         "per_layer": cost.parameters_per_layer(model),
@@ -82,14 +85,32 @@ def _show(args: Namespace, model: "Transformer", flops_per_token: float, extra_f
     rows = {
         "parameters": total,
         **{f"  {part}": by_part[part] for part in largest_first},
+        "active for a token": info["active_parameters"],
         "non-embedding": info["non_embedding_parameters"],
         "per layer": info["per_layer"],
         "  12·D² estimate": info["per_layer_estimate"],
         "training FLOPs per token": round(flops_per_token),
         **{name: value for name, value in extra_fields.items() if value is not None},
     }
+    if info["active_parameters"] == total:
+        del rows["active for a token"]
     title = (
         f"{'-'.join(arch.stacks)}: {arch.layers} layers, width {arch.width:,}, "
         f"{arch.heads} heads, vocabulary {arch.vocab_size:,}, context {arch.context:,}"
     )
-    common.emit(args, info, [title, *(f"{name:26}{value:>20,}" for name, value in rows.items())])
+    lines = [title, *(f"{name:26}{value:>20,}" for name, value in rows.items())]
+    if args.parameters:
+        info["results"] = _parameters(model)
+        lines += ["", *(f"{row['role']:11}{row['shape']!s:24}{row['path']}" for row in info["results"])]
+    common.emit(args, info, lines)
+
+
+def _parameters(model: "Transformer") -> list[dict[str, Any]]:
+    from flax.traverse_util import flatten_dict
+
+    from bertgpt.model import roles
+
+    boxed = model.abstract_params()
+    role_of = flatten_dict(roles.of(boxed), sep="/")
+    params = flatten_dict(boxed, sep="/")
+    return [{"path": path, "shape": list(param.value.shape), "role": role_of[path]} for path, param in params.items()]

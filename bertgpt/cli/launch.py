@@ -85,7 +85,7 @@ def _check_arguments(args: Namespace) -> None:
 
 
 def _launch(args: Namespace) -> None:
-    plan.use_cpu_only()
+    plan.use_cpu_only(args)
     from bertgpt.cloud import backends, launch
 
     workdir = storage.to_path(args.workdir)
@@ -129,7 +129,7 @@ def _make_workload(args: Namespace, workdir: Path, shard: "Shard") -> "Workload"
     from bertgpt.cloud import workload
 
     name = args.config or args.experiment
-    request = workload.Request(name, args.overrides, workdir, args.allow_code_change, args.dry_run)
+    request = workload.Request(name, args.overrides, workdir, args.allow_code_change, args.dry_run, common.code(args))
     return workload.of_sweep(request, args.seeds, shard) if args.experiment else workload.of_run(request)
 
 

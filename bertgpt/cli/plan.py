@@ -40,22 +40,23 @@ def add_tpu(parser: ArgumentParser, required: bool, chips: str = "v4, v5e, v5p, 
     parser.add_argument("--slices", type=int, default=1, metavar="N", help="the number of such slices (default: 1)")
 
 
-def use_cpu_only() -> None:
-    """With libtpu installed, JAX would otherwise look for a real TPU."""
+def use_cpu_only(args: Namespace) -> None:
+    """With libtpu installed, JAX would otherwise look for a real TPU. A notebook keeps its devices."""
     import jax
 
-    jax.config.update("jax_platforms", "cpu")
+    if not args.from_python:
+        jax.config.update("jax_platforms", "cpu")
 
 
 def run(args: Namespace) -> None:
     tpu = tpus.find(args.on, args.slices)
     require(0 < args.utilisation <= 1, f"--utilisation must be above 0 and at most 1, not {args.utilisation}")
     require(args.price is None or 0 <= args.price < math.inf, f"--price must be a number, 0 or more, not {args.price}")
-    use_cpu_only()
+    use_cpu_only(args)
     from bertgpt.cloud import plan
 
     job = common.job(args)
-    if not job.existing:
+    if not job.existing and not job.counts_epochs:
         job = job.without_bucket()
     job_plan = plan.fit(job, tpu, fixed=args.overrides) if args.fit else plan.make(job, tpu)
     report = plan.report(job_plan, args.utilisation, args.price)

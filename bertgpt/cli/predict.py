@@ -48,7 +48,7 @@ def _read_table(args: Namespace, model: "Model") -> list[Any]:
     from bertgpt.data.tables.columns import Wanted
     from bertgpt.tasks.finetuning.text2text import Text2Text
 
-    task = Text2Text(model.framing.template) if model.task == "text2text" else tasks.LABELLED[model.task]()
+    task = Text2Text(model.framing.template) if model.task == "text2text" else model.labelled_task(model.task)
     texts_per_row = model.framing.texts
     if args.context is not None:  # The table then holds only questions.
         task = tasks.LABELLED["classify"]()

@@ -28,7 +28,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from bertgpt.data import writing
 
-    allocator.return_memory()
+    if not args.from_python:  # It would slow any later training in the same process.
+        allocator.return_memory()
     sources = common.sources(args)
     tokenizer = common.tokenizer(args.tokenizer)
     out = storage.to_path(args.out)

@@ -41,7 +41,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         "(default: tokens)",
     )
     parser.add_argument(
-        "--y", metavar="METRIC", help="the metric to rank by and plot (default: the sweep's, or valid/loss)"
+        "--y",
+        metavar="METRIC",
+        help="the metric to rank by and plot, or `layers` for log.layers (default: the sweep's, or valid/loss)",
     )
     parser.add_argument("--by", metavar="KEY", help="colour the curves by this setting")
     common.add_json(parser)

@@ -32,6 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="list the runs and their FLOPs, and train nothing")
     parser.add_argument("--list", action="store_true", help="list the built-in experiments")
     common.add_workdir(parser, required=False)
+    common.add_code(parser)
     common.add_json(parser)
     parser.set_defaults(overrides={})
 
@@ -73,7 +74,7 @@ def run(args: Namespace) -> None:
     root = storage.to_path(args.workdir or ".")
     hosts.join(args.coordinator, args.processes, args.process_id)
     with hosts.failing_together():
-        source = experiment.find(args.experiment)
+        source = experiment.find(args.experiment, common.code(args))
         arms = sweep.plan(source, args.overrides, root)
         seeds = args.seeds or source.experiment.seeds
         shard_trials = trials.make_trials(arms, seeds, root, shard)

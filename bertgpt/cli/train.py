@@ -28,10 +28,10 @@ def run(args: Namespace) -> None:
     hosts.join(args.coordinator, args.processes, args.process_id)
     with hosts.failing_together():
         workdir = runs.Run(storage.to_path(args.workdir))
-        recipe = record.recipe(args.config, workdir)
+        recipe = record.recipe(args.config, workdir, common.code(args))
         overrides = {"log.profile": args.profile} | args.overrides
         resolved = config.resolve(config.override(recipe.values, overrides))
-        model = loop.run_job(resolved, workdir, recipe, args.allow_code_change)
+        model = loop.run_job(resolved, workdir, recipe, args.allow_code_change, code=common.code(args))
     if not hosts.is_first():
         return
     history = metrics.read(workdir.path)

@@ -9,12 +9,13 @@ import os
 import re
 import sys
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import bertgpt
-from bertgpt import config, tasks
-from bertgpt.utils import storage, usercode
+from bertgpt import config, parts
+from bertgpt.utils import imports, storage, usercode
 from bertgpt.utils.errors import require
 from bertgpt.utils.schema import Flat
 
@@ -24,7 +25,7 @@ _FILE_NAME = re.compile(r"(?P<file>[\w.][\w./ -]{,200}\.\w+)(:[\w.-]*)?")  # Wit
 
 
 def for_run(
-    name: str, overrides: dict[str, str], flat: Flat, workdir: Path, allow_code_change: bool
+    name: str, overrides: dict[str, str], flat: Flat, workdir: Path, allow_code_change: bool, code: usercode.Code
 ) -> dict[str, bytes]:
     """The files for `train --config name`, by their names in the archive."""
     source, size = config.locate(name)
@@ -33,16 +34,33 @@ def for_run(
         f"{name} is a run on this machine: name its recipe or config file, or copy it to the bucket",
     )
     config_file = config.user_file(name)
-    task_file = tasks.file_of(flat["task.name"])
     if config_file and not storage.is_remote(config_file):
         name = os.path.relpath(source)
         if size:
             name += f":{size}"
-    return _collect(["train", f"--config={name}"], overrides, [config_file, task_file], workdir, allow_code_change)
+    command = ["train", f"--config={name}", *code_flags(code)]
+    return _collect(
+        command,
+        overrides,
+        [config_file, *parts.files(flat).values(), *code],
+        workdir,
+        allow_code_change,
+        flat["log.to"],
+    )
+
+
+def code_flags(code: usercode.Code) -> list[str]:
+    return [f"--code={path if storage.is_remote(path) else os.path.relpath(path)}" for path in code]
 
 
 def for_sweep(
-    name: str, flags: list[str], overrides: dict[str, str], files: list[Path], workdir: Path, allow_code_change: bool
+    name: str,
+    flags: list[str],
+    overrides: dict[str, str],
+    files: list[Path],
+    workdir: Path,
+    allow_code_change: bool,
+    extras: Collection[str],
 ) -> dict[str, bytes]:
     """The files for `sweep name`, by their names in the archive. `files` are the user's files that the sweep runs."""
     if ".py:" in name:
@@ -50,7 +68,7 @@ def for_sweep(
         name = f"{_relative(stem + '.py')}:{size}"
     elif name.endswith(".py"):
         name = _relative(name)
-    return _collect(["sweep", *flags, name], overrides, files, workdir, allow_code_change)
+    return _collect(["sweep", *flags, name], overrides, files, workdir, allow_code_change, extras)
 
 
 def pack(files: dict[str, bytes]) -> bytes:
@@ -69,13 +87,19 @@ def _relative(name: str) -> str:
 
 
 def _collect(
-    command: list[str], overrides: dict[str, str], files: Iterable[Path | None], workdir: Path, allow_code_change: bool
+    command: list[str],
+    overrides: dict[str, str],
+    files: Iterable[Path | None],
+    workdir: Path,
+    allow_code_change: bool,
+    extras: Collection[str],
 ) -> dict[str, bytes]:
     local_files = [path for path in files if path and not storage.is_remote(path)]
     user_files, third_party_modules = _with_dependencies(local_files)
     root = Path(os.path.commonpath([Path.cwd(), *user_files]))
-    if tasks.file_of(overrides.get("task.name", "")) in user_files:
-        overrides = overrides | {"task.name": _relative(overrides["task.name"])}
+    overrides = parts.rename(
+        overrides, lambda _, name: _relative(name) if usercode.file_of(name) in user_files else name
+    )
 
     flags = [_as_flag(key, value) for key, value in overrides.items()]
     job = {
@@ -84,7 +108,9 @@ def _collect(
         "allow_code_change": allow_code_change,
         "arguments": [*command, *flags],
     }
-    requirements = _requirements(third_party_modules, reads_tfds=any("tfds" in flag for flag in flags))
+    if any("tfds" in flag for flag in flags):
+        extras = {*extras, "tfds"}
+    requirements = _requirements(third_party_modules, extras)
     constraints = [f"{name}=={version}" for name, version in _installed_versions().items()]
     commit, diff = usercode.git_state(user_files[0].parent if user_files else Path.cwd())
     return {
@@ -98,7 +124,9 @@ def _collect(
     }
 
 
-def _as_flag(key: str, value: str) -> str:
+def _as_flag(key: str, value: Any) -> str:
+    if isinstance(value, list | tuple):
+        value = ",".join(map(str, value))
     return f"--{key}={value}" if key.startswith("then.") else f"--config.{key}={value}"
 
 
@@ -126,45 +154,15 @@ def _with_dependencies(entry_files: Iterable[Path]) -> tuple[list[Path], set[str
     search_path = [path.parent for path in files]
     other_modules = set()
     for path in files:  # The list grows as this runs.
-        nodes = _syntax_nodes(path)
         dependencies = []
-        for module in sorted(_imported_modules(nodes) - {"bertgpt"}):
-            module_files = _module_files(module, search_path)
+        for module in imports.imported_modules(path):
+            module_files = imports.module_files(module, search_path)
             dependencies += module_files
             if not module_files:
                 other_modules.add(module)
-        dependencies += _named_files(nodes, path.parent)
+        dependencies += _named_files(imports.syntax_nodes(path), path.parent)
         files += [file for file in dict.fromkeys(dependencies) if file not in files]
     return files, other_modules - sys.stdlib_module_names
-
-
-def _syntax_nodes(path: Path) -> list[ast.AST]:
-    if path.suffix != ".py":
-        return []
-    try:
-        return list(ast.walk(ast.parse(path.read_bytes())))
-    except (SyntaxError, ValueError):  # Then nothing imports it.
-        return []
-
-
-def _imported_modules(nodes: list[ast.AST]) -> set[str]:
-    """The top-level names of the absolute imports."""
-    names = []
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            names.append(node.module)
-    return {name.split(".")[0] for name in names}
-
-
-def _module_files(module: str, search_path: list[Path]) -> list[Path]:
-    """The module's file, or all the Python files of the package of that name."""
-    files: list[Path] = []
-    for folder in search_path:
-        files += folder.glob(f"{module}.py")
-        files += sorted((folder / module).rglob("*.py"))
-    return files
 
 
 def _named_files(nodes: list[ast.AST], folder: Path) -> Iterator[Path]:
@@ -191,12 +189,12 @@ def _installed_versions() -> dict[str, str]:
     return dict(sorted(versions.items()))
 
 
-def _requirements(third_party_modules: set[str], reads_tfds: bool) -> list[str]:
+def _requirements(third_party_modules: set[str], extras: Collection[str]) -> list[str]:
     """The packages to install. `constraints.txt` pins these and their dependencies."""
     requirements = ["jax[tpu]"]
     for line in importlib.metadata.requires("bertgpt") or []:
         requirement, _, marker = line.partition(";")
-        if not marker or (reads_tfds and "tfds" in marker):
+        if not marker or any(extra in marker for extra in extras):
             requirements.append(requirement)
     if third_party_modules:
         packages_of = importlib.metadata.packages_distributions()

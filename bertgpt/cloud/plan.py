@@ -200,11 +200,12 @@ def _meshes(job: Job, tpu: Tpu, fixed: Collection[str]) -> Iterator[dict[str, in
     fsdp = given.fsdp if "mesh.fsdp" in fixed else None
     for tensor, context in itertools.product(tensor_sizes, context_sizes):
         try:
-            sizes = sharding.mesh_sizes(MeshShape(data, fsdp, tensor, context), tpu.devices, tpu.slices)
+            sizes = sharding.mesh_sizes(MeshShape(data, fsdp, tensor, context, given.expert), tpu.devices, tpu.slices)
         except UserError:  # These sizes do not divide the devices.
             continue
         if "mesh.tensor" not in fixed and job.model.arch.kv_heads % tensor:
             continue
+        del sizes["expert"]
         if sizes["context"] == given.context == 1:
             del sizes["context"]
         yield {f"mesh.{axis}": size for axis, size in sizes.items() if f"mesh.{axis}" not in fixed}
@@ -216,7 +217,7 @@ def report(plan: Plan, utilisation: float, price: float | None = None) -> dict[s
     compute = trainer.model.compute
     state = trainer.abstract_state
     parameter_bytes = bytes_per_device(state.params) + bytes_per_device(state.frozen)
-    optimizer_bytes = bytes_per_device(state.optimizer)
+    optimizer_bytes = bytes_per_device((state.optimizer, state.ema))
     activation_bytes = None if plan.peak is None else max(0, plan.peak - parameter_bytes - optimizer_bytes)
     _, uneven_splits = sharding.place(trainer.mesh, trainer.model.abstract_params())
     hours = plan.hours(utilisation)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bertgpt.data.sources import BUILTIN
+from bertgpt.evaluate import during_training
 from bertgpt.settings import Settings, TokenizerSettings
 from bertgpt.study import steps
 from bertgpt.study.trials import Arm
@@ -30,6 +31,8 @@ def check_job(job: Job, workdir: Path) -> None:
             _check_labelled_files(key, names, settings, bucket)
         else:
             _check_corpora(key, names, settings, bucket)
+    for options in during_training.parse(settings.eval.tasks).values():
+        _check_labelled_files("eval.tasks", during_training.files(options), settings, bucket)
     if data.cache and _is_local(data.cache):
         raise UserError(f"data.cache={data.cache} is on this machine: unset it, or name a folder in {bucket}")
     _check_model("init", settings.init, bucket)

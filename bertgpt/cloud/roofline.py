@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from bertgpt.devices import sharding
 from bertgpt.devices.memory import FLOAT32, Footprint
 from bertgpt.devices.tpus import Tpu
 from bertgpt.model import remat
@@ -52,6 +53,7 @@ def exchanges(step: Footprint) -> dict[str, float]:
         "fsdp": _fsdp_bytes(step),
         "tensor": _tensor_parallel_bytes(step),
         "context": _context_parallel_bytes(step),
+        "expert": _expert_parallel_bytes(step),
     }
 
 
@@ -101,7 +103,7 @@ def _fsdp_bytes(step: Footprint) -> float:
     """Matrices are all-gathered for the forward and the backward pass, and their gradients are reduce-scattered."""
     arch = step.model.arch
     mesh = step.mesh.shape
-    shards = mesh["fsdp"] * mesh["context"]
+    shards = sharding.shards(mesh, "expert_embed" if step.model.compute.routes_tokens else "embed")
     table_parameters = arch.vocab_size * arch.width / mesh["tensor"]
     embedding_bytes = table_parameters * 2 * FLOAT32
     lm_head_bytes = table_parameters * (step.itemsize + FLOAT32) if arch.token_head else 0
@@ -112,9 +114,7 @@ def _fsdp_bytes(step: Footprint) -> float:
         sent += step.settings.accumulate * _all_gather(micro_batch_bytes, mesh["context"])
     else:
         sent = step.settings.accumulate * _all_gather(micro_batch_bytes, shards)
-    if (
-        step.settings.optim.name == "muon"
-    ):  # An all-to-all turns shards into whole matrices, and another turns them back.
+    if step.settings.optim.name == "muon":  # An all-to-all turns shards into whole matrices, and another back.
         sent += 2 * _all_gather(_layer_parameters(step) / shards * step.itemsize, shards * mesh["tensor"])
     return sent
 
@@ -140,6 +140,18 @@ def _context_parallel_bytes(step: Footprint) -> float:
     return step.settings.accumulate * sent
 
 
+def _expert_parallel_bytes(step: Footprint) -> float:
+    """In each pass, a layer of experts all-gathers its tokens and reduce-scatters their outputs."""
+    if not step.model.compute.routes_tokens:
+        return 0
+    devices = step.mesh.shape["expert"]
+    sent = 0.0
+    for stack, layers in _layers_by_stack(step).items():
+        gathered_bytes = devices * step.tokens(stack) * step.model.arch.width * step.itemsize
+        sent += layers * 2 * _passes(step) * _all_gather(gathered_bytes, devices)
+    return step.settings.accumulate * sent
+
+
 def _flops(step: Footprint, flops_per_token: float) -> float:
     """The FLOPs of one device, including remat's recomputation and Muon's Newton-Schulz iteration."""
     settings = step.settings
@@ -156,8 +168,7 @@ def _flops(step: Footprint, flops_per_token: float) -> float:
 def _recomputed_multiply_adds(step: Footprint, stack: str) -> float:
     """What remat recomputes in one layer, for one micro-batch."""
     arch = step.model.arch
-    is_causal = arch.causal and stack == arch.stacks[-1]
-    keys_per_query = step.length(stack) * (0.5 if is_causal else 1)
+    keys_per_query = step.length(stack) * (0.5 if arch.is_causal(stack) else 1)
     # The multiply-adds behind each element of an output. The backward pass never needs the output of `down`.
     depths = {"attention": 2 * keys_per_query, "out": arch.heads * arch.head_size, "down": 0}
     return sum(

@@ -15,6 +15,7 @@ from bertgpt.training import record, resume, setup
 from bertgpt.training.job import Job
 from bertgpt.utils import console
 from bertgpt.utils.errors import require
+from bertgpt.utils.usercode import Code
 
 
 class Request(NamedTuple):
@@ -27,6 +28,7 @@ class Request(NamedTuple):
     allow_code_change: bool
     dry_run: bool
     """A dry run reads nothing in the bucket."""
+    code: Code = ()
 
 
 class Workload(NamedTuple):
@@ -41,8 +43,8 @@ class Workload(NamedTuple):
 def of_run(request: Request) -> Workload:
     run = runs.Run(request.workdir)
     existing = run if not request.dry_run and run.exists() else None
-    recipe = record.recipe(request.name, existing)
-    job = Job(config.resolve(config.override(recipe.values, request.overrides)), existing)
+    recipe = record.recipe(request.name, existing, request.code)
+    job = Job(config.resolve(config.override(recipe.values, request.overrides)), existing, code=request.code)
     preflight.check_job(job, run.path)
 
     def is_finished() -> bool:
@@ -53,17 +55,19 @@ def of_run(request: Request) -> Workload:
         resume.check_resume(job, record.user_files(job, recipe), request.allow_code_change, compare_data)
         return job.steps in runs.saved_steps(run.checkpoints)
 
-    files = bundle.for_run(request.name, request.overrides, job.config.flat, run.path, request.allow_code_change)
+    files = bundle.for_run(
+        request.name, request.overrides, job.config.flat, run.path, request.allow_code_change, request.code
+    )
     return Workload(files, {"": job}, is_finished)
 
 
 def of_sweep(request: Request, seeds: int | None, shard: trials.Shard) -> Workload:
-    source = experiment.find(request.name)
+    source = experiment.find(request.name, request.code)
     root = request.workdir
     arms = sweep.plan(source, request.overrides, None if request.dry_run else root)
     shard_trials = trials.make_trials(arms, seeds or source.experiment.seeds, root, shard)
     shard_arms = {trial.arm.name: trial.arm for trial in shard_trials}.values()
-    jobs = {arm.name: Job(config.resolve(arm.flat)) for arm in shard_arms if arm.recipe and not arm.trunk}
+    jobs = {arm.name: arm.job for arm in shard_arms if arm.recipe and not arm.trunk}
     for job in jobs.values():
         preflight.check_job(job, root)
     for arm in shard_arms:
@@ -75,13 +79,16 @@ def of_sweep(request: Request, seeds: int | None, shard: trials.Shard) -> Worklo
         sweep.check_data([dataclasses.replace(arm, recipe=None) for arm in shard_arms])
         return all(manifest.read_result(trial.path) for trial in shard_trials)
 
-    flags = []
+    flags = bundle.code_flags(request.code)
     if seeds:
         flags.append(f"--seeds={seeds}")
     if shard.total > 1:
         flags.append(f"--shard={shard.number}/{shard.total}")
     user_files = sweep.user_files(source, arms)
-    files = bundle.for_sweep(request.name, flags, request.overrides, user_files, root, request.allow_code_change)
+    trackers = {name for job in jobs.values() for name in job.settings.log.to}
+    files = bundle.for_sweep(
+        request.name, flags, request.overrides, user_files, root, request.allow_code_change, trackers
+    )
     return Workload(files, jobs, is_finished)
 
 
@@ -92,7 +99,7 @@ def check(job: Job, tpu: Tpu, dry_run: bool, make_plan: bool) -> plan.Plan | Non
         settings.data.train, "data.train is not set: name your corpus, as in --config.data.train=gs://bucket/corpus"
     )
     mesh = sharding.mesh_sizes(settings.mesh, tpu.devices, tpu.slices)
-    setup.check_batch(settings, mesh["data"] * mesh["fsdp"])
+    setup.check_batch(settings, sharding.shards(mesh, "batch"))
     if not dry_run:
         job.data.check()
     elif settings.init or settings.branch:
@@ -102,4 +109,5 @@ def check(job: Job, tpu: Tpu, dry_run: bool, make_plan: bool) -> plan.Plan | Non
         job = Job(config.resolve(job.config.flat | {"tokenizer.path": None})).without_bucket()
     _ = job.model.module  # Building it checks the model against the task.
     setup.check_context(job, mesh)
+    setup.check_layers(job)
     return plan.make(job, tpu) if make_plan else None

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from bertgpt.devices import memory, sharding, tpus
-from bertgpt.model import remat
+from bertgpt.model import cost, remat
 from bertgpt.model.arch import Compute, Filled
 from bertgpt.model.matmul import matmul
 from bertgpt.model.transformer import Transformer
@@ -74,6 +74,7 @@ def choose(settings: Settings, model: Transformer, target_len: int, mesh: shardi
         loss_chunk=settings.loss_chunk or _LOSS_CHUNKS.get(device.platform, _DEFAULT_LOSS_CHUNK),
         splash=settings.splash,
         dropout_bits=dropout_bits,
+        routes_tokens=cost.routes_tokens(arch),
     )
 
     # The last two choices depend on the memory that those before them take.
@@ -84,11 +85,11 @@ def choose(settings: Settings, model: Transformer, target_len: int, mesh: shardi
 
 
 def _choose_gather_once(settings: Settings, model: Transformer, target_len: int, mesh: sharding.AnyMesh) -> bool:
-    if model.compute.kernel == "cudnn":
-        require(
-            not settings.gather_once,
-            "gather_once=true cannot be used with cuDNN: unset it, or set attention_kernel=xla",
+    if not model.compute.can_map_replicas:
+        obstacle = (
+            "experts: unset it" if model.compute.routes_tokens else "cuDNN: unset it, or set attention_kernel=xla"
         )
+        require(not settings.gather_once, f"gather_once=true cannot be used with {obstacle}")
         return False
     would_gather_repeatedly = settings.accumulate > 1 and mesh.shape["fsdp"] > 1
     if not would_gather_repeatedly:

@@ -11,9 +11,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
 
 from bertgpt.devices import sharding
-from bertgpt.model import kernels, remat
+from bertgpt.model import cost, kernels, remat, roles
+from bertgpt.model.stacking import is_stacked
 from bertgpt.model.transformer import Transformer
 from bertgpt.settings import Settings
 
@@ -56,7 +58,11 @@ class Footprint:
     def optimizer(self) -> int:
         if self.settings.adapter.freezes:
             return 0
-        return _OPTIMIZER_MOMENTS[self.settings.optim.name] * self.parameters
+        optim = self.settings.optim
+        copies = _OPTIMIZER_MOMENTS.get(optim.name, _OPTIMIZER_MOMENTS["adamw"])
+        if optim.ema:
+            copies += 1
+        return copies * self.parameters
 
     def length(self, stack: str) -> int:
         """The positions in one of the stack's rows."""
@@ -87,6 +93,10 @@ class Footprint:
         if self.has_cross_attention(stack):
             key_feature += self.tokens("encoder") * bytes_per_element
 
+        mlp_width = arch.mlp_width
+        if self.model.compute.routes_tokens:  # Each of a token's experts has hidden units, for all the gathered tokens.
+            mlp_width = cost.routed_width(arch) * self.mesh.shape["expert"]
+
         queries = attentions * feature * arch.heads * arch.head_size
         keys = key_feature * arch.kv_heads * arch.head_size
         return {
@@ -95,8 +105,8 @@ class Footprint:
             "value": keys,
             kernels.SAVED: queries,
             "out": attentions * feature * arch.width,
-            "up": feature * arch.mlp_width,
-            "gate": feature * arch.mlp_width if arch.gated else 0,
+            "up": feature * mlp_width,
+            "gate": feature * mlp_width if arch.gated else 0,
             "down": feature * arch.width,
         }
 
@@ -113,11 +123,13 @@ class Footprint:
 
     def layer_parameters(self, stack: str) -> float:
         """How many of one layer's parameters a device has, once they are gathered over `fsdp`."""
-        arch = self.model.arch
-        attention_features = 2 * (arch.heads + arch.kv_heads) * arch.head_size
-        mlp_matrices = 3 if arch.gated else 2
-        features = self._attention_sublayers(stack) * attention_features + mlp_matrices * arch.mlp_width
-        return arch.width * features / self.mesh.shape["tensor"]
+        boxed = flatten_dict(self.model.abstract_params())
+        total = 0.0
+        for path, role in flatten_dict(roles.of(self.model.abstract_params())).items():
+            if path[0] == stack and is_stacked(path) and role == "matrices":
+                kept_split = [name for name in boxed[path].names if name in ("heads", "mlp", "experts")]
+                total += boxed[path].value.size / math.prod(sharding.shards(self.mesh.shape, n) for n in kept_split)
+        return total / self.model.arch.depth(stack)
 
     def _attention_sublayers(self, stack: str) -> int:
         return 2 if self.has_cross_attention(stack) else 1

@@ -17,13 +17,15 @@ from bertgpt.utils.errors import require
 
 AnyMesh = Mesh | AbstractMesh  # An abstract mesh has only sizes and a kind of device, and serves for planning.
 
-AXES = tuple(vars(MeshShape()))  # data, fsdp, tensor, context
+AXES = tuple(vars(MeshShape()))  # data, fsdp, tensor, context, expert
 
 # For each logical axis, the mesh axes that shard it.
 RULES: dict[str, tuple[str, ...]] = {
-    "batch": ("data", "fsdp"),
+    "batch": ("data", "fsdp", "expert"),
     "length": ("context",),
-    "embed": ("fsdp", "context"),
+    "embed": ("fsdp", "context", "expert"),
+    "experts": ("expert",),
+    "expert_embed": ("fsdp", "context"),  # The width of an expert's matrices.
     "heads": ("tensor",),
     "kernel_heads": ("tensor", "context"),  # Inside the attention kernel, which needs whole rows.
     "mlp": ("tensor",),
@@ -53,7 +55,7 @@ def mesh_sizes(shape: MeshShape, devices: int, slices: int = 1) -> dict[str, int
 
     require(
         math.prod(sizes.values()) == devices,
-        f"the mesh ({summary}) does not fit the {devices} device(s): data x fsdp x tensor x context must equal that",
+        f"the mesh ({summary}) does not fit the {devices} device(s): its sizes must multiply to that",
     )
     require(
         sizes["data"] % slices == 0,
@@ -83,9 +85,9 @@ def make_mesh(shape: MeshShape, devices: Sequence[Any] | None = None) -> Mesh:
     devices = devices or jax.devices()
     slices = count_slices(devices)
     sizes = mesh_sizes(shape, len(devices), slices)
-    within_slice = (sizes["data"] // slices, sizes["fsdp"], sizes["tensor"], sizes["context"])
+    within_slice = tuple((sizes | {"data": sizes["data"] // slices}).values())
     if slices > 1:
-        across_slices = (slices, 1, 1, 1)
+        across_slices = tuple(slices if axis == "data" else 1 for axis in sizes)
         grid = mesh_utils.create_hybrid_device_mesh(
             within_slice, across_slices, devices, allow_split_physical_axes=True
         )
@@ -107,13 +109,17 @@ def device(mesh: AnyMesh) -> Any:
 
 
 def describe(sizes: Mapping[str, int]) -> str:
-    """As in "data 1 x fsdp 8 x tensor 1". `context` is shown only if it is used."""
-    return " x ".join(f"{name} {size}" for name, size in sizes.items() if name != "context" or size > 1)
+    """As in "data 1 x fsdp 8 x tensor 1". The other axes are shown only if they are used."""
+    return " x ".join(f"{name} {size}" for name, size in sizes.items() if name in AXES[:3] or size > 1)
 
 
 def row_shards(mesh: AnyMesh) -> int:
     """How many ways a batch's rows are split."""
-    return mesh.shape["data"] * mesh.shape["fsdp"]
+    return shards(mesh.shape, "batch")
+
+
+def shards(sizes: Mapping[str, int], logical_axis: str) -> int:
+    return math.prod(sizes[axis] for axis in RULES[logical_axis])
 
 
 def by_rows(mesh: AnyMesh) -> NamedSharding:
@@ -124,6 +130,15 @@ def by_rows(mesh: AnyMesh) -> NamedSharding:
 def replicated(mesh: AnyMesh) -> NamedSharding:
     """The sharding that replicates an array on every device."""
     return NamedSharding(mesh, PartitionSpec())
+
+
+def along_largest(mesh: AnyMesh, shape: tuple[int, ...]) -> NamedSharding:
+    """Shards an array as FSDP does a parameter, along the largest of its axes that the devices divide."""
+    even_sizes = [size for size in shape if size % shards(mesh.shape, "embed") == 0]
+    entries: list[Any] = [None] * len(shape)
+    if even_sizes:
+        entries[shape.index(max(even_sizes))] = tuple(axis for axis in RULES["embed"] if mesh.shape[axis] > 1) or None
+    return NamedSharding(mesh, PartitionSpec(*entries))
 
 
 def own_rows(mesh: Mesh, rows: int) -> np.ndarray:
@@ -159,10 +174,12 @@ def place(mesh: AnyMesh, boxed: Any) -> tuple[Any, set[str]]:
     uneven = set()
 
     def mesh_axes_for(name: Any, size: int) -> Any:
-        # A misspelt name fails here, where Flax would replicate it in silence.
+        if name is None:
+            return None
+        # Flax would replicate a misspelt name in silence.
+        require(name in RULES, f"a parameter has the logical axis {name!r}, which is none of {', '.join(RULES)}")
         axes = tuple(axis for axis in RULES[name] if mesh.shape[axis] > 1)
-        shards = math.prod(mesh.shape[axis] for axis in axes)
-        if size % shards == 0:
+        if size % shards(mesh.shape, name) == 0:
             return axes or None
         axis_sizes = " x ".join(f"mesh.{axis}={mesh.shape[axis]}" for axis in axes)
         uneven.add(f"{axis_sizes} does not divide {name} size {size}")

@@ -8,7 +8,6 @@ from bertgpt.evaluate.options import Options
 from bertgpt.inference.decoding.generate import settle
 from bertgpt.inference.decoding.options import Generation
 from bertgpt.pretrained import Model
-from bertgpt.tasks.finetuning.contrastive import Contrastive
 from bertgpt.tasks.finetuning.labelled import EvaluatedModel
 from bertgpt.tasks.finetuning.text2text import Text2Text
 from bertgpt.utils.errors import require
@@ -40,11 +39,13 @@ def _labelled_task(model: Model, options: Options) -> tasks.Labelled:
     name = options.task
     if name == "text2text":
         model.require_language_model("write")
-        task = Text2Text(options.template or model.framing.template)
+        template = options.template or model.framing.template
+        task = dataclasses.replace(model.labelled_task(name), template=template)  # type: ignore[call-arg]
         task.body(model.arch)  # Refuses a model with no decoder.
         return task
     if name in ("retrieval", "contrastive"):
-        return Contrastive(pooling=model.framing.pooled_by(options.pool))
+        pooling = model.framing.pooled_by(options.pool)
+        return dataclasses.replace(model.labelled_task("contrastive"), pooling=pooling)  # type: ignore[call-arg]
 
     finetuned_for = tasks.taught(model.heads, model.framing)
     state = f"was fine-tuned for {finetuned_for}" if finetuned_for else "has no task head"
@@ -52,7 +53,7 @@ def _labelled_task(model: Model, options: Options) -> tasks.Labelled:
     require(finetuned_for == name, f"this model {state}, so it cannot be scored on {name}: {advice}")
     is_prompted = options.template or options.shots or options.label_words
     require(not is_prompted, "this model has a head for the task, so it takes no template, shots or label words")
-    return tasks.LABELLED[name]()
+    return model.labelled_task(name)
 
 
 def _with_options(model: Model, options: Options) -> EvaluatedModel:

@@ -72,6 +72,6 @@ def gathered(params: Params) -> Params:
         return params
 
     def without_fsdp(current: NamedSharding) -> NamedSharding:
-        return current.update(spec=sharding.without(sharding.RULES["embed"], current.spec))
+        return current.update(spec=sharding.without(sharding.RULES["expert_embed"], current.spec))
 
     return jax.device_put(params, jax.tree.map(without_fsdp, sharding.of(params)))

@@ -21,7 +21,9 @@ def embed(model: Transformer, params: Params, rows: Sequence[list[int]], how: st
     """`[texts, D]`: the first stack's hidden states, pooled as `how` says. Short texts are packed into one row."""
     # Each distinct text is embedded once, so that its copies get exactly the same vector.
     texts = list(dict.fromkeys(tuple(row) for row in rows))
-    packs = share_rows([len(text) for text in texts], _MAX_TEXTS_PER_ROW)  # The indices of each packed row's texts.
+    # A user's layer may have been trained without packing, and mix the texts of a row.
+    texts_per_row = 1 if model.arch.own_parts else _MAX_TEXTS_PER_ROW
+    packs = share_rows([len(text) for text in texts], texts_per_row)  # The indices of each packed row's texts.
     pack_lengths = [sum(len(texts[index]) for index in pack) for pack in packs]
 
     vectors = np.zeros((len(texts), model.arch.width), np.float32)

@@ -2,13 +2,42 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from bertgpt.utils.errors import require
+from bertgpt.utils.schema import NOT_A_KEY
 
 _MLP_MULTIPLE = 64  # A gated MLP's default width is rounded up to a multiple of this.
 _SPLASH_MULTIPLE = 128  # Splash's block sizes are multiples of this.
+
+
+PARTS = ("attention", "mlp", "block")  # The fields of `Arch` that hold a `Part`.
+
+
+@dataclass(frozen=True)
+class Part:
+    """Which Flax module serves as the attention, the MLP or the block. `bertgpt/parts.py` looks it up by its name."""
+
+    name: str = "standard"
+    """`standard`; `experts`, for the MLP; or `FILE.py:Class` for your own (docs/extending.md). The class's fields
+    become keys beside this one.
+    """
+    layers: tuple[int, ...] = (1,)
+    """Which layers use it, as a pattern of 1 and 0 that repeats over each stack. At a 0, the standard one is used."""
+    module: Any = field(default=None, metadata=NOT_A_KEY)  # The class. None is the standard one.
+    fields: tuple[tuple[str, Any], ...] = field(default=(), metadata=NOT_A_KEY)
+
+    def build(self, standard: Any, arch: "Filled", name: str | None) -> Any:
+        module = self.module or standard
+        fields = dict(self.fields)
+        if "arch" in module.__dataclass_fields__:
+            fields["arch"] = arch
+        return module(**fields, name=name)
+
+    def at_layer(self, layer: int) -> "Part":
+        is_used = self.module is not None and self.layers[layer % len(self.layers)]
+        return dataclasses.replace(self, layers=(1,)) if is_used else Part()
 
 
 @dataclass(frozen=True)
@@ -96,9 +125,21 @@ class Arch:
     `scaled` divides it by sqrt(2 x layers), and `zero` starts them at zero.
     """
 
+    attention: Part = Part()  # Self-attention, or what takes its place.
+    mlp: Part = Part()  # The MLP, or what takes its place.
+    block: Part = Part()  # The whole layer: its sublayers, with their norms and residual connections.
+
     def __post_init__(self) -> None:
         self._check_ranges()
         self._check_heads()
+        self._check_patterns()
+
+    def _check_patterns(self) -> None:
+        for name in PARTS:
+            part = getattr(self, name)
+            require(part.layers and set(part.layers) <= {0, 1}, f"model.{name}.layers must be a pattern of 1 and 0")
+            is_used = not (part.module and self.layers) or any(self.each_layer(part.layers))
+            require(is_used, f"model.{name}.layers leaves no layer to {part.name}")
 
     def _check_ranges(self) -> None:
         for name in ("width", "heads", "kv_heads", "head_size", "mlp_width", "vocab_size", "context", "norm_eps"):
@@ -141,7 +182,7 @@ class Arch:
             "attention_scale": head_size**-0.5,
             "mlp_width": self._default_mlp_width(),
         }
-        fields: dict[str, Any] = dataclasses.asdict(self)
+        fields: dict[str, Any] = dict(vars(self))
         for name, value in derived.items():
             if fields[name] is None:
                 fields[name] = value
@@ -157,6 +198,22 @@ class Arch:
         """Repeats a pattern to give one value for each layer of the deeper stack."""
         depth = max(self.encoder_layers, self.decoder_layers)
         return [pattern[layer % len(pattern)] for layer in range(depth)]
+
+    def is_causal(self, stack: str) -> bool:
+        return bool(self.causal) and stack == self.stacks[-1]
+
+    def depth(self, stack: str) -> int:
+        return getattr(self, f"{stack}_layers")
+
+    @property
+    def own_parts(self) -> dict[str, Part]:
+        """Those of the attention, the MLP and the block that are not the standard ones."""
+        return {name: getattr(self, name) for name in PARTS if getattr(self, name).module}
+
+    @property
+    def has_cache(self) -> bool:
+        """Whether every layer can decode a token at a time. A class must say so itself, since a subclass may not."""
+        return all(vars(part.module).get("has_cache") for part in self.own_parts.values())
 
     @property
     def stacks(self) -> tuple[str, ...]:
@@ -180,6 +237,17 @@ class Filled(Arch):
     head_size: int
     attention_scale: float
     mlp_width: int
+
+    def at_layer(self, layer: int) -> "Filled":
+        """The architecture with only the parts that this layer uses."""
+        if not self.own_parts:
+            return self
+        return dataclasses.replace(self, **{name: getattr(self, name).at_layer(layer) for name in PARTS})
+
+    def period(self, depth: int) -> int:
+        """The fewest layers that, repeated, make up a stack. It is 1 if they all use the same parts."""
+        kinds = [self.at_layer(layer) for layer in range(depth)]
+        return next(size for size in range(1, depth + 1) if kinds == kinds[:size] * (depth // size))
 
 
 @dataclass(frozen=True)
@@ -264,10 +332,16 @@ class Compute:
     splash: Splash = Splash()
     dropout_bits: str = "threefry"
     gather_once: bool = False  # Whether each device holds all the parameters and gradients while it accumulates.
+    routes_tokens: bool = False  # Whether a layer has a grouped matmul, as a mixture of experts does.
+
+    @property
+    def can_map_replicas(self) -> bool:
+        """JAX cannot vmap a grouped matmul over its rows alone, nor cuDNN's kernel if it has a mask or a bias."""
+        return self.kernel != "cudnn" and not self.routes_tokens
 
     @property
     def replica_axes(self) -> tuple[str, ...]:
         """The mesh axes along which devices accumulate gradients locally, and reduce them once a step."""
-        if self.kernel == "cudnn":  # JAX cannot map that kernel over replicas if it has a mask or a bias.
+        if not self.can_map_replicas:
             return ()
         return ("data", "fsdp") if self.gather_once else ("data",)

@@ -1,4 +1,4 @@
-"""Multi-head attention: the projections, QK-norm and RoPE. `kernels.py` computes the softmax between them.
+"""Multi-head attention: the projections, QK-norm and RoPE, then `attend`. `kernels.py` computes the softmax.
 
 G counts the heads of keys and values, which are fewer than H in grouped-query attention, and S counts the keys.
 """
@@ -9,62 +9,46 @@ import flax.linen as nn
 import jax
 from jax import Array
 
-from bertgpt.model import kernels, kv_cache, partition
-from bertgpt.model.arch import Compute, Filled
+from bertgpt.model import kernels, kv_cache, partition, sown
+from bertgpt.model.arch import Filled
 from bertgpt.model.context import AttentionContext
 from bertgpt.model.kv_cache import KeysAndValues
 from bertgpt.model.layers import Dense, Norm
 from bertgpt.model.partition import Gathered
-from bertgpt.model.positions import apply_rope
+from bertgpt.utils.errors import require
 
 
 class Attention(nn.Module):
-    """Self-attention, or with `cross`, attention from the decoder to the encoder's output."""
+    """Self-attention."""
 
     arch: Filled
-    compute: Compute
-    cross: bool = False
+    has_cache = True
 
     @nn.compact
     def __call__(self, x_BLD: Array, context: AttentionContext) -> Array:
-        B, L, _ = x_BLD.shape
         x = partition.gather(x_BLD)
+        q_BLHK = context.rope(self.queries(x))
+        k_BSGK = context.rope(self.keys(x))
+        v_BSGK = self.values(x)
+        return self.output(attend(q_BLHK, k_BSGK, v_BSGK, context, self.arch.attention_scale))
 
-        q_BHLK = self.queries(x, context)
-        if self.cross:
-            k_BGSK, v_BGSK = self.encoder_keys_and_values(context)
-            context = context.for_cross_attention()
-        else:
-            k_BGSK, v_BGSK = self.keys_and_values(x, context)
-            if kv_cache.is_in_use(self):
-                k_BGSK, v_BGSK = kv_cache.append(self, (k_BGSK, v_BGSK), context)
-
-        out_BHLK = self.attend(q_BHLK, k_BGSK, v_BGSK, context)
-        joined_heads = out_BHLK.swapaxes(1, 2).reshape(B, L, -1)
-        joined_heads = partition.constrain(joined_heads, "batch", "length", "heads")
-        return Dense(self.arch, self.arch.width, ("heads", "embed"), residual=True, name="out")(joined_heads)
-
-    def queries(self, x: Array | Gathered, context: AttentionContext) -> Array:
+    def queries(self, x: Array | Gathered) -> Array:
         arch = self.arch
         # Where scores are not scaled (T5), the queries start that much smaller.
         init_gain = arch.head_size**-0.5 / arch.attention_scale
-        q_BLHK = self.project("query", x, arch.heads, init_gain)
-        q_BLHK = self.qk_norm_and_rope("query", q_BLHK, context)
-        return _heads_first(q_BLHK)
+        return self.qk_norm("query", self.project("query", x, arch.heads, init_gain))
 
-    def keys_and_values(self, x: Array | Gathered, context: AttentionContext) -> KeysAndValues:
-        k_BSGK = self.project("key", x, self.arch.kv_heads)
-        k_BSGK = self.qk_norm_and_rope("key", k_BSGK, context)
-        k_BGSK = _heads_first(k_BSGK)
-        v_BSGK = self.project("value", x, self.arch.kv_heads)
-        return k_BGSK, _heads_first(v_BSGK)
+    def keys(self, x: Array | Gathered) -> Array:
+        return self.qk_norm("key", self.project("key", x, self.arch.kv_heads))
 
-    def encoder_keys_and_values(self, context: AttentionContext) -> KeysAndValues:
-        assert context.memory is not None
-        project = functools.partial(self.keys_and_values, context.memory.x_BSD, context)
-        if kv_cache.is_in_use(self):
-            return kv_cache.project_once(self, project)
-        return project()
+    def values(self, x: Array | Gathered) -> Array:
+        return self.project("value", x, self.arch.kv_heads)
+
+    def output(self, heads_BLHK: Array) -> Array:
+        """Joins the heads, and projects them back to the residual stream."""
+        B, L, _, _ = heads_BLHK.shape
+        joined_heads = partition.constrain(heads_BLHK.reshape(B, L, -1), "batch", "length", "heads")
+        return Dense(self.arch, self.arch.width, ("heads", "embed"), residual=True, name="out")(joined_heads)
 
     def project(self, name: str, x: Array | Gathered, heads: int, init_gain: float = 1.0) -> Array:
         """A linear projection, split into heads: `[B, L, heads, K]`."""
@@ -73,32 +57,74 @@ class Attention(nn.Module):
         B, L, _ = y.shape
         return y.reshape(B, L, heads, -1)
 
-    def qk_norm_and_rope(self, name: str, x_BLHK: Array, context: AttentionContext) -> Array:
-        """Applies to queries or keys whichever of the two the architecture has."""
-        arch = self.arch
-        if arch.qk_norm:
-            x_BLHK = Norm(arch, "hidden", name=f"{name}_norm")(x_BLHK)
-        if arch.positions == "rotary" and not self.cross:
-            base = context.for_this_layer(arch.rotary_bases)
-            x_BLHK = apply_rope(x_BLHK, context.positions_BL, base)
-        return x_BLHK
+    def qk_norm(self, name: str, x_BLHK: Array) -> Array:
+        if not self.arch.qk_norm:
+            return x_BLHK
+        return Norm(self.arch, "hidden", name=f"{name}_norm")(x_BLHK)
 
-    def attend(self, q_BHLK: Array, k_BGSK: Array, v_BGSK: Array, context: AttentionContext) -> Array:
-        """Runs the attention kernel, with this layer's sliding window if it has one."""
-        arch = self.arch
-        kernel_name = self.compute.cross_kernel if self.cross else self.compute.kernel
-        kernel = kernels.named(kernel_name, self.compute.splash)
-        attend = functools.partial(
-            kernels.attend, kernel, context=context, scale=arch.attention_scale, dropout_rate=arch.attention_dropout
-        )
 
+class CrossAttention(Attention):
+    """Attention from the decoder to the encoder's output."""
+
+    @nn.compact
+    def __call__(self, x_BLD: Array, context: AttentionContext) -> Array:
+        memory = context.memory
+        assert memory is not None
+
+        def project_memory() -> KeysAndValues:
+            return _heads_first(self.keys(memory.x_BSD)), _heads_first(self.values(memory.x_BSD))
+
+        q_BHLK = _heads_first(self.queries(partition.gather(x_BLD)))
+        k_BGSK, v_BGSK = kv_cache.project_once(self, project_memory) if context.decoding else project_memory()
+        context = context.for_cross_attention()
+        out_BHLK = _run_kernel((q_BHLK, k_BGSK, v_BGSK), context, self.arch.attention_scale, cross=True)
+        return self.output(out_BHLK.swapaxes(1, 2))
+
+
+def attend(q_BLHK: Array, k_BSGK: Array, v_BSGK: Array, context: AttentionContext, scale: float | None = None) -> Array:
+    """`softmax(scale * q k^T) v`, as `[B, L, H, K]`. G must divide H, and the values may have a head size of their own.
+
+    It applies the layer's mask and window, T5's bias and attention dropout, in the device's fused kernel. While
+    decoding, it keeps the keys and values in the cache. The default `scale` is 1 / sqrt(head size).
+    """
+    if scale is None:
+        scale = q_BLHK.shape[-1] ** -0.5
+    if context.bias_HR is not None:
+        heads = len(context.bias_HR)
+        require(q_BLHK.shape[2] == heads, f"with model.positions=buckets, attend needs all {heads} heads of queries")
+
+    q_BHLK, k_BGSK, v_BGSK = (_heads_first(x.astype(context.compute.dtype)) for x in (q_BLHK, k_BSGK, v_BSGK))
+    if context.decoding:
+        k_BGSK, v_BGSK = kv_cache.append((k_BGSK, v_BGSK), context)
+    return _run_kernel((q_BHLK, k_BGSK, v_BGSK), context, scale, cross=False).swapaxes(1, 2)
+
+
+def _run_kernel(qkv: tuple[Array, Array, Array], context: AttentionContext, scale: float, cross: bool) -> Array:
+    """Runs the attention kernel with this layer's sliding window, and reports on it if that is asked for."""
+    arch = context.arch
+    windows = (kernels.NO_WINDOW,) if cross else arch.windows
+
+    def run(kernel: kernels.Kernel, qkv: tuple[Array, Array, Array], dropout_rate: float = 0.0) -> Array:
+        attend = functools.partial(kernels.attend, kernel, context=context, scale=scale, dropout_rate=dropout_rate)
         # A kernel's window must be static, but the index of a scanned layer is traced. So each window is a branch.
-        windows = (kernels.NO_WINDOW,) if self.cross else arch.windows
         branches = [functools.partial(attend, window=window) for window in windows]
         branch = context.layer % len(branches)
         if isinstance(branch, int):
-            return branches[branch](q_BHLK, k_BGSK, v_BGSK)
-        return jax.lax.switch(branch, branches, q_BHLK, k_BGSK, v_BGSK)
+            return branches[branch](*qkv)
+        return jax.lax.switch(branch, branches, *qkv)
+
+    if context.collects(sown.MAXIMA):
+        largest_BHL1 = run(kernels.largest_logits, jax.lax.stop_gradient(qkv))
+        context.block.sow(sown.MAXIMA, "max_attention_logit", largest_BHL1.max((1, 3)))
+    if context.collects(sown.ATTENTION_MAPS):
+        context.block.sow(sown.ATTENTION_MAPS, "cross" if cross else "self", run(kernels.weights, qkv))
+
+    name = context.compute.cross_kernel if cross else context.compute.kernel
+    _, k_BGSK, v_BGSK = qkv
+    has_usual_heads = k_BGSK.shape[-1] == v_BGSK.shape[-1] == arch.head_size
+    if name == "cudnn" and not has_usual_heads:  # It was chosen for `arch.head_size`, and takes few others.
+        name = "xla"
+    return run(kernels.named(name, context.compute.splash), qkv, arch.attention_dropout)
 
 
 def _heads_first(x_BLHK: Array) -> Array:

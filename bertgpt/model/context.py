@@ -1,5 +1,6 @@
 """What a layer needs to know besides its input: positions, the attention mask, dropout keys, the encoder's output."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from bertgpt.model import dropout
-from bertgpt.model.positions import toeplitz
+from bertgpt.model.arch import Compute, Filled
+from bertgpt.model.positions import apply_rope, toeplitz
 
 
 class Memory(NamedTuple):
@@ -23,7 +25,10 @@ class Memory(NamedTuple):
 
 @flax.struct.dataclass
 class AttentionContext:
-    """L counts queries and S counts keys. They differ while decoding, and in cross-attention."""
+    """The `context` that every layer is called with.
+
+    L counts queries and S counts keys. They differ while decoding, and in cross-attention.
+    """
 
     positions_BL: Array
     segments_BL: Array | None
@@ -41,10 +46,53 @@ class AttentionContext:
     memory: Memory | None = None
     layer: int | Array = 0
     """The layer's index: a Python int when layers are unrolled, and traced when they are scanned."""
-    dropout_bits: str = flax.struct.field(pytree_node=False, default="threefry")
+    arch: Filled = flax.struct.field(pytree_node=False, default=None)
+    """With the parts of this layer."""
+    compute: Compute = flax.struct.field(pytree_node=False, default=Compute())
+    block: Any = flax.struct.field(pytree_node=False, default=None)
+    """The layer's Flax module. It holds what `attend` and `look_back` cache and report."""
+    uses: collections.Counter[str] = flax.struct.field(pytree_node=False, default_factory=collections.Counter)
 
-    def for_layer(self, layer: int | Array) -> "AttentionContext":
-        return dataclasses.replace(self, layer=layer, dropout_keys_B=dropout.fold_in(self.dropout_keys_B, layer))
+    @property
+    def positions(self) -> Array:
+        """`[B, L]`: each token's position in its document."""
+        return self.positions_BL
+
+    @property
+    def segments(self) -> Array:
+        """`[B, L]`: which of its row's documents each token belongs to. 0 is padding."""
+        return jnp.ones_like(self.positions_BL) if self.segments_BL is None else self.segments_BL
+
+    @property
+    def mask(self) -> Array:
+        """`[B or 1, L, S]`: true where a query may attend to a key in this layer."""
+        queries = self.positions_BL.shape[1]
+        keys = queries if self.key_segments_BS is None else self.key_segments_BS.shape[1]
+        masks = jnp.stack([self.visible(window, queries, keys) for window in self.arch.windows])
+        return masks[self.layer % len(masks)]
+
+    @property
+    def training(self) -> bool:
+        return self.dropout_keys_B is not None
+
+    @property
+    def decoding(self) -> bool:
+        """Whether the input is only the newest tokens, with the earlier ones in the cache."""
+        return self.collects("cache")
+
+    def collects(self, collection: str) -> bool:
+        """Whether the caller of the model has asked for this Flax collection."""
+        return self.block.is_mutable_collection(collection) and not self.block.is_initializing()
+
+    def next_use(self, what: str) -> int:
+        """0, then 1, and so on, to tell apart several uses of one thing in a layer."""
+        self.uses[what] += 1
+        return self.uses[what] - 1
+
+    def for_layer(self, layer: int | Array, arch: Filled, block: Any) -> "AttentionContext":
+        keys_B = dropout.fold_in(self.dropout_keys_B, layer)
+        uses = collections.Counter[str]()
+        return dataclasses.replace(self, layer=layer, arch=arch, block=block, dropout_keys_B=keys_B, uses=uses)
 
     def for_cross_attention(self) -> "AttentionContext":
         """Each of the decoder's segments attends to the whole of the encoder's segment with the same id."""
@@ -58,10 +106,18 @@ class AttentionContext:
             dropout_keys_B=dropout.fold_in(self.dropout_keys_B, dropout.CROSS_ATTENTION),
         )
 
-    def dropout(self, x: Array, rate: float, site: int) -> Array:
-        """Applies dropout with the mask of `site`, one of those that `dropout.py` lists."""
+    def dropout(self, x: Array, rate: float, site: int | None = None) -> Array:
+        """Dropout, while training. The rows must be `x`'s first axis. Each call with no `site` draws its own mask."""
+        if site is None:
+            site = dropout.FIRST_OWN_SITE + self.next_use("dropout")
         keys_B = dropout.fold_in(self.dropout_keys_B, site)
-        return dropout.dropout(x, rate, keys_B, self.dropout_bits)
+        return dropout.dropout(x, rate, keys_B, self.compute.dropout_bits)
+
+    def rope(self, x_BLHK: Array) -> Array:
+        """Applies RoPE to queries or keys, if `model.positions` is `rotary`."""
+        if self.arch.positions != "rotary":
+            return x_BLHK
+        return apply_rope(x_BLHK, self.positions_BL, self.for_this_layer(self.arch.rotary_bases))
 
     def for_this_layer(self, pattern: Sequence[float]) -> Array:
         """This layer's entry in a pattern that repeats over the layers."""
@@ -95,6 +151,9 @@ class AttentionContext:
             query_segments = 1 if self.segments_BL is None else self.segments_BL[..., None]
             mask &= key_segments == query_segments
         return mask
+
+
+Context = AttentionContext  # Its public name.
 
 
 def self_attention_context(

@@ -1,15 +1,16 @@
-"""Parameters and FLOPs, counted from shapes alone."""
+"""A whole model's parameters and FLOPs, with nothing allocated."""
 
 import collections
+import functools
 import math
 
 import flax.linen as nn
 from flax.traverse_util import flatten_dict
 
+from bertgpt.model import flops
 from bertgpt.model.arch import Filled
+from bertgpt.model.stacking import Path, inside_block, is_stacked, layer_indices
 from bertgpt.model.transformer import Transformer
-
-_FLOPS_PER_MULTIPLY_ADD = 6  # Two in the forward pass, and four in the backward pass.
 
 
 def parameters(model: Transformer) -> dict[str, int]:
@@ -18,14 +19,40 @@ def parameters(model: Transformer) -> dict[str, int]:
     skips_first_norm = arch.embedding_norm and arch.norm_position == "pre"
     counts = collections.Counter[str]()
     for path, size in _sizes(model).items():
-        if skips_first_norm and path[1:3] == ("layers", "self_norm"):
+        is_first_norm = is_stacked(path) and inside_block(path)[0] == "self_norm" and 0 in layer_indices(path, 1)
+        if skips_first_norm and is_first_norm:
             size -= arch.width  # The stack has a slot for the first layer's norm, which nothing uses.
         counts[_part_of(path)] += size
     return dict(counts)
 
 
+def active_parameters(model: Transformer) -> int:
+    """Those that one token meets, which is all but the experts that it is not sent to."""
+    idle = sum(count.idle_parameters for count in _routed_layers(model.arch))
+    return sum(parameters(model).values()) - round(idle)
+
+
+def routes_tokens(arch: Filled) -> bool:
+    return bool(_routed_layers(arch))
+
+
+def routed_width(arch: Filled) -> float:
+    """The hidden units that one token meets in a layer of experts."""
+    matrices = 3 if arch.gated else 2
+    return max(count.grouped_multiply_adds for count in _routed_layers(arch)) / (arch.context * arch.width * matrices)
+
+
+@functools.lru_cache(maxsize=16)
+def _routed_layers(arch: Filled) -> list[flops.Count]:
+    if not arch.own_parts:
+        return []
+    lengths = dict.fromkeys(arch.stacks, arch.context)
+    counts = [_of_layer(arch, stack, layer, lengths) for stack in arch.stacks for layer in range(arch.depth(stack))]
+    return [count for count in counts if count.grouped_multiply_adds]
+
+
 def parameters_per_layer(model: Transformer) -> int:
-    in_layers = sum(size for path, size in _sizes(model).items() if "layers" in path)
+    in_layers = sum(size for path, size in _sizes(model).items() if is_stacked(path))
     return in_layers // model.arch.layers
 
 
@@ -38,29 +65,24 @@ def flops_per_token(model: Transformer, seq_len: int, predicted: float, target_l
     last_stack = arch.stacks[-1]
     lengths = dict.fromkeys(arch.stacks, seq_len)
     lengths[last_stack] = target_len or seq_len
-    kernel_sizes = {path: size for path, size in _sizes(model).items() if path[-1] == "kernel"}
 
-    # The LM head. Like the terms below, this counts the multiply-adds of one row's forward pass.
-    lm_head_size = arch.vocab_size * arch.width + kernel_sizes.get(("transform", "dense", "kernel"), 0)
+    # The LM head. Like the layers' terms, this counts the multiply-adds of one row's forward pass.
+    lm_head_size = arch.vocab_size * arch.width
+    if arch.output_transform:
+        lm_head_size += arch.width**2
     multiply_adds = predicted * lm_head_size * lengths[last_stack]
 
-    # The layers' projections.
-    for path, size in kernel_sizes.items():
-        if "layers" in path:
-            stack = path[0]
-            reads_encoder = path[2:4] in (("cross", "key"), ("cross", "value"))
-            multiply_adds += size * (seq_len if reads_encoder else lengths[stack])
-
-    # Attention's two matmuls: queries by keys, and weights by values.
     for stack, length in lengths.items():
-        for layer in range(getattr(arch, f"{stack}_layers")):
+        for layer in range(arch.depth(stack)):
+            count = _of_layer(arch, stack, layer, lengths)
             keys = _mean_visible_keys(arch, stack, layer, length)
-            has_cross_attention = stack != arch.stacks[0]
-            if has_cross_attention:
-                keys += seq_len
-            multiply_adds += 2 * arch.heads * arch.head_size * keys * length
+            multiply_adds += count.multiply_adds + count.masked_multiply_adds / length * keys
+    return flops.FLOPS_PER_MULTIPLY_ADD * multiply_adds / seq_len
 
-    return _FLOPS_PER_MULTIPLY_ADD * multiply_adds / seq_len
+
+def _of_layer(arch: Filled, stack: str, layer: int, lengths: dict[str, int]) -> flops.Count:
+    encoder_length = 0 if stack == arch.stacks[0] else lengths["encoder"]
+    return flops.of_layer(arch.at_layer(layer), arch.is_causal(stack), lengths[stack], encoder_length)
 
 
 def _mean_visible_keys(arch: Filled, stack: str, layer: int, length: int) -> float:
@@ -68,21 +90,23 @@ def _mean_visible_keys(arch: Filled, stack: str, layer: int, length: int) -> flo
     window = arch.windows[layer % len(arch.windows)]
     reach = min(window or length, length)
     on_one_side = reach - reach**2 / (2 * length)  # With no window, this is length / 2.
-    is_causal = arch.causal and stack == arch.stacks[-1]
-    return on_one_side if is_causal else 2 * on_one_side
+    return on_one_side if arch.is_causal(stack) else 2 * on_one_side
 
 
-def _sizes(model: Transformer) -> dict[tuple[str, ...], int]:
+def _sizes(model: Transformer) -> dict[Path, int]:
     """The number of elements in each parameter, by its path."""
     shapes = flatten_dict(nn.unbox(model.abstract_params()))
     return {path: math.prod(leaf.shape) for path, leaf in shapes.items()}
 
 
-def _part_of(path: tuple[str, ...]) -> str:
-    if path[-1] in ("embedding", "positions", "buckets", "types", "table") or path == ("output", "bias"):
+def _part_of(path: Path) -> str:
+    if is_stacked(path):
+        sublayer = inside_block(path)[0]
+        if sublayer.endswith("norm"):
+            return "norms"
+        return {"self": "attention", "cross": "attention", "mlp": "mlp"}.get(sublayer, "blocks")
+    if path[0] in ("embedding", "output"):
         return "embeddings"
-    if path[0] not in ("encoder", "decoder"):
-        return "heads"
-    if path[1] != "layers" or path[2].endswith("_norm"):
-        return "norms"
-    return "mlp" if path[2] == "mlp" else "attention"
+    if path[0] in ("encoder", "decoder"):
+        return "norms" if path[1].endswith("_norm") else "embeddings"
+    return "heads"

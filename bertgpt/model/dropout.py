@@ -12,6 +12,7 @@ ATTENTION_WEIGHTS = 0
 SELF_ATTENTION_OUTPUT = 1
 MLP_OUTPUT = 2
 CROSS_ATTENTION_OUTPUT = 3
+FIRST_OWN_SITE = 2**30  # Those of a user's layer count up from here.
 # These are folded in on the way to a site, to tell apart two uses of it.
 CROSS_ATTENTION = 4  # Before ATTENTION_WEIGHTS.
 FIRST_QUERY_BLOCK = 5  # Plus the position of the block's first query, before ATTENTION_WEIGHTS.

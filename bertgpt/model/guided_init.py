@@ -20,9 +20,11 @@ def apply(arch: Filled, params: Params) -> Params:
     for name in arch.stacks:
         stack = params[name]
         if arch.positions == "buckets":
-            _favour_neighbours(arch, stack, causal=arch.causal and name == arch.stacks[-1])
-        if "cross" in stack["layers"]:
-            _favour_equal_tokens(arch, stack["layers"]["cross"])
+            _favour_neighbours(arch, stack, arch.is_causal(name))
+        is_patterned = arch.period(arch.depth(name)) > 1
+        for blocks in stack["layers"].values() if is_patterned else [stack["layers"]]:
+            if {"query", "key"} <= blocks.get("cross", {}).keys():
+                _favour_equal_tokens(arch, blocks["cross"])
     return params
 
 
@@ -42,6 +44,6 @@ def _favour_neighbours(arch: Filled, stack: Params, causal: bool) -> None:
 def _favour_equal_tokens(arch: Filled, cross_attention: Params) -> None:
     """With equal query and key matrices, a token scores highest with copies of itself (Trockman and Kolter 2023)."""
     query = cross_attention["query"]
-    key_kernel = cross_attention["key"]["kernel"].reshape(arch.decoder_layers, arch.width, arch.kv_heads, -1)
+    key_kernel = cross_attention["key"]["kernel"].reshape(-1, arch.width, arch.kv_heads, arch.head_size)
     for_each_query_head = key_kernel.repeat(arch.heads // arch.kv_heads, axis=2).reshape(query["kernel"].shape)
     query["kernel"] = for_each_query_head * arch.head_size**-0.5 / arch.attention_scale

@@ -34,10 +34,10 @@ _DEFAULT_BLOCKS = Splash()
 
 
 def named(name: str, blocks: Splash = _DEFAULT_BLOCKS) -> Kernel:
-    """The kernel called "xla", "cudnn", "splash" or "splash-interpreted". The last runs anywhere, slowly."""
+    """The kernel called "xla", "cudnn", "splash", "splash-interpreted" (which runs anywhere, slowly) or "textbook"."""
     if name.startswith("splash"):
         return functools.partial(splash, blocks=blocks, interpret=name == "splash-interpreted")
-    return {"xla": xla, "cudnn": cudnn}[name]
+    return {"xla": xla, "cudnn": cudnn, "textbook": _softmax_attention}[name]
 
 
 def attend(
@@ -94,7 +94,7 @@ def xla(
     L = q.shape[2]
     S = k.shape[2]
     if L > LONG:
-        return _in_query_blocks(q, k, v, context, window, scale, dropout_rate)
+        return _in_query_blocks(_softmax_attention, q, k, v, context, window, scale, dropout_rate)
     is_square_and_causal = context.causal and L == S
     if on_cpu() and is_square_and_causal and L >= _MIN_LENGTH_TO_HALVE and not dropout_rate:
         return _in_causal_halves(q, k, v, context, window, scale)
@@ -108,29 +108,58 @@ def _softmax_attention(
 
     On a CPU, plain matmuls with heads before length are much faster than `jax.nn.dot_product_attention`.
     """
-    B, H, L, K = q.shape
+    B, H, L, _ = q.shape
     _, G, S, _ = k.shape
-
-    grouped_q = (q * scale).reshape(B, G, -1, K)  # Heads that share keys become more queries for those keys.
-    scores_BHLS = matmul("bgqk,bgsk->bgqs", grouped_q, k, jnp.float32).reshape(B, H, L, S)
-    if context.bias_HR is not None:
-        scores_BHLS += context.bias(L, S)
-    mask_BLS = context.visible(window, L, S)
-    scores_BHLS = jnp.where(mask_BLS[:, None], scores_BHLS, MASKED_SCORE)
+    scores_BHLS = _masked_scores(q, k, context, window, scale)
 
     # The softmax's division comes after the second matmul, where there is less to divide.
     max_score = jax.lax.stop_gradient(scores_BHLS.max(-1, keepdims=True))
     weights_BHLS = jnp.exp(scores_BHLS - max_score)
     kept_BHLS = context.dropout(weights_BHLS.astype(v.dtype), dropout_rate, dropout.ATTENTION_WEIGHTS)
-    out_BHLK = matmul("bgqs,bgsk->bgqk", kept_BHLS.reshape(B, G, -1, S), v, jnp.float32).reshape(q.shape)
+    out_BHLK = matmul("bgqs,bgsk->bgqk", kept_BHLS.reshape(B, G, -1, S), v, jnp.float32).reshape(B, H, L, -1)
     return (out_BHLK / weights_BHLS.sum(-1, keepdims=True)).astype(v.dtype)
 
 
-def _in_query_blocks(
+def _masked_scores(q: Array, k: Array, context: AttentionContext, window: int, scale: float) -> Array:
+    """`[B, H, L, S]`: the attention logits, in float32."""
+    B, H, L, K = q.shape
+    _, G, S, _ = k.shape
+    grouped_q = (q * scale).reshape(B, G, -1, K)  # Heads that share keys become more queries for those keys.
+    scores_BHLS = matmul("bgqk,bgsk->bgqs", grouped_q, k, jnp.float32).reshape(B, H, L, S)
+    if context.bias_HR is not None:
+        scores_BHLS += context.bias(L, S)
+    mask_BLS = context.visible(window, L, S)
+    return jnp.where(mask_BLS[:, None], scores_BHLS, MASKED_SCORE)
+
+
+def weights(
     q: Array, k: Array, v: Array, context: AttentionContext, window: int, scale: float, dropout_rate: float
 ) -> Array:
+    """In a kernel's place, it gives the attention map, `[B, H, L, S]`."""
+    return jax.nn.softmax(_masked_scores(q, k, context, window, scale))
+
+
+def largest_logits(
+    q: Array, k: Array, v: Array, context: AttentionContext, window: int, scale: float, dropout_rate: float
+) -> Array:
+    """In a kernel's place, it gives each query's largest logit, `[B, H, L, 1]`."""
+    if q.shape[2] > LONG:
+        return _in_query_blocks(largest_logits, q, k, v, context, window, scale, dropout_rate)
+    return _masked_scores(q, k, context, window, scale).max(-1, keepdims=True)
+
+
+def _in_query_blocks(
+    kernel: Kernel,
+    q: Array,
+    k: Array,
+    v: Array,
+    context: AttentionContext,
+    window: int,
+    scale: float,
+    dropout_rate: float,
+) -> Array:
     """Takes `QUERY_BLOCK` queries at a time. The last block repeats the last query to fill itself."""
-    B, H, L, K = q.shape
+    B, H, L, _ = q.shape
 
     @jax.checkpoint  # So that only one block's scores ever exist.
     def one_block(start: Array) -> Array:
@@ -143,10 +172,10 @@ def _in_query_blocks(
             offset=context.offset + start,
             segments_BL=None if context.segments_BL is None else take_block(context.segments_BL, axis=1),
         )
-        return _softmax_attention(take_block(q, axis=2), k, v, block_context, window, scale, dropout_rate)
+        return kernel(take_block(q, axis=2), k, v, block_context, window, scale, dropout_rate)
 
     blocks = jax.lax.map(one_block, jnp.arange(0, L, QUERY_BLOCK))
-    return jnp.moveaxis(blocks, 0, 2).reshape(B, H, -1, K)[:, :, :L]
+    return jnp.moveaxis(blocks, 0, 2).reshape(B, H, -1, blocks.shape[-1])[:, :, :L]
 
 
 def _in_causal_halves(q: Array, k: Array, v: Array, context: AttentionContext, window: int, scale: float) -> Array:

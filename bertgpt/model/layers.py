@@ -78,17 +78,19 @@ class Dense(nn.Module):
 
     arch: Filled
     features: int
-    axes: tuple[str, str]  # The logical axes of the kernel's input and output.
+    axes: tuple[str, str] | None = None
+    """The logical axes of the kernel's input and output. With None, `mesh.tensor` does not split it."""
     residual: bool = False  # Whether it writes to the residual stream.
     bias: bool | None = None  # None follows `arch.bias`.
     init_gain: float = 1.0  # Multiplies the standard deviation of the initial kernel.
 
     @nn.compact
     def __call__(self, x: Array | Gathered) -> Array:
-        input_axis, output_axis = self.axes
+        default_axes = ("hidden", "embed") if self.residual else ("embed", "hidden")
+        input_axis, output_axis = self.axes or default_axes
         fan_in = x.x_TBLD.shape[-1] if isinstance(x, Gathered) else x.shape[-1]
         shape = {input_axis: fan_in, output_axis: self.features}
-        kernel = normal_param(self, "kernel", self.init_std(fan_in), **shape)
+        kernel = normal_param(self, "kernel", init_std(self.arch, fan_in, self.residual, self.init_gain), **shape)
 
         y = _project_gathered(x.x_TBLD, kernel) if isinstance(x, Gathered) else project(x, kernel)
         if self.residual:
@@ -102,15 +104,15 @@ class Dense(nn.Module):
             y = (as_rows(y) + bias).astype(y.dtype).reshape(y.shape)
         return checkpoint_name(y, str(self.name))  # Remat policies choose what to keep by this name.
 
-    @nn.nowrap
-    def init_std(self, fan_in: int) -> float:
-        arch = self.arch
-        std = fan_in**-0.5 if arch.init_std is None else arch.init_std
-        std *= self.init_gain
-        if self.residual:
-            factors = {"same": 1, "scaled": (2 * arch.layers) ** -0.5, "zero": 0}
-            std *= factors[arch.residual_init]
-        return std
+
+def init_std(arch: Filled, fan_in: int, residual: bool = False, gain: float = 1.0) -> float:
+    """The standard deviation of a new matrix. `residual` is whether it writes to the residual stream."""
+    std = fan_in**-0.5 if arch.init_std is None else arch.init_std
+    std *= gain
+    if residual:
+        factors = {"same": 1, "scaled": (2 * arch.layers) ** -0.5, "zero": 0}
+        std *= factors[arch.residual_init]
+    return std
 
 
 def _project_gathered(x_TBLD: Array, kernel_DN: Array) -> Array:
@@ -127,7 +129,7 @@ class Norm(nn.Module):
     """LayerNorm or RMSNorm over the last axis, computed in float32."""
 
     arch: Filled
-    axis: str = "stream"  # The logical name of that axis.
+    axis: str = "stream"  # The logical name of that axis: "hidden", unless it is the residual stream's.
 
     @nn.compact
     def __call__(self, x: Array) -> Array:

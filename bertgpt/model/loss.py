@@ -6,7 +6,7 @@ devices once, however many chunks there are. N counts a device's predictions, C 
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -54,44 +54,52 @@ def token_losses(chunk: int, lm_head: LMHead, x_BPD: Array, labels_BP: Array) ->
     return chunks.join(losses), chunks.join(is_correct)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def summed_cross_entropy(chunk: int, lm_head: LMHead, x_BPD: Array, labels_BP: Array, weights_BP: Array) -> Array:
-    """The weighted sum of `token_losses`.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def summed_cross_entropy(
+    chunk: int, z_loss: float, lm_head: LMHead, x_BPD: Array, labels_BP: Array, weights_BP: Array
+) -> tuple[Array, Array]:
+    """The weighted sum of `token_losses` and of `z_loss * logsumexp(logits) ** 2`; then, for logging, that second part.
 
     The result is a scalar, so its gradient is known up to a factor while each chunk's logits still exist. `_forward`
     takes it then, at no more matmuls than an unchunked loss. Rematerialising the logits would cost a third more.
     """
+    if z_loss:
+        sums, _ = _forward(chunk, z_loss, lm_head, x_BPD, labels_BP, weights_BP)
+        return sums
     losses_BP, _ = token_losses(chunk, lm_head, x_BPD, labels_BP)
-    return (losses_BP * weights_BP).sum()
+    return (losses_BP * weights_BP).sum(), jnp.zeros(())
 
 
 def _forward(
-    chunk: int, lm_head: LMHead, x_BPD: Array, labels_BP: Array, weights_BP: Array
-) -> tuple[Array, tuple[LMHead, Array]]:
-    """The summed loss, and its gradients for the LM head and the hidden states."""
+    chunk: int, z_loss: float, lm_head: LMHead, x_BPD: Array, labels_BP: Array, weights_BP: Array
+) -> tuple[tuple[Array, Array], tuple[LMHead, Array]]:
+    """The two sums, and the first one's gradients for the LM head and the hidden states."""
     chunks = _Chunks(labels_BP.shape, chunk)
     gathered_head = _all_gather(lm_head, x_BPD.dtype)
 
-    def add_chunk(sums: tuple[Array, LMHead], inputs: tuple[Array, ...]) -> tuple[tuple[Array, LMHead], Array]:
-        loss, d_lm_head, d_x_CD = _chunk_gradients(gathered_head, *inputs)
-        loss, d_lm_head = jax.tree.map(jnp.add, sums, (loss, d_lm_head))
+    def add_chunk(sums: tuple[Any, LMHead], inputs: tuple[Array, ...]) -> tuple[tuple[Any, LMHead], Array]:
+        losses, d_lm_head, d_x_CD = _chunk_gradients(z_loss, gathered_head, *inputs)
+        losses, d_lm_head = jax.tree.map(jnp.add, sums, (losses, d_lm_head))
         d_table_VD = partition.constrain(d_lm_head.table_VD, "vocab", None)
-        return (loss, LMHead(d_table_VD, d_lm_head.bias_V)), d_x_CD
+        return (losses, LMHead(d_table_VD, d_lm_head.bias_V)), d_x_CD
 
-    def one_device(x: Array, labels: Array, weights: Array) -> tuple[tuple[Array, LMHead], Array]:
-        zero_loss = jnp.zeros(())
+    def one_device(x: Array, labels: Array, weights: Array) -> tuple[tuple[Any, LMHead], Array]:
+        zero_losses = jnp.zeros(()), jnp.zeros(())
         zero_gradient = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), lm_head)
-        return jax.lax.scan(add_chunk, (zero_loss, zero_gradient), (x, labels, weights))
+        return jax.lax.scan(add_chunk, (zero_losses, zero_gradient), (x, labels, weights))
 
     every_device = partition.map_shards(one_device, chunks.mesh_axes)
     device_sums, d_x = every_device(chunks.split(x_BPD), chunks.split(labels_BP), chunks.split(weights_BP))
-    loss, d_lm_head = jax.tree.map(lambda x_S: x_S.sum(0), device_sums)
+    losses, d_lm_head = jax.tree.map(lambda x_S: x_S.sum(0), device_sums)
     d_table_VD = partition.constrain(d_lm_head.table_VD, "vocab", "embed")
-    return loss, (LMHead(d_table_VD, d_lm_head.bias_V), chunks.join(d_x))
+    return losses, (LMHead(d_table_VD, d_lm_head.bias_V), chunks.join(d_x))
 
 
-def _backward(chunk: int, gradients: tuple[LMHead, Array], d_loss: Array) -> tuple[LMHead, Array, None, None]:
+def _backward(
+    chunk: int, z_loss: float, gradients: tuple[LMHead, Array], d_sums: tuple[Array, Array]
+) -> tuple[LMHead, Array, None, None]:
     """Scales the gradients that `_forward` took. The labels and the weights have none."""
+    d_loss, _ = d_sums
     d_lm_head, d_x_BPD = jax.tree.map(lambda gradient: (gradient * d_loss).astype(gradient.dtype), gradients)
     return d_lm_head, d_x_BPD, None, None
 
@@ -99,8 +107,10 @@ def _backward(chunk: int, gradients: tuple[LMHead, Array], d_loss: Array) -> tup
 summed_cross_entropy.defvjp(_forward, _backward)
 
 
-def _chunk_gradients(lm_head: LMHead, x_CD: Array, labels_C: Array, weights_C: Array) -> tuple[Array, LMHead, Array]:
-    """One chunk's summed loss, and its gradients for the LM head and the hidden states.
+def _chunk_gradients(
+    z_loss: float, lm_head: LMHead, x_CD: Array, labels_C: Array, weights_C: Array
+) -> tuple[tuple[Array, Array], LMHead, Array]:
+    """One chunk's two sums, and the first one's gradients for the LM head and the hidden states.
 
     They are written out because JAX's own would multiply float32 operands, at half of a GPU's speed or less.
     """
@@ -111,10 +121,15 @@ def _chunk_gradients(lm_head: LMHead, x_CD: Array, labels_C: Array, weights_C: A
     sum_exp_C = exp_CV.sum(1)
     log_normaliser_C = jnp.log(sum_exp_C) + max_logit_C
     label_logit_C = jnp.where(is_label_CV, logits_CV, 0).sum(1)
-    losses_C = log_normaliser_C - label_logit_C
+    loss = ((log_normaliser_C - label_logit_C) * weights_C).sum()
 
-    # The gradient for the logits is weight * (softmax - one-hot label).
-    weighted_softmax_CV = exp_CV * (weights_C / sum_exp_C)[:, None]
+    # The gradient for the logits is weight * (softmax - one-hot label). The z-loss's is a multiple of the softmax.
+    z_part = jnp.zeros(())
+    softmax_weights_C = weights_C
+    if z_loss:
+        z_part = z_loss * (log_normaliser_C**2 * weights_C).sum()
+        softmax_weights_C = weights_C * (1 + 2 * z_loss * log_normaliser_C)
+    weighted_softmax_CV = exp_CV * (softmax_weights_C / sum_exp_C)[:, None]
     weighted_one_hot_CV = jnp.where(is_label_CV, weights_C[:, None], 0)
     d_logits_CV = weighted_softmax_CV - weighted_one_hot_CV
 
@@ -122,7 +137,7 @@ def _chunk_gradients(lm_head: LMHead, x_CD: Array, labels_C: Array, weights_C: A
     d_logits_CV = d_logits_CV.astype(x_CD.dtype)
     d_table_VD = matmul("cv,cd->vd", d_logits_CV, x_CD, jnp.float32)
     d_x_CD = matmul("cv,vd->cd", d_logits_CV, lm_head.table_VD)
-    return (losses_C * weights_C).sum(), LMHead(d_table_VD, d_bias_V), d_x_CD
+    return (loss + z_part, z_part), LMHead(d_table_VD, d_bias_V), d_x_CD
 
 
 def _all_gather(lm_head: LMHead, dtype: jnp.dtype) -> LMHead:

@@ -58,11 +58,18 @@ def as_rows(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1]) if on_single_cpu() else x
 
 
-def on_cpu() -> bool:
-    """Whether what is being traced will run on CPUs."""
+def platform() -> str:
+    """Where what is being traced will run: "cpu", "gpu" or "tpu"."""
     device = jax.sharding.get_abstract_mesh().abstract_device
-    kind = device.device_kind if device else jax.default_backend()
-    return kind == "cpu"
+    if not device:
+        return jax.default_backend()
+    if device.device_kind == "cpu":
+        return "cpu"
+    return "tpu" if device.device_kind.startswith("TPU") else "gpu"
+
+
+def on_cpu() -> bool:
+    return platform() == "cpu"
 
 
 def on_single_cpu() -> bool:

@@ -14,6 +14,7 @@ class Mlp(nn.Module):
     """`down(activation(up(x)))`, or if gated, as in SwiGLU and GeGLU, `down(up(x) * activation(gate(x)))`."""
 
     arch: Filled
+    has_cache = True
 
     @nn.compact
     def __call__(self, x_BLD: Array, context: AttentionContext) -> Array:

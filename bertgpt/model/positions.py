@@ -1,13 +1,26 @@
-"""Relative positions: RoPE (rotary position embeddings), and the buckets of T5's relative position bias.
+"""Positions: RoPE (rotary position embeddings), and the buckets of T5's relative position bias.
 
-Learned absolute positions are an embedding table, which `stack.py` adds to the tokens.
+Learned absolute positions are an embedding table, which `stack.py` adds to the tokens. It can be lengthened here.
 """
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from bertgpt.model.arch import Filled
+
+
+def extend_table(table_ND: Array, arch: Filled, how: str | None) -> Array:
+    """Lengthens a learned table to `arch.context` positions, as `how` says: "repeat" or "interpolate"."""
+    unused_rows, used_rows = jnp.split(table_ND, [arch.position_offset])
+    if how == "repeat":
+        extended = used_rows[np.arange(arch.context) % len(used_rows)]
+    else:
+        extended = jax.image.resize(used_rows, (arch.context, arch.width), "linear")
+    return jnp.concatenate([unused_rows, extended])
 
 
 def apply_rope(x_BLHK: Array, positions_BL: Array, base: Array) -> Array:

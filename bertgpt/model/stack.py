@@ -1,26 +1,28 @@
 """An encoder or a decoder: position embeddings, a stack of blocks, and the norms around them.
 
 The layers' parameters are stacked along a leading axis, and `nn.scan` runs them. After `unstack`, a loop does.
+`stacking.py` describes both layouts.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from bertgpt.batch import Tokens
-from bertgpt.model import dropout, partition, remat
+from bertgpt.model import dropout, partition, remat, sown
 from bertgpt.model.arch import Compute, Filled
-from bertgpt.model.block import Block
+from bertgpt.model.block import Block, call
 from bertgpt.model.context import AttentionContext
 from bertgpt.model.layers import Norm, embedding_lookup, normal_param
 from bertgpt.model.positions import relative_position_buckets
+from bertgpt.model.stacking import Params, place_name, unstack
 
-Params = dict[str, Any]
+__all__ = ["Params", "Stack", "unstack"]
 
 
 class Stack(nn.Module):
@@ -96,62 +98,70 @@ class Stack(nn.Module):
     ) -> tuple[Array, Any]:
         """The last layer's output, and with `all_layers`, the sequence of every layer's."""
 
-        def layer(block: Block, x_BLD: Array, index: int | Array) -> tuple[Array, Array | None]:
-            x_BLD = block(x_BLD, context.for_layer(index))
+        def layer(block: nn.Module, x_BLD: Array, index: int | Array, place: int) -> tuple[Array, Array | None]:
+            layer_context = context.for_layer(index, self.arch.at_layer(place), block)
+            x_BLD = partition.constrain(call(block, x_BLD, layer_context), "batch", "length", "stream")
+            if layer_context.collects(sown.MEANS):
+                rms_BL = jnp.sqrt(jnp.square(x_BLD.astype(jnp.float32)).mean(-1))
+                block.sow(sown.MEANS, "activation_rms", rms_BL)
             return x_BLD, x_BLD if all_layers else None
 
         is_unrolled = self.has_variable("params", "layer_0")
+        period = self.arch.period(self.depth)
         if self.compute.remat != "none":
             layer = nn.remat(
                 layer,
                 policy=remat.policy(self.compute.remat),
-                prevent_cse=is_unrolled,  # A scan already keeps the compiler from undoing the recomputation.
-                static_argnums=(2,) if is_unrolled else (),  # The layer's index.
+                # A scan already keeps the compiler from undoing the recomputation, unless it has only one step.
+                prevent_cse=is_unrolled or period == self.depth,
+                static_argnums=(2, 3) if is_unrolled else (3,),  # The layer's index, and its place in the pattern.
             )
         if is_unrolled:
             return self.unroll_layers(layer, x_BLD, until)
         assert until is None
-        return self.scan_layers(layer, x_BLD)
+        return self.scan_layers(layer, x_BLD, period)
 
     def unroll_layers(self, layer: Callable[..., Any], x_BLD: Array, until: int | None) -> tuple[Array, list[Array]]:
         layer_outputs = []
         for index in range(self.depth)[:until]:
-            block = Block(self.arch, self.compute, name=f"layer_{index}")
-            x_BLD, _ = layer(block, x_BLD, index)
+            x_BLD, _ = layer(_new_block(self.arch, index, f"layer_{index}"), x_BLD, index, index)
             layer_outputs.append(x_BLD)
         return x_BLD, layer_outputs
 
-    def scan_layers(self, layer: Callable[..., Any], x_BLD: Array) -> tuple[Array, Array | None]:
-        scan = nn.scan(
-            layer,
-            variable_axes={"params": 0},
+    def scan_layers(self, layer: Callable[..., Any], x_BLD: Array, period: int) -> tuple[Array, Array | None]:
+        """Each step of the scan runs one layer, or where the layers differ, one repeat of their pattern."""
+        scan = functools.partial(
+            nn.scan,
+            variable_axes={True: 0},  # The parameters, and whatever a layer sows.
             split_rngs={"params": True},
             metadata_params={nn.PARTITION_NAME: "layers"},
         )
-        block = Block(self.arch, self.compute, name="layers")
-        return scan(block, x_BLD, jnp.arange(self.depth))
+        first_indices = jnp.arange(0, self.depth, period)
+        if period == 1:
+            block = _new_block(self.arch, 0, "layers")
+            return scan(lambda block, x_BLD, index: layer(block, x_BLD, index, 0))(block, x_BLD, first_indices)
+
+        pattern = Pattern(self.arch, period, name="layers")
+        x_BLD, outputs = scan(lambda pattern, *inputs: pattern(layer, *inputs))(pattern, x_BLD, first_indices)
+        return x_BLD, None if outputs is None else outputs.reshape(self.depth, *x_BLD.shape)
 
 
-def unstack(params: Params) -> Params:
-    """Replaces each `[layers, ...]` stack by `layer_0`, `layer_1`, ..., which `Stack` runs unrolled."""
-    params = dict(params)
-    for name in ("encoder", "decoder"):
-        if name not in params:
-            continue
-        stack = dict(params[name])
-        stacked_leaves, structure = jax.tree.flatten(stack.pop("layers"))
-        slices_by_leaf = [jnp.unstack(leaf) for leaf in stacked_leaves]
-        for index, layer_leaves in enumerate(zip(*slices_by_leaf, strict=True)):
-            stack[f"layer_{index}"] = jax.tree.unflatten(structure, layer_leaves)
-        params[name] = stack
-    return params
+class Pattern(nn.Module):
+    """One repeat of a pattern of layers that differ."""
+
+    arch: Filled
+    period: int
+
+    @nn.compact
+    def __call__(self, layer: Callable[..., Any], x_BLD: Array, first_index: Array) -> tuple[Array, Array | None]:
+        outputs = []
+        for place in range(self.period):
+            block = _new_block(self.arch, place, place_name(place, self.period))
+            x_BLD, output = layer(block, x_BLD, first_index + place, place)
+            outputs.append(output)
+        return x_BLD, None if output is None else jnp.stack(outputs)
 
 
-def for_decoding(params: Params, dtype: str) -> Params:
-    """Casts the matrices to `dtype` and unstacks the layers. Decoding would otherwise do both for every token."""
-
-    def cast_matrix(path: tuple[Any, ...], leaf: Array) -> Array:
-        is_matrix = path[-1].key in ("kernel", "embedding", "table")
-        return leaf.astype(dtype) if is_matrix else leaf
-
-    return unstack(jax.tree.map_with_path(cast_matrix, params))
+def _new_block(arch: Filled, layer: int, name: str) -> nn.Module:
+    arch = arch.at_layer(layer)
+    return arch.block.build(Block, arch, name)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -9,12 +10,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from bertgpt.batch import Batch, Target, Tokens
-from bertgpt.model import dropout, guided_init, loss, partition
+from bertgpt.model import dropout, guided_init, kv_cache, loss, partition, roles, sown
 from bertgpt.model.arch import Compute, Filled, Head
 from bertgpt.model.context import Memory, self_attention_context
 from bertgpt.model.layers import ACTIVATIONS, Dense, Norm, embedding_lookup, normal_param, vector_param
 from bertgpt.model.matmul import matmul
-from bertgpt.model.stack import Params, Stack
+from bertgpt.model.stack import Stack
+from bertgpt.model.stacking import Params, unstack
+from bertgpt.utils.errors import UserError, require
+
+_COLLECTIONS = ("params", sown.LOSSES, sown.METRICS, "intermediates", kv_cache.SELF_ATTENTION)
 
 
 class Transformer(nn.Module):
@@ -23,6 +28,7 @@ class Transformer(nn.Module):
     arch: Filled
     heads: tuple[Head, ...] = ()  # Classifiers, beside the LM head.
     compute: Compute = Compute()
+    z_loss: float = 0.0  # The weight of PaLM's z-loss in the gradient of the LM head's cross-entropy.
 
     def setup(self) -> None:
         # Flax creates a submodule's parameters when it is first called, so the parts that `arch` lacks have none.
@@ -62,24 +68,22 @@ class Transformer(nn.Module):
         memory: Memory | None = None,
         offset: int | Array = 0,
         until: int | None = None,
+        all_layers: bool = False,
     ) -> Array:
         """Embeds the tokens and runs one stack, "encoder" or "decoder". `offset` is where they go in the KV cache."""
         arch = self.arch
         stack = getattr(self, name)
         is_last_stack = name == arch.stacks[-1]
 
-        causal = arch.causal and is_last_stack
-        context = self_attention_context(tokens.positions, tokens.segments, causal, offset)
-        context = dataclasses.replace(
-            context, memory=memory, dropout_keys_B=keys_B, dropout_bits=self.compute.dropout_bits
-        )
+        context = self_attention_context(tokens.positions, tokens.segments, arch.is_causal(name), offset)
+        context = dataclasses.replace(context, memory=memory, dropout_keys_B=keys_B, compute=self.compute)
 
         scale = arch.width**0.5 if arch.scale_embedding else 1.0
         x_BLD = embedding_lookup(self.embedding, tokens.ids, "vocab") * scale
 
-        if arch.mix_layers and is_last_stack and until is None:
+        if arch.mix_layers and is_last_stack and until is None and not all_layers:
             return self.layer_mix(stack(x_BLD, tokens, context, all_layers=True))
-        return stack(x_BLD, tokens, context, until)
+        return stack(x_BLD, tokens, context, until, all_layers)
 
     def logits(self, x_BLD: Array, at_BP: Array | None = None, name: str = "tokens") -> Array:
         """The float32 logits of the head called `name`, at positions `at_BP` or at all. "tokens" is the LM head."""
@@ -87,7 +91,9 @@ class Transformer(nn.Module):
             lm_head, x_BPD = self.lm_head_and_input(x_BLD, at_BP)
             return lm_head(x_BPD)
 
-        head = next(head for head in self.heads if head.name == name)
+        head = next((head for head in self.heads if head.name == name), None)
+        if head is None:
+            raise UserError(f"the task has a target called {name}, and its `heads` gives no head of that name")
         x_BPD = _take_positions(x_BLD, at_BP)
         if head.through == "pooler" and self.arch.pooler:
             x_BPD = ACTIVATIONS[self.arch.pooler](self.pooler(x_BPD))
@@ -108,7 +114,13 @@ class Transformer(nn.Module):
         """The weighted sum of a target's cross-entropies, in nats."""
         if name == "tokens":
             lm_head, x_BPD = self.lm_head_and_input(x_BLD, target.at)
-            return loss.summed_cross_entropy(self.compute.loss_chunk, lm_head, x_BPD, target.labels, target.weights)
+            total, z_loss = loss.summed_cross_entropy(
+                self.compute.loss_chunk, self.z_loss, lm_head, x_BPD, target.labels, target.weights
+            )
+            if not self.z_loss:
+                return total
+            self.sow(sown.Z_LOSS, "sum", z_loss)
+            return total - jax.lax.stop_gradient(z_loss)  # It stays in the gradient, and is logged apart.
         logits = self.logits(x_BLD, target.at, name)
         losses_BP = loss.cross_entropy(logits, target.labels)
         return (losses_BP * target.weights).sum()
@@ -125,7 +137,12 @@ class Transformer(nn.Module):
         """Random parameters, boxed with their logical axes."""
         model = self.clone(compute=Compute())
         with nn.logical_axis_rules(()):
-            boxed = model.init(key, method=_call_every_part)["params"]
+            variables = model.init(key, method=_call_every_part, mutable=True)
+        for collection in variables:
+            advice = "a layer has only parameters, and sows only `losses` and `metrics`"
+            require(collection in _COLLECTIONS, f"a layer uses the Flax collection {collection!r}: {advice}")
+
+        boxed = roles.with_axes(variables["params"])
         if self.arch.guided_init:
             guided = guided_init.apply(self.arch, nn.unbox(boxed))
             boxed = nn.meta.replace_boxed(boxed, guided)
@@ -135,6 +152,16 @@ class Transformer(nn.Module):
     def abstract_params(self) -> Params:
         """The shapes and logical axes of `new_params`, with nothing allocated."""
         return _abstract_params(self.arch, self.heads)
+
+    @nn.nowrap
+    def for_decoding(self, params: Params) -> Params:
+        """Casts the matrices to the compute dtype and unstacks the layers, which decoding would do for every token."""
+
+        def cast(path: tuple[Any, ...], param: Array, role: str) -> Array:
+            is_multiplied = role in ("matrices", "head") or path[0].key == "embedding"
+            return param.astype(self.compute.dtype) if is_multiplied else param
+
+        return unstack(jax.tree.map_with_path(cast, params, roles.of(self.abstract_params())))
 
 
 class OutputTransform(nn.Module):

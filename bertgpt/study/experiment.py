@@ -186,7 +186,9 @@ class Source(NamedTuple):
     name: str
     question: str
     file: Path | None
-    """None for a built-in experiment."""
+    """None for a built-in experiment, or one that was given in Python."""
+    code: usercode.Code = ()
+    """The files that `--code` names."""
 
 
 def built_in() -> dict[str, Path]:
@@ -201,8 +203,10 @@ def question_of(path: Path) -> str:
     return first_line
 
 
-def find(name: str) -> Source:
+def find(name: str | Experiment, code: usercode.Code = ()) -> Source:
     """Loads an experiment. `name` is a built-in name or FILE.py, with an optional `:SIZE`; or `FILE.py:Object`."""
+    if isinstance(name, Experiment):
+        return Source(name, "Experiment", name.question, None, code)
     with_suffix = re.fullmatch(r"(.*):([^/:]*)", name)
     stem, suffix = with_suffix.groups() if with_suffix else (name, "")
     built_in_files = built_in()
@@ -218,4 +222,4 @@ def find(name: str) -> Source:
     if not isinstance(experiment, Experiment):
         raise UserError(f"{path}: get_experiment must return a bertgpt.Experiment")
     user_file = None if stem in built_in_files else path
-    return Source(experiment, name, experiment.question or question_of(path), user_file)
+    return Source(experiment, name, experiment.question or question_of(path), user_file, code)

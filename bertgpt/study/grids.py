@@ -125,6 +125,7 @@ def of_verdicts(rows: Sequence[dict[str, Any]], baseline: str | None, notes: Seq
             "difference": row["difference"],
             "from": row.get("against") if has_other_baselines else None,
             "verdict": _verdict_cell(row, baseline),
+            "diverged": row.get("diverged") or None,
         }
         for row in rows
     ]

@@ -102,12 +102,17 @@ def _finished_pretraining_runs(folders: Sequence[str]) -> list[Entry]:
         f"{', '.join(unfinished[:3])} is unfinished, and a loss from before the end of its schedule "
         "would bias the fit: finish it, or name the others",
     )
-    return entries
+    for entry in entries:
+        if entry.has_diverged:
+            console.warn(f"{entry.name} diverged, and is left out")
+    return [entry for entry in entries if not entry.has_diverged]
 
 
 def _read_run(entry: Entry, group: str | None, metric: str, choice: Choice) -> _Run:
-    arch, heads, _template = formats.shape(entry.record)
-    parameters_by_part = cost.parameters(Transformer(arch, heads))
+    parameters_by_part = entry.record.get("parameters")
+    if not parameters_by_part:  # Format 1 does not record them.
+        arch, heads, _template = formats.shape(entry.record)
+        parameters_by_part = cost.parameters(Transformer(arch, heads))
     parameters = sum(parameters_by_part.values())
     if choice.count != "total":
         parameters -= parameters_by_part["embeddings"]

@@ -9,7 +9,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from bertgpt.study import plots, results
+from bertgpt.study import layer_plots, plots, results
 from bertgpt.study.grids import Grid, format_value
 from bertgpt.study.results import Entry, Sweep
 from bertgpt.utils import figures, scores
@@ -49,7 +49,9 @@ class Report:
         if by is not None:
             settings = {key for entry in entries for key in entry.settings}
             require(by in settings, f"--by {by}: no run has that setting; the nearest is {nearest(by, settings)}")
-        metric = results.full_metric_name(metric, entries) if metric else _default_metric(entries, sweeps)
+        if metric is None or metric == "layers":
+            return cls(entries, sweeps, _default_metric(entries, sweeps), by)
+        metric = results.full_metric_name(metric, entries)
         return cls(entries, sweeps, metric, by)
 
     @property
@@ -142,6 +144,10 @@ class Report:
             return _plot_intervals(sweep, sweep.record["question"])
 
         x = _X_AXIS_SYNONYMS.get(x, x)
+        if y == "layers":
+            measured = [entry for entry in self.entries if layer_plots.quantities(entry.history)]
+            require(len(measured) == 1, f"--y layers needs one run with log.layers=true, and found {len(measured)}")
+            return layer_plots.draw(measured[0].history)
         logged = self._logged_metrics()
         if x not in logged and any(x in entry.settings for entry in self.entries):
             return self._plot_against_setting(x)
@@ -168,7 +174,7 @@ class Report:
 
     def page(self) -> str:
         """The report as HTML that needs no other file."""
-        body = [*self._sweeps_html(), "<h2>Runs</h2>", self.runs().html(), *self._curves_html()]
+        body = [*self._sweeps_html(), "<h2>Runs</h2>", self.runs().html(), *self._curves_html(), *self._layers_html()]
         return "\n".join(['<!doctype html><html lang="en">', f"<head>{_HEAD}</head><body>", *body, "</body></html>\n"])
 
     def _sweeps_html(self) -> Iterator[str]:
@@ -183,7 +189,8 @@ class Report:
         groups = self.groups()
         legend = "".join(_legend_entry(index, name) for index, name in enumerate(groups))
         logged = self._logged_metrics()
-        for metric in dict.fromkeys((self.metric, "valid/loss", "valid/bits_per_byte", "train/loss")):
+        usual = dict.fromkeys((self.metric, "valid/loss", "valid/bits_per_byte", "train/loss"))
+        for metric in usual:
             if metric not in logged:
                 continue
             note = results.why_not_comparable(metric, self.entries)
@@ -192,6 +199,18 @@ class Report:
             yield f'<p class="note">{html.escape(note)}</p>' if note else ""
             yield f"<p>{legend}</p>"
             yield f'<div class="curves">{curves}</div>'
+
+        others = [name for name in logged if name.startswith(("train/", "eval/", "valid/ema_")) and name not in usual]
+        if others:
+            curves = "".join(_inline_svg(plots.curves(groups, "step", name, small=True)) for name in others)
+            yield f'<h2>Other metrics</h2><p>{legend}</p><div class="curves">{curves}</div>'
+
+    def _layers_html(self) -> Iterator[str]:
+        """A figure for each run with `log.layers`. Of a sweep's, it takes the first seed's and those that diverged."""
+        for entry, name in zip(self.entries, results.short_names(self.entries), strict=True):
+            if layer_plots.quantities(entry.history) and (not entry.seed or entry.has_diverged):
+                yield f"<h2>Layers of {html.escape(format_value(name))}</h2>"
+                yield _inline_svg(layer_plots.draw(entry.history))
 
 
 def _default_metric(entries: Sequence[Entry], sweeps: Sequence[Sweep]) -> str:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from bertgpt.checkpoints import runs
 from bertgpt.data import tokenizers
+from bertgpt.evaluate import during_training
 from bertgpt.settings import FREE_KEYS
 from bertgpt.study import grids, manifest, significance
 from bertgpt.study.trials import trial_path
@@ -78,10 +79,15 @@ class Entry:
         return bool(self.history) and self.history[-1]["step"] >= self.record["steps"]
 
     @property
+    def has_diverged(self) -> bool:
+        """Whether its training ended far worse than it began."""
+        return self.is_trained and metrics.has_diverged(self.history)
+
+    @property
     def state(self) -> str:
-        """`finished`, `unfinished`, or `failed: ` and the error message."""
+        """`finished`, `diverged`, `unfinished`, or `failed: ` and the error message."""
         if self.result or (self.variant is None and self.is_trained):
-            return "finished"
+            return "diverged" if self.has_diverged else "finished"
         failure = storage.read(self.path / manifest.FAILURE)
         return f"failed: {failure.decode(errors='replace')}" if failure else "unfinished"
 
@@ -225,6 +231,13 @@ def _confounds(metric: str, entries: Sequence[Entry]) -> list[str]:
 
     confounds = []
     prefix, _, quantity = metric.partition("/")
+    if prefix == "eval":
+        name, _, _ = quantity.partition("/")
+        if varies(lambda entry: during_training.parse(entry.settings.get("eval.tasks", ())).get(name)):
+            confounds.append("eval.tasks")
+        if quantity.endswith(("/loss", "/perplexity")) and varies(lambda entry: entry.record["tokenizer"]):
+            confounds.append("tokenizer")
+        return confounds
     if prefix not in ("train", "valid"):  # Then it names a downstream step.
         if varies(lambda entry: entry.conditions(prefix).get("data")):
             confounds.append("the data scored")
@@ -251,6 +264,7 @@ def _has_lossless_tokenizer(entry: Entry) -> bool:
 
 def _objective(entry: Entry, split: str) -> Any:
     task = {key: value for key, value in entry.settings.items() if key.startswith("task.")}
+    task.pop("task.z_loss", None)  # It is logged apart.
     if split == "valid":
         task = entry.record.get("validation_task", task)
     return entry.record["arch"]["causal"], task
@@ -311,6 +325,8 @@ def _compare_variants(sweep: Sweep) -> Comparison:
     )
     primary_metric = metric_names[0]
     rows = [row for row in rows if row["seeds"] or row["metric"] == primary_metric]
+    for row in rows:
+        row["diverged"] = sum(entry.has_diverged for entry in finished if entry.variant == row["variant"])
 
     notes += incomparable.values()
     notes += mixed_precision_notes(finished)
@@ -347,6 +363,8 @@ def _missing_verdict_notes(sweep: Sweep, rows: Sequence[significance.Row]) -> It
     for entry in sweep.entries:
         if entry.state.startswith("failed"):
             yield f"{entry.variant}, seed {entry.seed} {entry.state}"
+        if entry.state == "diverged":
+            yield f"{entry.variant}, seed {entry.seed} diverged: it ended far worse than it began, and counts as it is."
     if unfinished := sum(entry.state == "unfinished" for entry in sweep.entries):
         yield f"{unfinished} of {len(sweep.entries)} runs are unfinished, and are left out."
     if sweep.record["baseline"] is not None and sweep.record["seeds"] == 1:

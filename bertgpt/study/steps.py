@@ -227,7 +227,15 @@ def run(step: Step, model_name: str, load_model: Callable[[], Model], trial: Any
     if isinstance(step, Finetune):
         workdir = runs.Run(trial.path / "then" / folder_name(name_of(step)))
         overrides = _finetune_overrides(step, trial.seed)
-        scores, facts = finetune(model_name, step.task, overrides, workdir, _file_names(step.test), limit=step.limit)
+        scores, facts = finetune(
+            model_name,
+            step.task,
+            overrides,
+            workdir,
+            _file_names(step.test),
+            limit=step.limit,
+            code=trial.arm.code_files,
+        )
         weights = {f"layer_weight_{layer}": weight for layer, weight in enumerate(facts.get("layer_weights", ()))}
         return scores.metrics() | weights
 

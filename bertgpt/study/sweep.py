@@ -9,28 +9,31 @@ from typing import Any
 
 import jax
 
-from bertgpt import config, tasks
+from bertgpt import config
 from bertgpt.checkpoints import formats, runs
 from bertgpt.devices import hosts
+from bertgpt.evaluate import during_training
 from bertgpt.pretrained import Model, load
 from bertgpt.study import manifest, results, steps, trials
 from bertgpt.study.experiment import Source, Step
 from bertgpt.study.trials import Arm, Trial
-from bertgpt.training import loop, metrics
-from bertgpt.training.job import Job
-from bertgpt.utils import console, records, schema, storage
-from bertgpt.utils.errors import Diverged, Failed, UserError, as_text, require
+from bertgpt.training import loop, metrics, setup
+from bertgpt.utils import console, records, schema, storage, usercode
+from bertgpt.utils.errors import Diverged, Failed, UserError, as_text, naming, require
 
 _MAX_CHANGES_SHOWN = 4
 
 
 def plan(source: Source, overrides: schema.Flat, root: Path | None) -> list[Arm]:
-    """The experiment's arms. If `root` holds a sweep, the built-in recipes are as that sweep first saw them."""
+    """The experiment's arms. If `root` holds a sweep, the built-in recipes are as that sweep first saw them.
+
+    With no `root`, it reads no bucket.
+    """
     recipes = {}
     if root:
         for name, values in manifest.read(root).get("recipes", {}).items():
-            recipes[name] = config.stored(schema.flatten(values), root)
-    arms = trials.make_arms(source, overrides, recipes)
+            recipes[name] = config.stored(schema.flatten(values), root, source.code)
+    arms = trials.make_arms(source, overrides, recipes, reads_buckets=root is not None)
     for step in _distinct_steps(arms):
         steps.check(step, read_data=False)
     return arms
@@ -42,10 +45,10 @@ def _distinct_steps(arms: list[Arm]) -> list[Step]:
 
 
 def user_files(source: Source, arms: list[Arm]) -> list[Path]:
-    """The user's own Python files that the sweep runs: the experiment, configs and tasks."""
+    """The user's own Python files that the sweep runs: the experiment, configs, and the parts that they name."""
     config_files = [arm.recipe.file for arm in arms if arm.recipe]
-    task_files = [tasks.file_of(arm.flat["task.name"]) for arm in arms if arm.recipe]
-    files = [file for file in (source.file, *config_files, *task_files) if file]
+    part_files = [file for arm in arms for file in arm.code_files]
+    files = [file for file in (source.file, *config_files, *part_files) if file]
     return list(dict.fromkeys(files))
 
 
@@ -61,16 +64,25 @@ def check_resume(source: Source, arms: list[Arm], root: Path, allow_code_change:
     if not begun:
         return
 
-    for file in user_files(source, arms):
-        digest = storage.digest(file)
+    for name, file in _by_name(user_files(source, arms)).items():
+        recorded = earlier["code"].get(name)
         require(
-            allow_code_change or earlier["code"].get(file.name, digest) == digest,
-            f"{file} has changed since {root} began (its copy is in code/): pass --allow-code-change to resume",
+            allow_code_change or recorded is None or usercode.has_digest(file, recorded),
+            f"{file} has changed since {root} began, or a module that it imports has (the copies are in code/): "
+            "pass --allow-code-change to resume",
         )
     for arm in begun:
         changes = _changes(recorded_variants[arm.name], _as_stored(arm.describe()))
         listing = ", ".join(changes[:_MAX_CHANGES_SHOWN])
         require(not changes, f"{root} holds a different sweep: in variant {arm.name}, {listing}. Use a new workdir")
+
+
+def _by_name(files: list[Path]) -> dict[str, Path]:
+    """A file whose name is taken goes by its folder's too."""
+    named: dict[str, Path] = {}
+    for file in files:
+        named[f"{file.parent.name}-{file.name}" if file.name in named else file.name] = file
+    return named
 
 
 def _has_begun(root: Path, variant: str, seeds: int) -> bool:
@@ -82,7 +94,7 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     changes = []
     for key in new | old:
         is_compared = key in old or key.startswith("then.")
-        if is_compared and old.get(key) != new.get(key):
+        if is_compared and not config.has_same_value(key, old.get(key), new.get(key)):
             changes.append(f"{key} (was {old.get(key)}, now {new.get(key)})")
     return changes
 
@@ -93,10 +105,15 @@ def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_data(arms: list[Arm]) -> None:
-    """Opens each corpus and each downstream step's files, so that a bad one is refused before any training."""
+    """Opens each corpus and each downstream step's files, and tries each layer, to refuse a bad one before training."""
     by_corpus = {repr([arm.flat["data.train"], arm.flat["data.valid"]]): arm for arm in arms if arm.recipe}
     for arm in by_corpus.values():
-        Job(config.resolve(arm.flat)).data.check()
+        arm.job.data.check()
+    for arm in arms:
+        if arm.recipe and not arm.trunk:
+            with naming(f"variant {arm.name}"):
+                setup.check_layers(arm.job)
+                during_training.check_files(arm.job.settings.eval.tasks)
     for step in _distinct_steps(arms):
         try:
             steps.check(step, read_data=True)
@@ -111,7 +128,7 @@ def write_manifest(source: Source, arms: list[Arm], seeds: int, root: Path) -> N
     experiment = source.experiment
     variants = experiment.each
     earlier = manifest.read(root)
-    files = user_files(source, arms)
+    files = _by_name(user_files(source, arms))
     storage.make_directory(root, "choose another workdir")
 
     baseline = experiment.baseline or arms[0].name
@@ -129,19 +146,17 @@ def write_manifest(source: Source, arms: list[Arm], seeds: int, root: Path) -> N
         "tags": {name: dict(variant.tags) for name, variant in variants.items()},
         "recipes": earlier.get("recipes", {})
         | {recipe.name: schema.nest(recipe.values) for recipe in built_in_recipes},
-        "code": {file.name: storage.digest(file) for file in files},
+        "code": {name: usercode.digest(file) for name, file in files.items()},
     }
     records.write(root / manifest.MANIFEST, manifest.FORMAT, record)
-    for file in files:
-        _copy_code(file, root / "code")
+    for name, content in usercode.copies(files).items():
+        _copy_code(root / "code" / name, content)
 
 
-def _copy_code(file: Path, folder: Path) -> None:
+def _copy_code(copy: Path, content: bytes) -> None:
     """A file that has changed goes beside its first copy, under a name that starts with its digest."""
-    content = file.read_bytes()
-    copy = folder / file.name
     if storage.read(copy) not in (None, content):
-        copy = folder / f"{storage.digest(file)[:8]}-{file.name}"
+        copy = copy.with_name(f"{storage.fingerprint(content)[:8]}-{copy.name}")
     storage.write_whole(copy, content)
 
 
@@ -189,7 +204,7 @@ def _run_trial(trial: Trial, allow_code_change: bool) -> None:
     scores: dict[str, Any] = {}
     if arm.recipe:
         trial_run = runs.Run(trial.path)
-        pretrained = loop.run_job(trial.config, trial_run, arm.recipe, allow_code_change)
+        pretrained = loop.run_job(trial.config, trial_run, arm.recipe, allow_code_change, code=arm.code)
         hosts.gather()
         if problem := metrics.lost_end(trial.path, trial_run.record()["steps"]):
             raise UserError(problem)
@@ -197,7 +212,7 @@ def _run_trial(trial: Trial, allow_code_change: bool) -> None:
 
     @functools.cache
     def load_model() -> Model:
-        return load(arm.model) if arm.model else pretrained
+        return load(arm.model, code=arm.code) if arm.model else pretrained
 
     model_name = arm.model or str(trial.path)
     for step in arm.then:

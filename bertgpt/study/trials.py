@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertgpt import config
+from bertgpt import config, parts
 from bertgpt.data.sources import held_out_text
 from bertgpt.settings import FREE_KEYS
 from bertgpt.study import steps
-from bertgpt.study.experiment import Experiment, Finetune, Source, Step, Variant, folder_name
+from bertgpt.study.experiment import Experiment, Finetune, Keys, Source, Step, Variant, folder_name
 from bertgpt.training import record
 from bertgpt.training.job import Job
 from bertgpt.utils import console, schema
 from bertgpt.utils.errors import naming, require
+from bertgpt.utils.usercode import Code
 
 _INHERITED_KEYS = ("data.tfds_dir", "data.cache")  # Fine-tuning takes these from the pretraining config.
 
@@ -36,6 +37,18 @@ class Arm:
     trunk: str | None = None
     """The arm that this one branches from, at `first_step`."""
     first_step: int = 0
+    code: Code = ()
+    """The files that `--code` names."""
+    reads_buckets: bool = True
+    """False in a launch's dry run, where `tokenizer.vocab_size` stands for a tokenizer that is in a bucket."""
+
+    @property
+    def code_files(self) -> Code:
+        return (*self.code, *parts.files(self.flat).values())
+
+    @property
+    def job(self) -> Job:
+        return Job(config.resolve(self.flat), code=self.code)
 
     @property
     def flops(self) -> float:
@@ -114,7 +127,9 @@ class _Overrides(NamedTuple):
     then: schema.Flat
 
 
-def make_arms(source: Source, overrides: schema.Flat, recipes: Mapping[str, schema.Flat]) -> list[Arm]:
+def make_arms(
+    source: Source, overrides: schema.Flat, recipes: Mapping[str, schema.Flat], reads_buckets: bool = True
+) -> list[Arm]:
     """`overrides` are the command line's. `recipes` are the built-in configs' values, as this sweep first saw them."""
     experiment = source.experiment
     command_line = _split_overrides(overrides)
@@ -123,9 +138,11 @@ def make_arms(source: Source, overrides: schema.Flat, recipes: Mapping[str, sche
     for name, variant in experiment.each.items():
         with naming(f"variant {name}"):
             if _is_pretrained(experiment, variant):
-                arms[name] = _pretrained_arm(source, name, variant, command_line, recipes)
+                arm = _pretrained_arm(source, name, variant, command_line, recipes)
             else:
-                arms[name] = _existing_model_arm(experiment, name, variant, command_line)
+                arm = _existing_model_arm(experiment, name, variant, command_line)
+            arm = dataclasses.replace(arm, code=source.code, reads_buckets=reads_buckets)
+            arms[name] = _with_cost(arm) if arm.recipe else arm
     all_steps = [step for arm in arms.values() for step in arm.then]
     for key in command_line.then:
         require(any(steps.takes(step, key) for step in all_steps), f"no step of this experiment takes --then.{key}")
@@ -163,14 +180,18 @@ def _pretrained_arm(
     recipe = _base_recipe(source, str(variant.base or experiment.base), recipes)
     for key in overrides.config.keys() & variant.config.keys():
         console.say_once(f"warning: --config.{key} does not apply to the variants that set {key} themselves")
+
+    def from_file(keys: Keys) -> schema.Flat:
+        return config.beside(schema.flatten(keys), source.file) if source.file else schema.flatten(keys)
+
     flat = recipe.values
-    for layer in (experiment.config, overrides.config, variant.config):
-        flat = config.override(flat, schema.flatten(layer))
+    for layer in (from_file(experiment.config), overrides.config, from_file(variant.config)):
+        flat = config.override(flat, layer)
     flat = config.resolve(flat).flat
 
     inherited = {key: flat[key] for key in _INHERITED_KEYS if flat[key]}
     then = steps.resolve(_downstream_steps(experiment, variant), overrides.then, inherited)
-    return _with_cost(Arm(name, then, recipe=recipe, flat=flat))
+    return Arm(name, then, recipe=recipe, flat=flat)
 
 
 def _base_recipe(source: Source, base: str, recipes: Mapping[str, schema.Flat]) -> record.Recipe:
@@ -180,7 +201,7 @@ def _base_recipe(source: Source, base: str, recipes: Mapping[str, schema.Flat]) 
     file = config.user_file(base)
     if base in recipes and not file:
         return record.Recipe(base, recipes[base], file)
-    return record.Recipe(base, config.to_flat(config.get_config(base)), file)
+    return record.Recipe(base, config.to_flat(config.get_config(base, code=source.code)), file)
 
 
 def _existing_model_arm(experiment: Experiment, name: str, variant: Variant, overrides: _Overrides) -> Arm:
@@ -209,7 +230,7 @@ def _has_finetuning(then: Sequence[Step]) -> bool:
 
 
 def _job(arm: Arm) -> Job:
-    return Job(config.resolve(arm.flat)).without_bucket()
+    return arm.job if arm.reads_buckets else arm.job.without_bucket()
 
 
 def _tokens_per_step(job: Job) -> int:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.model.arch import Head
@@ -17,8 +16,9 @@ from bertgpt.tasks.pretraining.denoise import Denoise
 from bertgpt.tasks.pretraining.masked import Masked
 from bertgpt.tasks.pretraining.span import Span
 from bertgpt.tasks.task import Layout, Task
-from bertgpt.utils import storage, usercode
+from bertgpt.utils import usercode
 from bertgpt.utils.errors import require
+from bertgpt.utils.usercode import file_of
 
 __all__ = ["Labelled", "Layout", "Task", "file_of", "find"]
 
@@ -33,21 +33,13 @@ LABELLED: dict[str, type[Labelled]] = {
 BUILT_IN: dict[str, type[Task]] = {"causal": Causal, "masked": Masked, "span": Span, "denoise": Denoise, **LABELLED}
 
 
-def file_of(name: str) -> Path | None:
-    """The file in a `task.name` of the form `FILE.py:Class`. None for any other name."""
-    path, _, _ = name.rpartition(":")
-    return storage.to_path(path) if path.endswith(".py") else None
-
-
 def find(name: str) -> type[Task]:
     """The class that `task.name` names: a built-in task, or one from the user's file."""
-    path = file_of(name)
-    if path is None:
+    if not file_of(name):
         require(name in BUILT_IN, f"task.name={name} is unknown: use {', '.join(BUILT_IN)} or FILE.py:Class")
         return BUILT_IN[name]
 
-    _, _, class_name = name.rpartition(":")
-    task_class = usercode.load_object(path, class_name)
+    task_class = usercode.find(name)
     is_task = isinstance(task_class, type) and issubclass(task_class, Task)
     require(is_task, f"{name} is not a subclass of bertgpt.Task")
     for field in dataclasses.fields(task_class):

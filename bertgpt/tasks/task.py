@@ -4,7 +4,7 @@ A window is the stretch of the corpus that fills one row of a batch. In names, B
 L is positions in a row and P is predictions in a row.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from jax import Array
@@ -36,6 +36,9 @@ class Task:
     """Special tokens to append to a tokenizer that lacks them: see `Tokenizer.having`."""
     scores_all_text: ClassVar[bool] = False
     """Whether each token is predicted once, which gives bits per byte a meaning."""
+
+    z_loss: float = field(default=0.0, kw_only=True, repr=False)
+    """The weight of PaLM's z-loss, logsumexp(logits)^2, on the LM head. PaLM used 1e-4. It is logged apart."""
 
     def window(self, layout: Layout, document_length: float) -> int:
         """How many corpus tokens make a row, for a source whose documents have this mean length."""
@@ -71,7 +74,8 @@ class Task:
     def loss(self, model: Transformer, x_BLD: Array, batch: Batch) -> dict[str, Array]:
         """For each target, the weighted sum of its losses.
 
-        The train step divides each sum by the target's total weight, and adds the results.
+        The train step divides each sum by the target's total weight, and adds the results. A term that is named
+        after no target is divided as the `tokens` target's is, or else as the first in alphabetical order.
         """
         return {name: model.cross_entropy(x_BLD, target, name) for name, target in batch.targets.items()}
 

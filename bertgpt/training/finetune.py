@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 import jax
 
-from bertgpt import config
+from bertgpt import config, parts
 from bertgpt.checkpoints import formats, runs
 from bertgpt.model import cost
 from bertgpt.model.arch import Adapter, Filled
 from bertgpt.training import loop, record
 from bertgpt.training.job import Job
+from bertgpt.training.job.architecture import NOT_INHERITED
 from bertgpt.training.job.data import Data
 from bertgpt.utils import schema
 from bertgpt.utils.scores import Scores
+from bertgpt.utils.usercode import Code
 
 _HIGHEST_RATE = 3e-3
 
@@ -37,19 +39,22 @@ def learning_rate(arch: Filled, adapter: Adapter) -> float:
     return float(f"{min(rate, _HIGHEST_RATE):.2g}")
 
 
-def recipe(model: str, task: str, overrides: schema.Flat, run: runs.Run) -> record.Recipe:
+def recipe(model: str, task: str, overrides: schema.Flat, run: runs.Run, code: Code = ()) -> record.Recipe:
     """A resume takes the values that the run began with, and so does not need the model."""
-    generic = record.recipe(f"finetune:{task}", run)
+    generic = record.recipe(f"finetune:{task}", run, code)
     if run.exists():
         return generic
-    arch = formats.find_model(model).arch
+    arch = formats.find_model(model, code).arch
     rows_per_device = math.ceil(generic.values["batch_size"] / jax.device_count())
     fitted = {
         "optim.lr": learning_rate(arch, schema.build(Adapter, overrides, "adapter.")),
         "seq_len": min(generic.values["seq_len"], arch.context),
         "batch_size": rows_per_device * jax.device_count(),
     }
-    return generic._replace(values=generic.values | fitted)
+    # With the model's own values in the recipe, a `model.*` key that differs is one that the user set.
+    own_keys = [f"model.{name}" for name in (*NOT_INHERITED, "context")]
+    inherited = {key: value for key, value in parts.arch_keys(arch).items() if key not in own_keys}
+    return generic._replace(values=generic.values | inherited | fitted)
 
 
 def finetune(
@@ -60,16 +65,17 @@ def finetune(
     test: Sequence[str] = (),
     allow_code_change: bool = False,
     limit: int | None = None,
+    code: Code = (),
 ) -> Outcome:
     """`overrides` name the data. It scores `test` or else the validation data, up to `limit` examples."""
-    filled = recipe(model, task, overrides, run)
+    filled = recipe(model, task, overrides, run, code)
     resolved = config.resolve(config.override(filled.values, {"init": model, **overrides}))
     seen: list[tuple[Data, Iterable[Any]]] = []
 
     def read_test(job: Job) -> None:  # Now, so that a fault in it does not wait for the end of training.
         seen.append((job.data, job.data.test_set(test)))
 
-    best = loop.run_job(resolved, run, filled, allow_code_change, read_test)
+    best = loop.run_job(resolved, run, filled, allow_code_change, read_test, code)
     [(data, test_set)] = seen
     facts: dict[str, Any] = {
         "train_examples": data.train_size,

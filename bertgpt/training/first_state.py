@@ -4,17 +4,20 @@ import contextlib
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bertgpt.checkpoints import checkpoint, runs
 from bertgpt.checkpoints.stored import Stored
 from bertgpt.devices import hardware, hosts, sharding
-from bertgpt.model.stack import Params
+from bertgpt.model import positions
+from bertgpt.model.stacking import Params
 from bertgpt.settings import Checkpointing
-from bertgpt.training import metrics
+from bertgpt.training import metrics, spikes
 from bertgpt.training.job import Job
-from bertgpt.training.step import State, Trainer
-from bertgpt.utils import console
+from bertgpt.training.state import State
+from bertgpt.training.step import Trainer
+from bertgpt.utils import console, storage
 
 
 class Position(NamedTuple):
@@ -32,9 +35,21 @@ def find(job: Job, trainer: Trainer, run: runs.Run) -> Position:
     if metrics.read(run.path):
         console.warn(f"{run.path} has no checkpoint, so it starts again from its first step")
     if trunk := job.start.trunk:
-        restored = checkpoint.restore(trunk.checkpoints, trainer.abstract_state.saved, job.start.first_step)
-        return Position(restored.step, State(**restored.trees, frozen={}), restored.progress)
+        return _branched(job, trainer, trunk)
     return Position(0, _new_state(job, trainer), {})
+
+
+def _branched(job: Job, trainer: Trainer, trunk: runs.Run) -> Position:
+    """A branch may turn on `optim.ema` or `optim.skip_spikes`, for which its trunk then has no state."""
+    like = trainer.abstract_state
+    in_trunk = storage.names(trunk.checkpoints / str(job.start.first_step))
+    wanted = {name: tree for name, tree in like.saved.items() if name in in_trunk or name not in ("ema", "spikes")}
+    step, trees, progress = checkpoint.restore(trunk.checkpoints, wanted, job.start.first_step)
+    if like.ema and "ema" not in trees:
+        trees["ema"] = jax.tree.map(jnp.copy, trees["params"])
+    if like.spikes and "spikes" not in trees:
+        trees["spikes"] = jax.jit(spikes.new_history, out_shardings=sharding.of(like.spikes))()
+    return Position(step, like._replace(**trees), progress)
 
 
 def _resumed(job: Job, trainer: Trainer, run: runs.Run) -> Position:
@@ -50,7 +65,7 @@ def _resumed(job: Job, trainer: Trainer, run: runs.Run) -> Position:
     frozen = {}
     if like.frozen:
         frozen = checkpoint.restore(run.base, {"params": like.frozen}).trees["params"]
-    return Position(step, State(**trees, frozen=frozen), progress)
+    return Position(step, like._replace(**trees, frozen=frozen), progress)
 
 
 def _warn_of_other_cores(job: Job, trainer: Trainer) -> None:
@@ -67,11 +82,8 @@ def _new_state(job: Job, trainer: Trainer) -> State:
     """A new optimizer state, with `init`'s parameters where it has them and random ones elsewhere."""
     like = trainer.abstract_state
     inherited = _inherited(job, trainer, job.start.parent) if job.start.parent else {}
-    fresh = trainer.new_state(np.uint32(job.settings.seed), without=tuple(sorted(inherited)))
-    parts = inherited | fresh.params | fresh.frozen
-    params = {name: parts[name] for name in like.params}
-    frozen = {name: parts[name] for name in like.frozen}
-    return jax.device_put(State(params, fresh.optimizer, frozen), sharding.of(like))
+    kept = {name: part for name, part in inherited.items() if name in like.params or name in like.frozen}
+    return jax.device_put(trainer.new_state(np.uint32(job.settings.seed), kept), sharding.of(like))
 
 
 def _inherited(job: Job, trainer: Trainer, parent: Stored) -> Params:
@@ -80,6 +92,12 @@ def _inherited(job: Job, trainer: Trainer, parent: Stored) -> Params:
     dropped = [f"head_{head.name}" for head in parent.heads if head not in job.model.heads]
     params, _ = parent.params(trainer.mesh)
     inherited = {name: part for name, part in params.items() if name not in dropped}
+
+    arch = job.model.arch
+    if arch.positions == "learned" and arch.context > parent.arch.context:
+        for stack in arch.stacks:
+            table = positions.extend_table(inherited[stack]["positions"], arch, job.settings.extend_positions)
+            inherited[stack] = inherited[stack] | {"positions": table}
 
     like = trainer.abstract_state
     if missing := sorted({*like.params, *like.frozen} - {*inherited, "lora"}):

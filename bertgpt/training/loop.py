@@ -19,22 +19,29 @@ from bertgpt.loaders.text import LoadedBatch
 from bertgpt.model import lora
 from bertgpt.pretrained import Model, load
 from bertgpt.training import first_state, metrics, profile, record, resume, setup
+from bertgpt.training.callbacks import Callbacks, Progress
 from bertgpt.training.first_state import Position
 from bertgpt.training.job import Job
 from bertgpt.training.meter import Meter
 from bertgpt.training.saving import Checkpoints
 from bertgpt.training.schedule import is_due, learning_rate
-from bertgpt.training.step import Result, State, Trainer
-from bertgpt.utils import console, storage
+from bertgpt.training.state import State
+from bertgpt.training.step import Result, Trainer
+from bertgpt.utils import console, storage, usercode
 from bertgpt.utils.errors import Diverged, Stopped, require, writing
+from bertgpt.utils.usercode import Code, CodeArgument
 
 
-def train(config: ConfigDict, workdir: str | os.PathLike[str], *, allow_code_change: bool = False) -> Model:
+def train(
+    config: ConfigDict, workdir: str | os.PathLike[str], *, allow_code_change: bool = False, code: CodeArgument = ()
+) -> Model:
     """Trains in `workdir`, or resumes the run there, and returns the final model, or with `eval.best` the best.
 
+    `code` names the file of any layer of the user's in the model that `init` names.
     Raises `UserError` for bad input. On SIGINT or SIGTERM it saves, and raises `SystemExit` with status 75.
     """
-    return run_job(resolve(to_flat(config)), runs.Run(storage.to_path(workdir)), None, allow_code_change)
+    run = runs.Run(storage.to_path(workdir))
+    return run_job(resolve(to_flat(config)), run, None, allow_code_change, code=usercode.as_code(code))
 
 
 def run_job(
@@ -43,6 +50,7 @@ def run_job(
     recipe: record.Recipe | None,
     allow_code_change: bool,
     inspect: Callable[[Job], Any] = lambda job: None,
+    code: Code = (),
 ) -> Model:
     """`inspect` sees the job before anything is compiled or written, and may refuse it."""
     process.prepare()
@@ -51,11 +59,13 @@ def run_job(
         with hosts.first_then_others():  # So the tokenizer and the corpus are made once.
             if hosts.is_first():
                 held.enter_context(run.lock())
-            job = _job_in(run, config)
+            job = _job_in(run, config, code)
             if job.existing:
                 resume.check_resume(job, record.user_files(job, recipe), allow_code_change)
             trainer = setup.make_trainer(job)
             setup.check_schedule(job)
+            setup.check_own_code(job, trainer)
+            callbacks = Callbacks(job)
             setup.describe(job, trainer)
             inspect(job)
 
@@ -64,23 +74,29 @@ def run_job(
         if position.step < job.steps:
             _write_record(run, job, trainer, position.step, recipe)
             with _advice_on_divergence(run):
-                state = _loop(job, trainer, run, position)
+                state = _loop(job, trainer, run, position, callbacks)
         if job.settings.eval.best and hosts.broadcast(runs.best_step(run.checkpoints)) not in (None, job.steps):
-            return load(run.path)
+            return load(run.path, code=job.code_files)
 
     params = lora.merge(trainer.adapter, state.params, state.frozen)
-    generation = formats.generation(run.record())
-    return Model(job.model.arch, params, job.data.tokenizer, job.model.heads, job.data.template, generation, job.steps)
+    return Model.of(formats.describe_run(run, job.code_files), params, job.steps)
 
 
-def _loop(job: Job, trainer: Trainer, run: runs.Run, position: Position) -> State:
+def _loop(job: Job, trainer: Trainer, run: runs.Run, position: Position, callbacks: Callbacks) -> State:
     settings = job.settings
-    first_step, state, progress = position
+    first_step, state, totals = position
     last_step = job.steps
     prefetcher = Prefetcher(trainer.mesh, settings.batch_size)
-    meter = Meter(progress, hardware.peak_flops(trainer.mesh, trainer.model.compute.dtype), prefetcher)
+    meter = Meter(totals, hardware.peak_flops(trainer.mesh, trainer.model.compute.dtype), prefetcher)
     train_step = _compiled_step(trainer, meter)
+    logged_step = _compiled_step(setup.measuring_layers(trainer), meter) if settings.log.layers else train_step
+    step = first_step
+
+    def progress(line: metrics.Line, validates: bool = False) -> Progress:
+        return Progress(step, line, validates, run, job, trainer, state)
+
     with (
+        contextlib.ExitStack() as at_end,  # First, so that no callback's `close` delays the last checkpoint.
         hosts.stop_requests() as must_stop,
         contextlib.closing(_open_log(run, first_step)) as log,
         contextlib.closing(Checkpoints(job, run, first_step)) as checkpoints,
@@ -89,24 +105,31 @@ def _loop(job: Job, trainer: Trainer, run: runs.Run, position: Position) -> Stat
         first_state.save_frozen(run, state)
         if hosts.broadcast(job.start.parent is not None):  # Save at once, so that a resume does not need the parent.
             checkpoints.save(first_step, state, meter.progress())
+        at_end.callback(lambda: callbacks.call("close", progress({})))
+        callbacks.call("start", progress({}))
+        meter.restart_clock()
         batches = _batches(job, trainer, run, first_step, prefetcher, meter)
         last_validation: metrics.Line = {}
 
         for step, loaded in enumerate(batches, first_step + 1):
+            validates = is_due(step, last_step, job.eval_every)
+            logs = validates or is_due(step, last_step, settings.log.every)
             lr = float(learning_rate(settings.optim, last_step, step - 1))
-            state, result = train_step(state, loaded.batch, settings.seed, step - 1, lr)
+            state, result = (logged_step if logs else train_step)(state, loaded.batch, settings.seed, step - 1, lr)
             flops = job.model.flops_per_token * loaded.batch.first.ids.size
             meter.add(step, result, loaded.tokens, flops)
 
             # Metrics come before the checkpoint, so that no kill can lose a line or a validation.
-            validates = is_due(step, last_step, job.eval_every)
-            if validates or is_due(step, last_step, settings.log.every):
+            if logs:
                 line = {"step": step, **meter.line(), "lr": lr}
+                if step == last_step:
+                    line |= _divergence(meter.first_loss, line["train/loss"])
+                measured = callbacks.measure(progress(line, validates))
                 if validates:
-                    last_validation = _validate(job, trainer, state)
-                    line |= last_validation
+                    last_validation = measured
                     checkpoints.note_validation(step, line)
                 log.write(line, last=step == last_step)
+                callbacks.call("write", progress(line, validates))
                 shown = last_validation | line if console.is_live() else line
                 show(step, _status(shown, settings.eval.best))
                 meter.restart_clock()
@@ -137,9 +160,12 @@ def _compiled_step(trainer: Trainer, meter: Meter) -> Callable[[State, Batch, in
     return train_step
 
 
-def _validate(job: Job, trainer: Trainer, state: State) -> metrics.Line:
-    params = lora.merge(trainer.adapter, state.params, state.frozen)
-    return job.data.validate(trainer, params)
+def _divergence(first_loss: float | None, last_loss: float) -> metrics.Line:
+    """What the last line of metrics gains if the run has ended far worse than it began."""
+    if not metrics.is_far_worse(first_loss, last_loss):
+        return {}
+    console.warn(f"the run diverged: its loss went from {first_loss:.3g} to {last_loss:.3g}. Try a lower optim.lr")
+    return {"diverged": 1}
 
 
 def _open_log(run: runs.Run, first_step: int) -> metrics.Writer | metrics.Silent:
@@ -148,11 +174,11 @@ def _open_log(run: runs.Run, first_step: int) -> metrics.Writer | metrics.Silent
     return metrics.Silent()
 
 
-def _job_in(run: runs.Run, config: Resolved) -> Job:
+def _job_in(run: runs.Run, config: Resolved, code: Code) -> Job:
     existing = run if run.exists() else None
     # Several hosts need one cache between them, and a run in a bucket outlasts its host.
     shares_cache = jax.process_count() > 1 or storage.is_remote(run.path)
-    return Job(config, existing, run.cache if shares_cache else None)
+    return Job(config, existing, run.cache if shares_cache else None, code)
 
 
 def _write_record(run: runs.Run, job: Job, trainer: Trainer, step: int, recipe: record.Recipe | None) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from bertgpt.loaders.prefetch import Prefetcher
+from bertgpt.training import spikes
 from bertgpt.training.metrics import Line
 from bertgpt.training.step import Result
 from bertgpt.utils.errors import Diverged
@@ -48,6 +49,9 @@ class Meter:
         self._host_tokens = 0  # Read by this host since the last `settle`.
         self._totals = {name: progress.get(name, 0) for name in ("tokens", "flops", "seconds")}
         self._sums = Sums(progress.get("losses"), progress.get("weights"))
+        self._metrics = Sums(progress.get("metrics"), progress.get("metric_counts"))
+        self.first_loss: float | None = progress.get("first_loss")
+        self._watcher = spikes.Watcher()
         self._grad_norm = 0.0
         self._grad_norm_max = progress.get("grad_norm_max", 0.0)
         self._pending: dict[int, Result] = {}
@@ -79,11 +83,23 @@ class Meter:
             if not all(map(math.isfinite, [self._grad_norm, *result.losses.values()])):
                 raise Diverged(f"the loss or its gradient is not finite at step {step}")
             self._sums.add([result])
+            self._note(step, result)
             self._grad_norm_max = max(self._grad_norm_max, self._grad_norm)
         self._totals["tokens"] += round(self._prefetcher.total(self._host_tokens))
         self._pending = {}
         self._host_tokens = 0
         self._totals["seconds"] = self._totals_at_start["seconds"] + time.perf_counter() - self._clock
+
+    def _note(self, step: int, result: Result) -> None:
+        for name, value in (result.metrics or {}).items():
+            self._metrics.losses.update({name: float(value)})
+            self._metrics.weights[name] += 1
+        loss = Sums().add([result]).loss()
+        if math.isnan(loss):  # The batch had no target.
+            return
+        if step == 1:
+            self.first_loss = loss
+        self._watcher.see(step, loss)
 
     def line(self) -> Line:
         """The metrics since the last line."""
@@ -93,12 +109,14 @@ class Meter:
             **self._totals,
             "train/loss": self._sums.loss(),
             **{f"train/{name}_loss": mean for name, mean in self._sums.means().items() if name != "tokens"},
+            **self._metrics.means(),
             "grad_norm": self._grad_norm,
             "grad_norm_max": self._grad_norm_max,
             "tokens_per_second": spent["tokens"] / spent["seconds"],
             "mfu": spent["flops"] / spent["seconds"] / self._peak_flops,
         }
         self._sums = Sums()
+        self._metrics = Sums()
         self._grad_norm_max = 0.0
         return line
 
@@ -106,4 +124,5 @@ class Meter:
         """What a checkpoint must hold for the next line to come out as if nothing had happened."""
         self.settle()
         sums = {"losses": dict(self._sums.losses), "weights": dict(self._sums.weights)}
-        return {**self._totals, **sums, "grad_norm_max": self._grad_norm_max}
+        metrics = {"metrics": dict(self._metrics.losses), "metric_counts": dict(self._metrics.weights)}
+        return {**self._totals, **sums, **metrics, "grad_norm_max": self._grad_norm_max, "first_loss": self.first_loss}

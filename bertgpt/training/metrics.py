@@ -16,6 +16,8 @@ from bertgpt.utils.uploads import Uploader
 Line = dict[str, Any]
 _LINE_SHAPE = {"step": int, "*": int | float | None}
 _REDRAW_SECONDS = 300
+_DIVERGED_SHARE = 0.2
+_DIVERGED_NATS = 0.5  # A fine-tuning may begin close to zero.
 
 
 def to_json(value: Any) -> str:
@@ -50,6 +52,18 @@ def lost_end(run: Path, steps: int) -> str | None:
     if any(line["step"] == steps for line in read(run)):
         return None
     return f"{run / 'metrics.jsonl'} has lost its last line: to get it back, delete checkpoints/{steps} and run again"
+
+
+def is_far_worse(first_loss: float | None, last_loss: float | None) -> bool:
+    """Whether a run that began and ended at these training losses has diverged."""
+    if first_loss is None or last_loss is None:
+        return False
+    return last_loss > first_loss + _DIVERGED_SHARE * abs(first_loss) + _DIVERGED_NATS
+
+
+def has_diverged(lines: list[Line]) -> bool:
+    """For a finished run. The loop compares with the first step, and for a run of format 1 the first line serves."""
+    return bool(lines[-1].get("diverged")) or is_far_worse(lines[0].get("train/loss"), lines[-1].get("train/loss"))
 
 
 class Writer:

@@ -22,7 +22,7 @@ Axes = tuple[str, ...]  # The mesh axes that split one dimension.
 
 
 def orthogonalise(updates: Any, dtype: str, shardings: Any = None) -> Any:
-    """For a tree of `[layers, rows, columns]` stacks. `shardings` has the parameters' own, at the same paths."""
+    """For a tree of `[layers, ..., rows, columns]` stacks. `shardings` has the parameters' own, at the same paths."""
     if shardings is None or not partition.is_split():
         return jax.tree.map(lambda stack: _newton_schulz(stack.astype(dtype)).astype(stack.dtype), updates)
 
@@ -31,17 +31,18 @@ def orthogonalise(updates: Any, dtype: str, shardings: Any = None) -> Any:
     groups: dict[Any, dict[Any, Array]] = collections.defaultdict(dict)
     transposed = set()
     for path, stack in jax.tree.leaves_with_path(updates):
-        row_axes = _as_axes(specs[path][1])
-        column_axes = _as_axes(specs[path][2])
+        row_axes = _as_axes(specs[path][-2])
+        column_axes = _as_axes(specs[path][-1])
         if row_axes < column_axes:  # So that a projection and its way back, such as `up` and `down`, are alike.
             stack = stack.mT
             row_axes, column_axes = column_axes, row_axes
             transposed.add(path)
-        groups[stack.shape[1:], row_axes, column_axes][path] = stack.astype(dtype)
+        between = specs[path][1:-2]  # The axis of experts, which stay where they are.
+        groups[stack.shape[1:], between, row_axes, column_axes][path] = stack.astype(dtype)
 
     orthogonal = {}
-    for (_, row_axes, column_axes), stacks in groups.items():
-        joined = _across_devices(jnp.concatenate(list(stacks.values())), row_axes, column_axes)
+    for (_, between, row_axes, column_axes), stacks in groups.items():
+        joined = _across_devices(jnp.concatenate(list(stacks.values())), between, row_axes, column_axes)
         start = 0
         for path, stack in stacks.items():
             result = joined[start : start + len(stack)]
@@ -57,24 +58,25 @@ def _as_axes(entry: str | Axes | None) -> Axes:
     return entry or ()
 
 
-def _across_devices(x_NRC: Array, row_axes: Axes, column_axes: Axes) -> Array:
+def _across_devices(stack: Array, between: tuple[Any, ...], row_axes: Axes, column_axes: Axes) -> Array:
     """Each device trades its part of every matrix for a few whole matrices, iterates alone, and trades back."""
     mesh = jax.sharding.get_abstract_mesh()
     devices = math.prod(mesh.shape[axis] for axis in row_axes + column_axes)
     trades = [(dimension, axes) for dimension, axes in ((1, row_axes), (2, column_axes)) if axes]
-    split = PartitionSpec(None, row_axes or None, column_axes or None)
+    split = PartitionSpec(None, *between, row_axes or None, column_axes or None)
 
     @jax.shard_map(in_specs=split, out_specs=split, check_vma=False)
-    def on_one_device(x: Array) -> Array:
-        x = jnp.pad(x, [(0, -len(x) % devices), (0, 0), (0, 0)])
+    def on_one_device(shard: Array) -> Array:
+        x_NRC = jax.lax.collapse(shard, 0, -2)
+        x = jnp.pad(x_NRC, [(0, -len(x_NRC) % devices), (0, 0), (0, 0)])
         for dimension, axes in trades:
             x = _trade(x, axes, 0, dimension)
         x = _newton_schulz(x)
         for dimension, axes in reversed(trades):
             x = _trade(x, axes, dimension, 0)
-        return x[: len(x_NRC)]
+        return x[: len(x_NRC)].reshape(shard.shape)
 
-    return on_one_device(x_NRC)
+    return on_one_device(stack)
 
 
 def _trade(x: Array, axes: Axes, split: int, joined: int) -> Array:
@@ -84,6 +86,8 @@ def _trade(x: Array, axes: Axes, split: int, joined: int) -> Array:
 
 def _newton_schulz(x: Array) -> Array:
     """Of a matrix or a stack, on one device."""
+    if x.ndim > 3:
+        return _newton_schulz(jax.lax.collapse(x, 0, -2)).reshape(x.shape)
     if x.ndim == 3 and on_cpu():  # A CPU is slower at a batched matmul than at each one by itself.
         return jax.lax.map(_newton_schulz, x)
     if x.shape[-2] > x.shape[-1]:  # A wide matrix has the smaller Gram matrix.

@@ -1,4 +1,4 @@
-"""AdamW, Muon and Adafactor, with gradient clipping and decoupled weight decay."""
+"""AdamW, Muon and Adafactor; and for any optimizer, gradient clipping, groups and decoupled weight decay."""
 
 from typing import Any
 
@@ -6,11 +6,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bertgpt.model.stack import Params
+from bertgpt.model import roles as parameter_roles
+from bertgpt.model.stacking import Params, Path, is_stacked, map_with_path
 from bertgpt.settings import Optim
-from bertgpt.training import muon
+from bertgpt.training import groups, muon, own_optimizer
 
-Path = tuple[Any, ...]  # To a leaf of the parameter tree.
+
+def init(optim: Optim, params: Params, roles: Params) -> Any:
+    if optim.function:
+        return own_optimizer.init(optim, params, roles)
+    return direction(optim, roles=roles).init(params)
 
 
 def update(
@@ -21,40 +26,53 @@ def update(
     lr: jax.Array,
     dtype: str = "float32",
     shardings: Any = None,
+    roles: Params | None = None,
+    loss: Any = 0.0,
 ) -> tuple[Params, Any, jax.Array]:
     """New parameters and optimizer state, and the gradient's norm before clipping."""
+    roles = roles or parameter_roles.of(params)
     grad_norm = optax.tree.norm(grads)
     if optim.clip:
         grads = optax.tree.scale(optim.clip / jnp.maximum(grad_norm, optim.clip), grads)
-    updates, state = direction(optim, dtype, shardings).update(grads, state, params)
+    if optim.function:
+        updates, state = own_optimizer.descent(optim, params, state, grads, lr, loss, roles)
+    else:
+        updates, state = direction(optim, dtype, shardings, roles).update(grads, state, params)
 
-    def apply(path: Path, param: jax.Array, update: jax.Array) -> jax.Array:
-        if _has_weight_decay(path):
-            update += optim.weight_decay * param
-        return param - lr * update
+    def apply(param: jax.Array, update: jax.Array, rule: groups.Rule) -> jax.Array:
+        if optim.function:  # Its update has the learning rate in it already.
+            return param - rule.lr_scale * (update + lr * rule.weight_decay * param)
+        if rule.weight_decay:
+            update += rule.weight_decay * param
+        return param - lr * rule.lr_scale * update
 
-    return jax.tree.map_with_path(apply, params, updates), state, grad_norm
+    return jax.tree.map(apply, params, updates, groups.rules(optim, roles)), state, grad_norm
 
 
-def direction(optim: Optim, dtype: str = "float32", shardings: Any = None) -> optax.GradientTransformation:
-    """Turns gradients into updates, before weight decay and the learning rate. Checkpoints hold its state.
+def direction(
+    optim: Optim, dtype: str = "float32", shardings: Any = None, roles: Params | None = None
+) -> optax.GradientTransformation:
+    """A built-in optimizer. It turns gradients into updates, before weight decay and the learning rate.
 
-    `dtype` and the parameters' `shardings` are for Muon's matmuls.
+    `dtype` and the parameters' `shardings` are for Muon's matmuls. With no `roles`, they follow from the shapes.
     """
     if optim.name == "adafactor":
         return _adafactor(optim)
     adam = optax.scale_by_adam(optim.beta1, optim.beta2, optim.eps)
     if optim.name == "adamw":
         return adam
-    groups = {"muon": _muon(optim, dtype, shardings), "adam": adam}
-    return optax.partition(groups, lambda params: jax.tree.map_with_path(_muon_or_adam, params))
+
+    def labels(params: Params) -> Params:
+        return map_with_path(_muon_or_adam, roles or parameter_roles.of(params))
+
+    return optax.partition({"muon": _muon(optim, dtype, shardings), "adam": adam}, labels)
 
 
 def _adafactor(optim: Optim) -> optax.GradientTransformation:
     """Its update clipping and relative step go layer by layer. Optax's would take a whole stack for one matrix."""
 
-    def clip_and_scale(path: Path, update: jax.Array, param: jax.Array) -> jax.Array:
-        first_axis = 1 if _is_stacked(path) else 0
+    def clip_and_scale(path: tuple[Any, ...], update: jax.Array, param: jax.Array) -> jax.Array:
+        first_axis = 1 if is_stacked(tuple(entry.key for entry in path)) else 0
         axes = tuple(range(first_axis, update.ndim))
         update /= jnp.maximum(1, _rms(update, axes))
         if optim.relative:
@@ -85,18 +103,9 @@ def _muon(optim: Optim, dtype: str, shardings: Any) -> optax.GradientTransformat
     return optax.chain(momentum, optax.stateless(orthogonalise))
 
 
-def _muon_or_adam(path: Path, _: Any) -> str:
-    """Muon takes the layers' matrices. Stacked norm scales and embeddings are also 2-D, so rank cannot tell."""
-    return "muon" if _is_stacked(path) and path[-1].key == "kernel" else "adam"
-
-
-def _is_stacked(path: Path) -> bool:
-    """Whether the parameter's first axis counts layers."""
-    return any(entry.key == "layers" for entry in path)
-
-
-def _has_weight_decay(path: Path) -> bool:
-    return path[-1].key not in ("bias", "scale")
+def _muon_or_adam(path: Path, role: str) -> str:
+    """Muon takes the layers' matrices, but not LoRA's thin factors."""
+    return "muon" if role == "matrices" and path[0] != "lora" else "adam"
 
 
 def _rms(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:

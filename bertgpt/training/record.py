@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import bertgpt
-from bertgpt import config, tasks
+from bertgpt import config, parts
 from bertgpt.checkpoints import formats, runs
 from bertgpt.data import tokenizers
 from bertgpt.devices import hardware
+from bertgpt.model import cost
 from bertgpt.settings import UNRECORDED_KEYS
 from bertgpt.training.job import Job
-from bertgpt.training.job.architecture import TUNABLE
+from bertgpt.training.job.architecture import NOT_INHERITED, with_tunable_fields
 from bertgpt.training.step import Trainer
 from bertgpt.utils import schema, storage, usercode
 
@@ -28,32 +29,31 @@ class Recipe(NamedTuple):
     file: Path | None  # If it is the user's own.
 
 
-def recipe(name: str, run: runs.Run | None) -> Recipe:
+def recipe(name: str, run: runs.Run | None, code: usercode.Code = ()) -> Recipe:
     """For the CONFIG that a run was started with, the values that it had then: a release may change a recipe."""
     record = run.record() if run and run.exists() else {}
     recorded = record.get("recipe") or {}
     if not run or recorded.get("name") != name:
-        return _current_recipe(name)
+        return _current_recipe(name, code)
 
     file = config.user_file(name) if recorded["own"] else None
-    if file and not (file.is_file() and record["code"]["config"] == storage.digest(file)):
-        return _current_recipe(name)
-    return Recipe(name, config.stored(schema.flatten(recorded["values"]), run.path), file)
+    if file and not (file.is_file() and usercode.has_digest(file, record["code"]["config"])):
+        return _current_recipe(name, code)
+    values = schema.flatten(recorded["values"])
+    if file and parts.files(values):  # The user's config file vouches for the files that it names.
+        code = (*code, *parts.files(_current_recipe(name, code).values).values())
+    return Recipe(name, config.stored(values, run.path, code, record["code"]), file)
 
 
-def _current_recipe(name: str) -> Recipe:
+def _current_recipe(name: str, code: usercode.Code) -> Recipe:
     file = config.user_file(name)
-    return Recipe(name, config.to_flat(config.get_config(name)), file)
+    return Recipe(name, config.to_flat(config.get_config(name, code=code)), file)
 
 
 def user_files(job: Job, recipe: Recipe | None) -> dict[str, Path]:
     """The user's own Python files, by role."""
-    files = {}
-    if recipe and recipe.file:
-        files["config"] = recipe.file
-    if task_file := tasks.file_of(job.config.flat["task.name"]):
-        files["task"] = task_file
-    return files
+    files = {"config": recipe.file} if recipe and recipe.file else {}
+    return files | parts.files(recorded_config(job))
 
 
 def recorded_config(job: Job) -> schema.Flat:
@@ -63,17 +63,16 @@ def recorded_config(job: Job) -> schema.Flat:
     if not job.settings.init:
         return flat
     # A resume is compared with its record before its data is read, which `job.model.module` would do.
-    arch = formats.shape(job.start.record)[0] if job.start.record else job.model.arch
-    for name, value in vars(arch).items():
-        if name not in (*TUNABLE, "causal", "mix_layers"):
-            flat[f"model.{name}"] = list(value) if isinstance(value, tuple) else value
-    return flat
+    arch = job.start.shape.arch if job.start.shape else job.model.arch
+    inherited = parts.arch_keys(with_tunable_fields(arch, job.settings.model))
+    inherited |= {f"model.{name}": flat[f"model.{name}"] for name in NOT_INHERITED}
+    return {key: value for key, value in flat.items() if not key.startswith("model.")} | inherited
 
 
 def write(run: runs.Run, job: Job, trainer: Trainer, step: int, recipe: Recipe | None) -> None:
     """Writes `run.json`, `code/` and `tokenizer/`, for a run that is about to go on from `step`."""
     files = user_files(job, recipe)
-    code = {path.name: path.read_bytes() for path in files.values()}
+    code = usercode.copies(files)
     repository = next((path.parent for path in files.values()), Path.cwd())
     commit, code["uncommitted.diff"] = usercode.git_state(repository)
 
@@ -102,6 +101,7 @@ def _new_record(job: Job, trainer: Trainer) -> dict[str, Any]:
         **formats.describe(job.model.arch, job.model.heads, job.data.template),
         "generation": vars(job.data.generation),
         "validation_task": repr(job.task.for_validation()),
+        "parameters": cost.parameters(job.model.module),
         "trained_parameters": trainer.trained,
         "parent": {"path": parent.name, "step": parent.step} if parent else None,
         "precision": trainer.model.compute.dtype,
@@ -115,7 +115,7 @@ def _new_record(job: Job, trainer: Trainer) -> dict[str, Any]:
 
 def _conditions(job: Job, trainer: Trainer, files: dict[str, Path], commit: str | None) -> dict[str, Any]:
     """What a resume may change. The record then keeps the old values under `earlier`."""
-    digests = {role: storage.digest(path) for role, path in files.items()}
+    digests = {role: usercode.digest(path) for role, path in files.items()}
     return {
         "git_commit": commit,
         "versions": {

@@ -12,7 +12,7 @@ from bertgpt.settings import FREE_KEYS
 from bertgpt.training.job import Job
 from bertgpt.training.record import recorded_config
 from bertgpt.training.schedule import learning_rate
-from bertgpt.utils import storage
+from bertgpt.utils import storage, usercode
 from bertgpt.utils.errors import UserError, require
 
 # These keys may differ on a resume if their effect does not: the same text, precision and past learning rates.
@@ -44,11 +44,12 @@ def check_resume(job: Job, files: dict[str, Path], allow_code_change: bool, read
 
 def _check_code(job: Job, files: dict[str, Path]) -> None:
     for role, path in files.items():
-        digest = storage.digest(path)
+        recorded = job.start.record["code"].get(role)
+        is_free = recorded is None or role.startswith("callback")  # Like the other `log.*` keys, it changes no result.
         require(
-            job.start.record["code"].get(role, digest) == digest,
-            f"{path} has changed since {_run(job).path} began (its copy is in code/): "
-            "pass --allow-code-change to resume anyway",
+            is_free or usercode.has_digest(path, recorded),
+            f"{path} has changed since {_run(job).path} began, or a module that it imports has (the copies are in "
+            "code/): pass --allow-code-change to resume anyway",
         )
 
 
@@ -93,24 +94,25 @@ def _check_length(job: Job) -> None:
 def _changes(job: Job) -> dict[str, str]:
     """The keys that differ from the run's, each with a description."""
     new = recorded_config(job)
-    old = config.to_flat(config.defaults(new["task.name"])) | _run(job).config()
+    old = config.default_values(new) | _run(job).config()
+    overridden = job.data.overridden_keys()  # The run has its own tokenizer, whatever these say.
     changes = {}
-    for key in new:
-        if old[key] == new[key] or key.startswith(FREE_KEYS):
+    for key in new | old:
+        before = old.get(key)
+        now = new.get(key)
+        if config.has_same_value(key, before, now) or key.startswith(FREE_KEYS) or key in overridden:
             continue
-        if key in config.PATH_KEYS and _has_moved(key, old[key], new[key]):
+        if key in config.PATH_KEYS and _has_moved(before, now):
             continue
-        changes[key] = f"{key} (was {old[key]}, now {new[key]})"
+        changes[key] = f"{key} (was {before}, now {now})"
     return changes
 
 
-def _has_moved(key: str, old: str | None, new: str | None) -> bool:
+def _has_moved(old: str | None, new: str | None) -> bool:
     """Whether a path has the same last part as one that no longer exists."""
     if not (old and new and Path(old).name == Path(new).name):
         return False
-    if key == "task.name":  # A task's file is compared by its content.
-        return True
-    without_step = re.sub(r"[@:]\w+$", "", old)
+    without_step = re.sub(r"([@:]\w+)+$", "", old)
     return not storage.exists(storage.to_path(without_step))
 
 

@@ -3,11 +3,14 @@
 The rate is computed on the host, so runs that differ only in their schedule share one compiled step.
 """
 
+import inspect
+import math
 from typing import Any
 
 import numpy as np
 
 from bertgpt.settings import Optim
+from bertgpt.utils.errors import require
 
 
 def learning_rate(optim: Optim, steps: int, step: Any) -> Any:
@@ -23,6 +26,8 @@ def _to_steps(length: float, total_steps: int) -> float:
 
 
 def _share_of_peak(optim: Optim, steps: int, warmup_steps: float, step: Any) -> Any:
+    if optim.schedule_function:
+        return np.vectorize(lambda step: _own_share(optim, steps, int(step)), otypes=[float])(step)
     if optim.schedule == "constant":
         return 1.0
     if optim.schedule == "rsqrt":
@@ -36,6 +41,15 @@ def _share_of_peak(optim: Optim, steps: int, warmup_steps: float, step: Any) -> 
     if optim.schedule == "cosine":
         decayed = (1 - np.cos(np.pi * decayed)) / 2
     return 1 - (1 - optim.final_lr_ratio) * decayed
+
+
+def _own_share(optim: Optim, steps: int, step: int) -> float:
+    takes_length = len(inspect.signature(optim.schedule_function).parameters) > 1  # Optax's schedules do not.
+    share = float(optim.schedule_function(step, steps) if takes_length else optim.schedule_function(step))
+    require(
+        0 <= share < math.inf, f"optim.schedule={optim.schedule} gives {share} at step {step}: it must be 0 or more"
+    )
+    return share
 
 
 def is_due(step: int, last_step: int, every: int) -> bool:

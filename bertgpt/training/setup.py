@@ -5,15 +5,25 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from bertgpt import tasks
 from bertgpt.checkpoints import runs
 from bertgpt.devices import hardware, sharding
+from bertgpt.evaluate import during_training
 from bertgpt.model import cost
 from bertgpt.settings import Settings
+from bertgpt.tasks import Labelled
+from bertgpt.training import groups, layer_checks, own_optimizer
 from bertgpt.training.job import Job
+from bertgpt.training.job.architecture import unused_model_keys
 from bertgpt.training.job.start import Start
+from bertgpt.training.schedule import learning_rate
 from bertgpt.training.step import Trainer
 from bertgpt.utils import console
 from bertgpt.utils.errors import require
+
+_RATES_TRIED = 20
 
 
 def make_trainer(job: Job, devices: Sequence[Any] | None = None) -> Trainer:
@@ -28,6 +38,10 @@ def trainer_on(job: Job, mesh: sharding.AnyMesh) -> Trainer:
     module = job.model.module
     module = module.clone(compute=hardware.choose(settings, module, target_len, mesh))
     return _shared(Trainer(module, job.task, settings.optim, settings.accumulate, mesh, settings.adapter))
+
+
+def measuring_layers(trainer: Trainer) -> Trainer:
+    return _shared(dataclasses.replace(trainer, measures_layers=True))
 
 
 def _keep_earlier_choices(settings: Settings, start: Start) -> Settings:
@@ -50,7 +64,7 @@ def check_batch(settings: Settings, row_shards: int) -> None:
     require(
         settings.batch_size % (settings.accumulate * row_shards) == 0,
         f"batch_size={settings.batch_size} must be a multiple of accumulate ({settings.accumulate}) x "
-        f"the devices that share the rows ({row_shards}: mesh.data x mesh.fsdp)",
+        f"the devices that share the rows ({row_shards}: mesh.data x mesh.fsdp x mesh.expert)",
     )
 
 
@@ -69,12 +83,30 @@ def check_context(job: Job, sizes: Mapping[str, int]) -> None:
 
 
 def check_schedule(job: Job) -> None:
-    """That there are steps to take, and that `eval.best` names a metric."""
+    """That there are steps to take and rates for them, and that `eval.best` and `eval.tasks` can be followed."""
     first_step = job.start.first_step
     require(job.steps > first_step, f"the run's length, {job.steps} steps, must be past the branch point, {first_step}")
     best = job.settings.eval.best
     names = job.data.metric_names
     require(best is None or best in names, f"eval.best must be one of {', '.join(names)}, not {best!r}")
+    learning_rate(job.settings.optim, job.steps, np.linspace(0, job.steps - 1, _RATES_TRIED, dtype=int))
+    during_training.check_files(job.settings.eval.tasks)
+
+
+def check_layers(job: Job) -> None:
+    packs = job.settings.data.isolate and not isinstance(job.task, Labelled)
+    layer_checks.check(job.model.arch, job.settings.seq_len, packs)
+
+
+def check_own_code(job: Job, trainer: Trainer) -> None:
+    """Tries the user's layers, optimizer and groups."""
+    settings = job.settings
+    check_layers(job)
+    groups.rules(settings.optim, trainer.roles)
+    if settings.optim.function:
+        own_optimizer.check(settings.optim, trainer.abstract_state.params, trainer.roles)
+    if job.model.arch.own_parts or job.task.z_loss or tasks.file_of(job.config.flat["task.name"]):
+        trainer.trace(job.data.abstract_batch())  # The step refuses a loss of the wrong shape or name.
 
 
 def describe(job: Job, trainer: Trainer) -> None:
@@ -93,5 +125,7 @@ def describe(job: Job, trainer: Trainer) -> None:
     _, uneven_splits = sharding.place(mesh, job.model.module.abstract_params())
     for reason in sorted(uneven_splits):
         console.warn(f"{reason}, so that dimension is not split")
+    if unused := unused_model_keys(job.settings, job.start, job.model.arch):
+        console.warn(f"the architecture comes from {job.settings.init}, so these are not used: {', '.join(unused)}")
     for line in data_lines:
         console.say(line)

@@ -10,18 +10,22 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from bertgpt.batch import Batch
 from bertgpt.devices import sharding
-from bertgpt.model import lora, partition
+from bertgpt.model import lora, partition, roles, sown
 from bertgpt.model.arch import Adapter
 from bertgpt.model.matmul import matmul_precision
-from bertgpt.model.stack import Params, unstack
+from bertgpt.model.stacking import Params, unstack
 from bertgpt.model.transformer import Transformer
 from bertgpt.settings import Optim
 from bertgpt.tasks import Task
-from bertgpt.training import optimizer
+from bertgpt.training import layer_statistics, optimizer, spikes
+from bertgpt.training import state as train_state
+from bertgpt.training.state import State
+from bertgpt.utils.errors import require
 
 # Each use of the seed folds in its own number. They are part of the run format.
 _INIT_STREAM = 0
@@ -32,25 +36,46 @@ Losses = dict[str, Array]
 """By target, each a weighted sum."""
 
 
-class State(NamedTuple):
-    params: Params
-    """Those that are trained."""
-    optimizer: Any
-    frozen: Params
-    """Those that an adapter leaves as they are."""
-
-    @property
-    def saved(self) -> dict[str, Any]:
-        """What a checkpoint holds."""
-        return {"params": self.params, "optimizer": self.optimizer}
-
-
 class Result(NamedTuple):
     """By target: the summed loss, and the total weight that it is a sum over."""
 
     losses: Losses
     weights: dict[str, Array]
     grad_norm: Array | float = 0.0
+    metrics: dict[str, Array] | None = None
+    """This step's other values, by their names in `metrics.jsonl`."""
+
+
+class Forward(NamedTuple):
+    """What a forward pass gives. Over micro-batches, all but `maxima` add up."""
+
+    loss: Array
+    """What is minimised: the mean losses of the task and of the layers."""
+    losses: Losses
+    means: dict[str, Array]
+    maxima: dict[str, Array]
+
+
+class Totals(NamedTuple):
+    """What the global batch's sums are divided by, so that its micro-batches' gradients simply add."""
+
+    weights: dict[str, Array]
+    """By target."""
+    tokens: dict[str, Array]
+    """By stack, without padding."""
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Totals":
+        weights = {name: target.weights.sum() for name, target in batch.targets.items()}
+        return cls(weights, {stack: real_BL.sum() for stack, real_BL in sown.real_tokens(batch).items()})
+
+    def weight(self, name: str) -> Array:
+        """A term of the loss that has no target of its name is weighed as the main target is."""
+        main = "tokens" if "tokens" in self.weights else min(self.weights)
+        return self.weights.get(name, self.weights[main])
+
+    def mean(self, name: str, summed: Array) -> Array:
+        return summed / jnp.where(self.weight(name) > 0, self.weight(name), 1)
 
 
 @dataclass(frozen=True)
@@ -63,48 +88,81 @@ class Trainer:
     accumulate: int
     mesh: Any  # An abstract one can lower the step, and cannot run it.
     adapter: Adapter = Adapter()
+    measures_layers: bool = False  # For `log.layers`. The loop uses such a step only where it logs.
 
     def train_step(self, state: State, batch: Batch, seed: Array, step: Array, lr: Array) -> tuple[State, Result]:
         with self.tracing():
             keys_B = _dropout_keys(seed, step, rows=len(batch.last.ids))
-            grads, losses = self.gradients(state.params, batch, keys_B, state.frozen)
-            shardings = sharding.of(self.abstract_state.params)
+            grads, forward = self.gradients(state.params, batch, keys_B, state.frozen)
             with jax.named_scope("optimizer"):
-                params, optimizer_state, grad_norm = optimizer.update(
-                    self.optim, state.params, state.optimizer, grads, lr, self.model.compute.dtype, shardings
-                )
-            return State(params, optimizer_state, state.frozen), Result(losses, _total_weights(batch), grad_norm)
+                new_state, grad_norm = self.update(state, grads, lr, forward.loss)
+            metrics = forward.means | forward.maxima
+
+            if state.spikes:
+                is_spike, history = spikes.detect(state.spikes, forward.loss, grad_norm)
+                new_state = optax.tree.where(is_spike, state, new_state)._replace(spikes=history)
+                metrics["train/skipped"] = is_spike
+            if state.ema:
+                new_state = new_state._replace(ema=_moving_average(state.ema, new_state.params, self.optim.ema, step))
+            if self.measures_layers:
+                metrics |= layer_statistics.of_update(state.params, new_state.params, grads, self.roles)
+
+            totals = Totals.of(batch)
+            weights = {name: totals.weight(name) for name in forward.losses}
+            return new_state, Result(forward.losses, weights, grad_norm, metrics)
+
+    def update(self, state: State, grads: Params, lr: Array, loss: Array) -> tuple[State, Array]:
+        """The state after the optimizer's step, and the gradient's norm."""
+        shardings = sharding.of(self.abstract_state.params)
+        dtype = self.model.compute.dtype
+        params, optimizer_state, grad_norm = optimizer.update(
+            self.optim, state.params, state.optimizer, grads, lr, dtype, shardings, self.roles, loss
+        )
+        return state._replace(params=params, optimizer=optimizer_state), grad_norm
 
     def gradients(
         self, params: Params, batch: Batch, keys_B: Array, frozen: Params | None = None
-    ) -> tuple[Params, Losses]:
-        """The gradients of the batch's mean loss, and its summed losses."""
-        # A micro-batch's loss is divided by the whole batch's weight, so the micro-batches' gradients simply add.
-        divisors = {name: jnp.where(weight > 0, weight, 1) for name, weight in _total_weights(batch).items()}
+    ) -> tuple[Params, Forward]:
+        """The gradients of the batch's mean loss."""
+        totals = Totals.of(batch)
 
-        def mean_loss(params: Params, frozen: Params, batch: Batch, keys_B: Array) -> tuple[Array, Losses]:
-            losses = self.losses(self.task, lora.merge(self.adapter, params, frozen), batch, keys_B)
-            total = jnp.zeros(())
-            for name, loss in losses.items():
-                total += loss / divisors[name]
-            return total, losses
+        def mean_loss(params: Params, frozen: Params, batch: Batch, keys_B: Array) -> tuple[Array, Forward]:
+            forward = self.forward(lora.merge(self.adapter, params, frozen), batch, keys_B, totals)
+            return forward.loss, forward
 
         grad_fn = jax.grad(mean_loss, has_aux=True)
         if self.accumulate == 1:
             return grad_fn(params, frozen or {}, batch, keys_B)
         return self._accumulate_gradients(grad_fn, params, frozen or {}, batch, keys_B)
 
-    def losses(self, task: Task, params: Params, batch: Batch, keys_B: Array | None) -> Losses:
-        """The forward pass. With no `keys_B` there is no dropout."""
-        if self.model.compute.unroll:
-            params = unstack(params)
-        model = self.model.bind({"params": params})
+    def forward(self, params: Params, batch: Batch, keys_B: Array, totals: Totals) -> Forward:
+        """The forward pass of training, on a batch or a micro-batch."""
+        collections = [sown.LOSSES, sown.METRICS, sown.Z_LOSS]
+        if self.measures_layers:
+            collections += [sown.MEANS, sown.MAXIMA]
+        model = self._bind(self.model.clone(z_loss=self.task.z_loss), params, collections)
         x_BLD = model(batch, keys_B)
-        return task.loss(model, x_BLD, batch)
+        layers = sown.summarise(model.variables, batch, totals.tokens, self.measures_layers)
+        losses = _task_losses(self.task, model, x_BLD, batch)
+
+        means = dict(layers.means)
+        if self.task.z_loss:
+            require(model.has_variable(sown.Z_LOSS, "sum"), "task.z_loss is set, and this task predicts no tokens")
+            means["train/z_loss"] = totals.mean("tokens", jnp.stack(model.get_variable(sown.Z_LOSS, "sum")).sum())
+        for name in losses:
+            require(f"train/{name}_loss" not in means, f"both the task and the model have a loss called {name}")
+
+        loss = layers.loss + sum(totals.mean(name, summed) for name, summed in losses.items())
+        return Forward(jnp.asarray(loss), losses, means, layers.maxima)
+
+    def _bind(self, model: Transformer, params: Params, collections: list[str]) -> Transformer:
+        if model.compute.unroll:
+            params = unstack(params)
+        return model.bind({"params": params}, mutable=collections)
 
     def _accumulate_gradients(
         self, grad_fn: Any, params: Params, frozen: Params, batch: Batch, keys_B: Array
-    ) -> tuple[Params, Losses]:
+    ) -> tuple[Params, Forward]:
         """Gradient accumulation. Each replica sums over its own micro-batches, and one all-reduce follows."""
         replica_axes = tuple(axis for axis in self.model.compute.replica_axes if self.mesh.shape[axis] > 1)
         replicas = math.prod(self.mesh.shape[axis] for axis in replica_axes)
@@ -117,12 +175,12 @@ class Trainer:
         params = gather_for_replicas(params, abstract.params)
         frozen = gather_for_replicas(frozen, abstract.frozen)
 
-        def add_micro_batch(summed: Params, micro_batch: tuple[Batch, Array]) -> tuple[Params, Losses]:
-            grads, losses = grad_fn(params, frozen, *micro_batch)
+        def add_micro_batch(summed: Params, micro_batch: tuple[Batch, Array]) -> tuple[Params, Forward]:
+            grads, forward = grad_fn(params, frozen, *micro_batch)
             summed = jax.tree.map(jnp.add, summed, grads)
-            return gather_for_replicas(summed, abstract.params), losses
+            return gather_for_replicas(summed, abstract.params), forward
 
-        def one_replica(micro_batches: tuple[Batch, Array]) -> tuple[Params, Losses]:
+        def one_replica(micro_batches: tuple[Batch, Array]) -> tuple[Params, Forward]:
             with sharding.using(self.mesh, but=replica_axes):
                 zeros = jax.tree.map(jnp.zeros_like, params)
                 return jax.lax.scan(add_micro_batch, zeros, micro_batches)
@@ -132,10 +190,10 @@ class Trainer:
             return x_B.reshape(replicas, -1, self.accumulate, *x_B.shape[1:]).swapaxes(1, 2)
 
         micro_batches = jax.tree.map(to_micro_batches, (batch, keys_B))
-        grads, losses = partition.map_shards(one_replica, replica_axes)(micro_batches)
+        grads, forward = partition.map_shards(one_replica, replica_axes)(micro_batches)
         grads = jax.tree.map(lambda by_replica: by_replica.sum(0), grads)
         grads = jax.lax.with_sharding_constraint(grads, sharding.of(abstract.params))
-        return grads, jax.tree.map(jnp.sum, losses)
+        return grads, jax.tree.map(jnp.sum, forward)._replace(maxima=jax.tree.map(jnp.max, forward.maxima))
 
     # Compiling the step for the mesh.
 
@@ -174,53 +232,45 @@ class Trainer:
 
         def eval_step(params: Params, batch: Batch) -> Result:
             with self.tracing():
-                losses = self.losses(self.task.for_validation(), params, batch, None)
-                return Result(losses, _total_weights(batch))
+                model = self._bind(self.model, params, [])
+                losses = _task_losses(self.task.for_validation(), model, model(batch), batch)
+                return Result(losses, {name: Totals.of(batch).weight(name) for name in losses})
 
         return jax.jit(eval_step, out_shardings=sharding.replicated(self.mesh))
 
     # The state.
 
     @functools.cached_property
+    def roles(self) -> Params:
+        """The role of each trained parameter."""
+        trained, _ = lora.abstract_parts(self.model, self.adapter)
+        return roles.of(trained)
+
+    @functools.cached_property
     def abstract_state(self) -> State:
-        """Shapes and shardings. Optimizer state of a parameter's shape is sharded like it, and the rest is small."""
+        """Shapes and shardings."""
         (params, frozen), _ = sharding.place(self.mesh, lora.abstract_parts(self.model, self.adapter))
-        params_by_path = dict(jax.tree.leaves_with_path(params))
-
-        def sharding_for(path: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
-            for start in range(len(path)):  # The path of a parameter's state ends with the parameter's own.
-                param = params_by_path.get(path[start:])
-                if param is not None and param.shape == shape:
-                    return param.sharding
-            return sharding.replicated(self.mesh)
-
-        def sharded(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding_for(path, leaf.shape))
-
-        optimizer_state = jax.eval_shape(optimizer.direction(self.optim).init, params)
-        return State(params, jax.tree.map_with_path(sharded, optimizer_state), frozen)
+        return train_state.abstract(self.optim, params, frozen, self.roles, self.mesh)
 
     @property
     def trained(self) -> int:
         """The number of parameters that are trained."""
         return sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state.params))
 
-    def new_state(self, seed: Any, without: tuple[str, ...] = ()) -> State:
-        """Each device makes only its own shard. The parameters' top-level parts in `without` are left out."""
-        return self._initialise(seed, without)
+    def new_state(self, seed: Any, inherited: Params | None = None) -> State:
+        """Each device makes only its own shard. `inherited` parts take the place of random ones, and are donated."""
+        return self._initialise(seed, inherited or {})
 
     @functools.cached_property
     def _initialise(self) -> Any:
-        def initialise(seed: Array, without: tuple[str, ...]) -> State:
+        def initialise(seed: Array, inherited: Params) -> State:
             boxed = self.model.new_params(_key(seed, _INIT_STREAM))
             params, frozen = nn.unbox(lora.split(self.adapter, self.model.arch, boxed, _key(seed, _LORA_STREAM)))
-            state = State(params, optimizer.direction(self.optim).init(params), frozen)
-            state = jax.lax.with_sharding_constraint(state, sharding.of(self.abstract_state))
-            params = {name: part for name, part in state.params.items() if name not in without}
-            frozen = {name: part for name, part in state.frozen.items() if name not in without}
-            return State(params, state.optimizer, frozen)
+            params = {name: inherited.get(name, part) for name, part in params.items()}
+            frozen = {name: inherited.get(name, part) for name, part in frozen.items()}
+            return train_state.new(self.optim, params, frozen, self.roles)
 
-        return jax.jit(initialise, static_argnums=1)
+        return jax.jit(initialise, out_shardings=sharding.of(self.abstract_state), donate_argnums=1)
 
 
 def _key(seed: Array, stream: int) -> Array:
@@ -234,5 +284,14 @@ def _dropout_keys(seed: Array, step: Array, rows: int) -> Array:
     return jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(rows))
 
 
-def _total_weights(batch: Batch) -> dict[str, Array]:
-    return {name: target.weights.sum() for name, target in batch.targets.items()}
+def _task_losses(task: Task, model: Transformer, x_BLD: Array, batch: Batch) -> Losses:
+    losses = task.loss(model, x_BLD, batch)
+    is_dict_of_sums = isinstance(losses, dict) and all(jnp.shape(loss) == () for loss in losses.values())
+    require(is_dict_of_sums, f"{type(task).__name__}.loss must return a dict of scalars, each a weighted sum")
+    return losses
+
+
+def _moving_average(average: Params, params: Params, decay: float, step: Array) -> Params:
+    """With Adam's bias correction, so that the initial parameters have no share in it."""
+    share = (1 - decay) / -jnp.expm1((step + 1) * math.log(decay))
+    return optax.incremental_update(params, average, share)

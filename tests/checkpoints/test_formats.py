@@ -67,7 +67,7 @@ def test_the_exported_tokenizer_gives_the_same_ids(tokenizer, converted, string)
     "config, option",
     [
         ("gpt:gpt1", "model.norm_position=post"),
-        ("gpt:gpt3-125m", "model.windows=(0, 256)"),
+        ("gpt:gpt3-125m", "model.windows=[0, 256]"),
         ("gpt model.causal=false", "model.causal=False"),
         ("gpt model.attention_scale=0.3", "model.attention_scale=0.3"),
         ("modern_gpt model.rotary_bases=10,20", "model.rotary_bases"),

@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt  # It comes with rich.
 
-from bertgpt import config, tasks
+from bertgpt import config, parts, tasks
 from bertgpt.cli.config import all_keys, as_flag_value, markdown_page
 from bertgpt.tasks.pretraining.masked import Masked
 from bertgpt.utils import field_docs
 
 PAGE = Path(__file__).parents[2] / "docs/config.md"
+EXPERTS = {"model.mlp.name": "experts"}
 OWN_TASK = '''
 import dataclasses
 
@@ -52,7 +53,7 @@ def test_a_key_without_a_description_is_noticed(monkeypatch):
 @pytest.mark.parametrize("task", tasks.BUILT_IN)
 def test_the_reference_has_exactly_the_keys_and_defaults_of_a_config(cli, task):
     listed = {row["key"]: row["default"] for row in cli.json("config")["results"] if row["task"] in (None, task)}
-    assert listed | {"task.name": task} == config.to_flat(config.defaults(task))
+    assert listed | {"task.name": task} == config.default_values({"task.name": task} | EXPERTS)
 
 
 @pytest.mark.parametrize("task", tasks.BUILT_IN)
@@ -68,7 +69,8 @@ def test_the_page_is_up_to_date(cli):
 
 def test_the_page_has_a_row_for_every_key():
     rows = re.findall(r"^\| `([\w.]+)` \|", markdown_page(), re.MULTILINE)
-    assert sorted(rows) == sorted(key.key for key in all_keys(list(tasks.BUILT_IN)))
+    keys = [key.key for key in all_keys(list(tasks.BUILT_IN)) if key.key != "task.z_loss"]
+    assert sorted(rows) == sorted(["task.z_loss", *keys, *parts.own_keys(EXPERTS)])
 
 
 def test_text_in_the_tables_stays_text(monkeypatch):
@@ -85,7 +87,7 @@ def test_text_in_the_tables_stays_text(monkeypatch):
 def test_a_prefix_chooses_the_keys(cli):
     assert cli("config", "optim.lr").out.splitlines() == [
         "optim.lr  (float; default 0.001)",
-        "    The peak learning rate, for all parameters.",
+        "    The peak learning rate.",
         "",
         "A recipe overrides many of these defaults. Add --config CONFIG to see its values.",
     ]
@@ -117,7 +119,7 @@ def test_a_recipe_shows_its_values_and_its_task(cli):
 def test_a_task_of_the_user_shows_its_keys(cli, tmp_path):
     (tmp_path / "own.py").write_text(OWN_TASK)
     flags = ["--config", "gpt", f"--config.task.name={tmp_path}/own.py:Skipping", "--config.task.skip=3"]
-    _, *rows = cli.json("config", "task.", *flags)["results"]
+    _name, _z_loss, *rows = cli.json("config", "task.", *flags)["results"]
     assert [(row["key"], row["type"], row["default"], row["value"], row["description"]) for row in rows] == [
         ("task.skip", "int", 1, 3, "How many tokens to skip."),
         ("task.sides", "list of str", ["left"], ["left"], "Where to skip them."),

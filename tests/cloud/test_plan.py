@@ -162,7 +162,7 @@ def test_each_family_compiles_with_the_fused_kernel_and_without_whole_logits(cap
     )
     compute, program, job = found.trainer.model.compute, found.compiled.as_text(), found.job
     assert found.fits and (compute.kernel, compute.cross_kernel) == kernels
-    assert dict(found.trainer.mesh.shape) == {"data": slices, "fsdp": 8, "tensor": 1, "context": 1}
+    assert dict(found.trainer.mesh.shape) == {"data": slices, "fsdp": 8, "tensor": 1, "context": 1, "expert": 1}
     by_data = [{getattr(device, "slice_index", 0) for device in row.flat} for row in found.trainer.mesh.devices]
     assert by_data == [{number} for number in range(slices)]
 

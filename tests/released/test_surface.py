@@ -9,6 +9,7 @@ import bertgpt
 from bertgpt import cli, config, tasks, usercode
 
 LISTED = Path(__file__).with_name("surface.txt")
+FROM_FLAX = ("name", "parent", "scope", "replace")
 
 
 def commands(package=cli, words=()):
@@ -27,6 +28,8 @@ def commands(package=cli, words=()):
 def parameters(name, function):
     yield f"python {name}"
     for place, parameter in enumerate(inspect.signature(function).parameters.values() if callable(function) else ()):
+        if parameter.name.startswith("_") or name == "Context":  # A user is given one, and never makes one.
+            continue
         yield f"python {name}({'*' if parameter.kind == parameter.KEYWORD_ONLY else place}: {parameter.name})"
 
 
@@ -34,8 +37,8 @@ def python():
     for name in bertgpt.__all__:
         found = getattr(bertgpt, name)
         yield from parameters(name, None if found is bertgpt.UserError else found)
-        for member, value in vars(found).items() if inspect.isclass(found) else ():
-            if not member.startswith("_") and member not in getattr(found, "__annotations__", ()):
+        for member, value in list(vars(found).items()) if inspect.isclass(found) else ():
+            if not member.startswith("_") and member not in (*getattr(found, "__annotations__", ()), *FROM_FLAX):
                 yield from parameters(f"{name}.{member}", value)
 
 

@@ -25,7 +25,7 @@ def test_the_run_directory(trained):
     entries = {"run.json", "code", "tokenizer", "checkpoints", "metrics.jsonl", "tensorboard", "loss.png"}
     assert {path.name for path in run.iterdir()} == entries
     record, lines = json.loads((run / "run.json").read_text()), metrics.read(run)
-    assert record["format"] == 1 and record["config"]["model"]["width"] == 32
+    assert record["format"] == 2 and record["config"]["model"]["width"] == 32
     assert record["versions"]["jax"] == jax.__version__ and record["compute"]["remat"] == "none"
     assert [line["step"] for line in lines] == list(range(50, 401, 50))
     last = lines[-1]

@@ -5,7 +5,7 @@ from unittest import mock
 import jax
 import jax.extend
 import pytest
-from helpers import flags, labelled, make_job, write_jsonl
+from helpers import DIFFERENTIAL, PARALLEL, flags, labelled, make_job, write_jsonl
 from jax._src import dispatch
 from jax._src.cudnn import fused_attention_stablehlo
 
@@ -72,6 +72,7 @@ def validation_step(job, trainer):
         ("gpt", {"data__isolate": False, "accumulate": 2, "model__dropout": 0.1}, 1),
         ("modern_gpt", {"mesh__context": 2, "model__kv_heads": 1, "splash__fused_backward": True}, 1),
         ("bert", {"mesh__tensor": 2}, 1),
+        ("gpt", {"model__block__name": PARALLEL, "model__mlp__name": "experts", "mesh__expert": 4, "accumulate": 2}, 1),
         ("modern_bert", {"model__windows": "0,64"}, 2),
         ("bart", {"mesh__data": 2, "accumulate": 2}, 3),
         ("t5", {"seq_len": 1024, "target_len": 256, "accumulate": 2}, 3),  # Its validation rows are 216 long.
@@ -86,6 +87,13 @@ def test_each_family_trains_and_validates_with_the_fused_kernel(text, platform, 
 
     assert kernel_calls(trainer.trace(job.data.abstract_batch()), platform) == (attentions, attentions)
     assert kernel_calls(validation_step(job, trainer), platform) == (attentions, 0)
+
+
+def test_a_tpu_gets_the_grouped_matmul_and_splash_for_values_of_another_size(text):
+    keys = {"model__attention__name": DIFFERENTIAL, "model__mlp__name": "experts", "mesh__expert": 2}
+    job = make_job("modern_gpt", text, **SHAPES | keys)
+    program = lowered(setup.measuring_layers(trainer_for(job, "tpu")).trace(job.data.abstract_batch()), "tpu")
+    assert "ragged_dot" in program and IN_PROGRAM["tpu"] in program
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,8 @@
 """One reversible description of each architecture: config keys <-> `Arch`, and tensor names <-> parameters.
 
 In a name table, the left side is a parameter or module of ours, with `*` for "layers". The right side is its name in
-Hugging Face's (HF's) files, with `{}` for the layer's number and `~` for the base model's prefix. Modules of ours that
-share an HF name are fused into one tensor there, in the order listed.
+Hugging Face's (HF's) files, with `{}` for the layer's number, `{expert}` for an expert's, and `~` for the base model's
+prefix. Modules of ours that share an HF name are fused into one tensor there, in the order listed.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bertgpt.model.arch import Filled
+from bertgpt.model.experts import Experts
 from bertgpt.utils.errors import UserError, require
 
 Config = dict[str, Any]
@@ -381,6 +382,63 @@ def _llama(stem: str, qk_norm: bool, head_size: int | None, required: Config) ->
     )
 
 
+def _read_qwen3_moe(config: Config) -> dict[str, Any]:
+    layers = config["num_hidden_layers"]
+    experts = config.get("num_local_experts") or config.get("num_experts", 128)
+    step = config.get("decoder_sparse_step", 1)
+    dense_layers = config.get("mlp_only_layers") or []
+    is_sparse = [experts > 0 and (layer + 1) % step == 0 and layer not in dense_layers for layer in range(layers)]
+    fields = QWEN3.read(config)
+    if not any(is_sparse):
+        return fields
+    active = config.get("num_experts_per_tok", 8)
+    return fields | {
+        "mlp.name": "experts",
+        "mlp.layers": [int(sparse) for sparse in _shortest_pattern(is_sparse, layers)],
+        "mlp.experts": experts,
+        "mlp.active": active,
+        "mlp.width": config.get("moe_intermediate_size", 768),
+        "mlp.renormalize": config.get("norm_topk_prob", False),
+        # Under even routing, HF's loss is `active` for the whole model, and ours is 1 for each layer.
+        "mlp.balance_loss": config.get("router_aux_loss_coef", 0.001) * active / sum(is_sparse),
+        "mlp.router_z_loss": 0,
+    }
+
+
+def _write_qwen3_moe(arch: Filled) -> Config:
+    require(arch.mlp.module is Experts, "it has no experts")
+    experts = arch.mlp.build(None, arch, None)
+    is_sparse = arch.each_layer(arch.mlp.layers)
+    return QWEN3.write(arch) | {
+        "num_experts": experts.experts,
+        "num_experts_per_tok": experts.active,
+        "moe_intermediate_size": experts.hidden_width,
+        "norm_topk_prob": experts.renormalizes,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [layer for layer, sparse in enumerate(is_sparse) if not sparse],
+        "router_aux_loss_coef": experts.balance_loss * sum(is_sparse) / experts.active,
+    }
+
+
+QWEN3 = _llama("Qwen3", qk_norm=True, head_size=128, required={"use_sliding_window": False})
+QWEN3_MOE = replace(
+    QWEN3,
+    stem="Qwen3Moe",
+    keys=QWEN3.keys | {"head_size": ("head_dim", None), "kv_heads": ("num_key_value_heads", 4)},
+    read=_read_qwen3_moe,
+    write=_write_qwen3_moe,
+    names=QWEN3.names
+    | _layers(
+        "decoder",
+        "~layers",
+        mlp__router="mlp.gate.weight",
+        mlp__experts_gate="mlp.experts.{expert}.gate_proj.weight",
+        mlp__experts_up="mlp.experts.{expert}.up_proj.weight",
+        mlp__experts_down="mlp.experts.{expert}.down_proj.weight",
+    ),
+)
+
+
 def _read_t5(config: Config) -> dict[str, Any]:
     mlp_type = config.get("feed_forward_proj") or "relu"
     activation = "gelu_new" if mlp_type == "gated-gelu" else mlp_type.removeprefix("gated-")
@@ -535,7 +593,8 @@ ARCHITECTURES = {
     "modernbert": MODERNBERT,
     "gpt2": GPT2,
     "llama": _llama("Llama", qk_norm=False, head_size=None, required={"mlp_bias": False}),
-    "qwen3": _llama("Qwen3", qk_norm=True, head_size=128, required={"use_sliding_window": False}),
+    "qwen3": QWEN3,
+    "qwen3_moe": QWEN3_MOE,
     "t5": T5,
     "bart": BART,
 }

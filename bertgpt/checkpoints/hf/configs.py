@@ -3,9 +3,11 @@
 import dataclasses
 from typing import Any
 
+from bertgpt import parts
 from bertgpt.checkpoints.hf.architectures import Architecture, Config, hf_activation, our_activation
 from bertgpt.inference.decoding.options import Generation
-from bertgpt.model.arch import Arch, Filled
+from bertgpt.model.arch import PARTS, Arch, Filled, Part
+from bertgpt.model.experts import Experts
 from bertgpt.utils import console, schema
 from bertgpt.utils.errors import UserError, require
 
@@ -54,7 +56,8 @@ def to_arch(family: Architecture, config: Config) -> Filled:
     if "activation" in fields:
         fields["activation"] = our_activation(fields["activation"])
     try:
-        return schema.build(Arch, family.fixed | fields | family.read(config)).filled()
+        flat = schema.flatten(family.fixed | fields | family.read(config), "model.")
+        return parts.with_layers(schema.build(Arch, flat, "model."), flat).filled()
     except KeyError as error:
         raise UserError(f"config.json has no {error}") from None
 
@@ -84,7 +87,17 @@ def _effective_fields(arch: Filled) -> dict[str, Any]:
     if not arch.token_head:
         unused.update(["output_transform", "output_bias", "tied", "scale_output"])
     fields = vars(arch) | {"windows": arch.each_layer(arch.windows), "rotary_bases": arch.each_layer(arch.rotary_bases)}
+    for name in PARTS:
+        part = getattr(arch, name)
+        fields[name] = [_effective_part(part.at_layer(layer), arch) for layer in range(len(fields["windows"]))]
     return {name: value for name, value in fields.items() if name not in unused}
+
+
+def _effective_part(part: Part, arch: Filled) -> Any:
+    if part.module is not Experts:
+        return part.module
+    experts = part.build(None, arch, None)
+    return experts.experts, experts.active, experts.hidden_width, experts.renormalizes
 
 
 def to_generation(config: Config, has_encoder: bool) -> Generation:

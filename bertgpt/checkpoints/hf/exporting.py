@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from bertgpt import parts, tasks
 from bertgpt.checkpoints.hf import configs, tensors, vocabulary
 from bertgpt.checkpoints.hf.architectures import ARCHITECTURES, HEAD_CLASSES, Architecture, Config, TaskHead
 from bertgpt.checkpoints.hf.files import WEIGHTS
 from bertgpt.checkpoints.stored import Stored
 from bertgpt.data.tokenizers.template import HABITS
-from bertgpt.model.arch import NEXT_SENTENCE, Filled, Head
+from bertgpt.model.arch import NEXT_SENTENCE, PARTS, Filled, Head
 from bertgpt.model.transformer import Transformer
 from bertgpt.utils import console, storage
 from bertgpt.utils.errors import UserError, require
@@ -31,8 +32,8 @@ def describe(stored: Stored) -> tuple[str, Config]:
     """
     differences_by_stem = {}
     for model_type, family in ARCHITECTURES.items():
-        config = configs.from_arch(family, stored.arch) | _token_ids(stored)
         try:
+            config = configs.from_arch(family, stored.arch) | _token_ids(stored)
             differences = _differences(family, stored.arch, configs.to_arch(family, config))
         except UserError:
             continue
@@ -41,7 +42,9 @@ def describe(stored: Stored) -> tuple[str, Config]:
             return model_type, config
         differences_by_stem[family.stem] = differences
     stem = min(differences_by_stem, key=lambda stem: len(differences_by_stem[stem]))
-    options = ", ".join(f"model.{name}={getattr(stored.arch, name)}" for name in differences_by_stem[stem])
+    keys = [f"model.{name}.name" if name in PARTS else f"model.{name}" for name in differences_by_stem[stem]]
+    values = parts.arch_keys(stored.arch)
+    options = ", ".join(f"{key}={values[key]}" for key in keys)
     raise UserError(
         f"no stock architecture expresses this model (the nearest, {stem}, cannot have {options}): use --format bertgpt"
     )
@@ -60,6 +63,8 @@ def write(stored: Stored, params: dict[str, np.ndarray], folder: Path) -> None:
     if head:
         config |= _head_config(head)
     extras = {name: getattr(stored.framing, name) for name in HABITS if getattr(stored.framing, name)}
+    if stored.finetuning and stored.finetuning.name in tasks.LABELLED:
+        extras["task"] = stored.finetuning.describe()
     if extras:
         config["bertgpt"] = extras
 

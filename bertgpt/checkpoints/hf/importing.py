@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from bertgpt import tasks
 from bertgpt.checkpoints.hf import configs, tensors, vocabulary
 from bertgpt.checkpoints.hf.architectures import ARCHITECTURES, HEAD_CLASSES, Architecture, Config, TaskHead
 from bertgpt.checkpoints.hf.files import Files, Tensors
-from bertgpt.checkpoints.stored import Stored
+from bertgpt.checkpoints.stored import Finetuning, Stored
 from bertgpt.data.tokenizers.huggingface import HuggingFace
 from bertgpt.data.tokenizers.template import HABITS, TokenTemplate
 from bertgpt.devices import sharding
@@ -59,6 +60,7 @@ def open_checkpoint(name: str) -> Stored:
         generation_config = files.json("generation_config.json") or config
         generation = configs.to_generation(generation_config, has_encoder=model.arch.encoder_layers > 0)
         template = _token_template(config | generation_config, tokenizer, model.arch)
+        finetuning = _finetuning(config)
 
     def read_tensor(tensor: str) -> np.ndarray:
         return weights.read(names_in_file[tensors.canonical_name(tensor, family)])
@@ -71,7 +73,7 @@ def open_checkpoint(name: str) -> Stored:
                 flat_params[link.path] = sharding.put(tensors.gather(link, read_tensor), flat_like[link.path])
         return unflatten_dict(flat_params, sep="/"), None
 
-    return Stored(files.name, model.arch, model.heads, template, tokenizer, read_params, generation)
+    return Stored(files.name, model.arch, model.heads, template, tokenizer, read_params, generation, None, finetuning)
 
 
 def _family(config: Config) -> Architecture:
@@ -194,12 +196,22 @@ def _check_names(family: Architecture, needed: set[str], names_in_file: dict[str
     require(not missing, f"it has {len(missing)} tensors missing: {examples(missing)}")
 
 
+def _finetuning(config: Config) -> Finetuning | None:
+    """The task's settings, which an export of ours adds to the config."""
+    described = (config.get("bertgpt") or {}).get("task")
+    if not described:
+        return None
+    require(described["name"] in tasks.LABELLED, f"its task, {described['name']!r}, is not a built-in one")
+    return Finetuning.read(described)
+
+
 def _token_template(config: Config, tokenizer: HuggingFace | None, arch: Filled) -> TokenTemplate:
     fields = {"pad": config.get("pad_token_id"), "ends": _eos_ids(config, tokenizer)}
     if len(arch.stacks) == 2:
         fields["decoder_start"] = config.get("decoder_start_token_id", config.get("pad_token_id"))
     extras = config.get("bertgpt")  # What an export of ours adds to the config.
     if isinstance(extras, dict):
+        schema.refuse_unknown(extras, [*HABITS, "task"])
         fields |= {name: extras[name] for name in HABITS if name in extras}
     template = schema.build(TokenTemplate, fields)
 

@@ -1,5 +1,6 @@
 """Maps our parameters to Hugging Face's (HF's) tensors and back, by an architecture's name table."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from flax.traverse_util import flatten_dict
 
 from bertgpt.checkpoints.hf.architectures import Architecture, TaskHead
 from bertgpt.model.arch import Filled
+from bertgpt.model.stacking import inside_block, is_stacked, layer_indices
 from bertgpt.model.transformer import Transformer
 from bertgpt.utils.errors import require
 
@@ -20,9 +22,9 @@ class Link(NamedTuple):
     """Where one of our parameters is among HF's tensors."""
 
     path: str
-    shape: tuple[int, ...]  # The shape for one layer.
-    names: list[str | None]  # Its tensor in each layer, with `~` for the prefix. None where a layer has no use for it.
-    stacked: bool  # Whether the parameter's first axis is the layer.
+    leading_shape: tuple[int, ...]  # The parameter's axes of layers and of experts, which HF stores apart.
+    shape: tuple[int, ...]  # The shape for one layer and one expert.
+    names: list[str | None]  # Each one's tensor, with `~` for the prefix. None where a layer has no use for it.
     transposed: bool
     part: int  # Which of the tensor's parts it is.
     parts: int  # How many equal parts are fused in the tensor: 3 for a fused QKV projection.
@@ -39,7 +41,9 @@ def links(family: Architecture, model: Transformer, head: TaskHead | None) -> It
 
 
 def _link(family: Architecture, arch: Filled, table: dict[str, str], path: str, shape: tuple[int, ...]) -> Link:
-    key = path.replace("/layers/", "/*/")
+    keys = tuple(path.split("/"))
+    stacked = is_stacked(keys)
+    key = "/".join([keys[0], "*", *inside_block(keys)]) if stacked else path
     module, _, leaf_name = key.rpartition("/")
     if key in table:
         template = f"{table[key]}.weight" if leaf_name in _EMBEDDING_TABLES else table[key]
@@ -48,15 +52,22 @@ def _link(family: Architecture, arch: Filled, table: dict[str, str], path: str, 
         template = f"{table[module]}.bias" if leaf_name == "bias" else f"{table[module]}.weight"
         fused_modules = [other for other, hf_name in table.items() if hf_name == table[module]]
 
-    stacked = "/layers/" in path
-    layers = shape[0] if stacked else 1
-    layer_shape = shape[1:] if stacked else shape
+    has_experts = "{expert}" in template
+    leading_axes = stacked + has_experts
+    layers = layer_indices(keys, shape[0]) if stacked else range(1)
+    experts = range(shape[1] if has_experts else 1)
     gated_suffix = "_1" if arch.gated else ""  # T5's `wi` becomes `wi_1`.
-    names: list[str | None] = [template.format(layer, gated=gated_suffix) for layer in range(layers)]
+    names: list[str | None] = []
+    for layer, expert in itertools.product(layers, experts):
+        names.append(template.format(layer, expert=expert, gated=gated_suffix))
     if module.endswith("*/self_norm") and arch.embedding_norm and arch.norm_position == "pre":
         names[0] = None  # The embedding's norm stands in for it.
-    transposed = leaf_name == "kernel" and (family.transposed or not stacked)
-    return Link(path, layer_shape, names, stacked, transposed, fused_modules.index(module), len(fused_modules))
+
+    tensor_shape = shape[leading_axes:]
+    is_matrix = len(tensor_shape) == 2 and leaf_name not in (*_EMBEDDING_TABLES, "table")
+    transposed = is_matrix and (family.transposed or not stacked)
+    part = fused_modules.index(module)
+    return Link(path, shape[:leading_axes], tensor_shape, names, transposed, part, len(fused_modules))
 
 
 def canonical_name(name: str, family: Architecture) -> str:
@@ -71,8 +82,7 @@ def canonical_name(name: str, family: Architecture) -> str:
 def gather(link: Link, read: Callable[[str], np.ndarray]) -> np.ndarray:
     """Returns one float32 parameter, from the HF tensors that `read` gives by name."""
     layers = [_one_layer(link, name, read(name)) if name else np.ones(link.shape) for name in link.names]
-    param = np.array(layers, np.float32, order="C")
-    return param if link.stacked else param[0]
+    return np.array(layers, np.float32, order="C").reshape(link.leading_shape + link.shape)
 
 
 def _one_layer(link: Link, name: str, tensor: np.ndarray) -> np.ndarray:
@@ -95,7 +105,7 @@ def scatter(model_links: list[Link], params: dict[str, np.ndarray], prefix: str)
     parts: dict[str, list[np.ndarray]] = {}
     transposed = set()
     for link in sorted(model_links, key=lambda link: link.part):
-        layers = params[link.path] if link.stacked else [params[link.path]]
+        layers = params[link.path].reshape(-1, *link.shape)
         for name, layer in zip(link.names, layers, strict=True):
             if name:
                 parts.setdefault(name, []).append(layer)

@@ -130,6 +130,29 @@ class Tokenizer(abc.ABC):
         return len(self.pieces)
 
     @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """The `tokenizer.*` keys that describe it."""
+
+        def reads_alike(one: str, other: str) -> bool:
+            ids = self.encode(one)
+            return ids == self.encode(other) and self.special.unknown not in ids
+
+        normalize = "none"
+        if reads_alike("\ufb01", "fi"):  # A ligature.
+            normalize = "nfkc"
+        elif reads_alike("\u037e", ";"):  # Greek's question mark.
+            normalize = "nfc"
+        with_roles = {*self.special._replace(sentinels=()), *self.special.sentinels}
+        other_specials = [token for token, piece in enumerate(self.pieces) if not piece and token not in with_roles]
+        return {
+            "kind": self.kind,
+            "vocab_size": self.vocab_size,
+            "normalize": normalize,
+            "lowercase": reads_alike("The", "the"),
+            "special": [self.spelling(token) for token in other_specials],
+        }
+
+    @functools.cached_property
     def fingerprint(self) -> str:
         return storage.fingerprint(b"".join(self.files().values()))
 

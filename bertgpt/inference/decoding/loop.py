@@ -1,6 +1,7 @@
 """The compiled decoding loop, for decoders and encoder-decoders, with or without beams.
 
-`prefill` reads the prompts into a new KV cache, and `decode` then adds one token at a time.
+`prefill` reads the prompts into a new KV cache, and `decode` then adds one token at a time. If a layer has no
+cache, each token takes a whole forward pass instead.
 R counts rows, one for each beam of each of the B prompts. T counts a row's slots: the prompt's, then the new tokens'.
 """
 
@@ -65,13 +66,16 @@ def prefill(plan: Plan, params: Params, request: Request) -> State:
     if request.batch.encoder is not None:
         memory = plan.model.bind({"params": params}).encode(request.batch.encoder)
 
-    # Given no KV cache, each attention layer allocates its own, as long as the segments.
     prompts = request.batch.last
-    tokens = prompts._replace(segments=_cache_segments(plan, request))
-    logits_BV, cache = _next_logits(plan, params, {}, tokens, memory, offset=0)
-
     prompt_ids = jnp.where(prompts.segments, prompts.ids, NO_TOKEN)
     history_BT = jnp.pad(prompt_ids, [(0, 0), (0, plan.new_slots)], constant_values=NO_TOKEN)
+    if plan.model.arch.has_cache:  # Given none, each attention layer allocates its own, as long as the segments.
+        tokens = prompts._replace(segments=_cache_segments(plan, request))
+        logits_BV, cache = _next_logits(plan, params, {}, tokens, memory, offset=0)
+    else:
+        logits_BV = _recomputed_logits(plan, params, history_BT, memory)
+        cache = {}
+
     first_beams = None
     if plan.settings.beams > 1:
         first_beams = beams.Beams.start(history_BT, plan.settings.beams)
@@ -96,12 +100,16 @@ def decode(plan: Plan, params: Params, request: Request, state: State, until: in
     if request.batch.encoder is not None:
         # The encoder's keys and values are already in the KV cache.
         memory = Memory(x_BSD=None, segments_BS=_repeat_for_beams(plan, request.batch.encoder.segments))
+        if not plan.model.arch.has_cache:
+            memory = plan.model.bind({"params": params}).encode(_repeat_for_beams(plan, request.batch.encoder))
 
     def is_unfinished(state: State) -> Array:
         return ~state.done_B.all() & (state.length < until)
 
     def step(state: State) -> State:
         """Feeds the model the latest token, and chooses the next."""
+        if not plan.model.arch.has_cache:
+            return _add_token(plan, request, state, _recomputed_logits(plan, params, state.history_RT, memory))
         slot = prompts.ids.shape[1] + state.length - 1
         # A row that is done still runs, so its position and its id are kept in range.
         positions_R1 = jnp.minimum(last_prompt_position_R1 + state.length, plan.model.arch.context - 1)
@@ -124,6 +132,20 @@ def _next_logits(
         return logits_BV[:, : plan.vocab_size]
 
     return plan.model.apply({"params": params, **cache}, method=run, mutable=kv_cache.COLLECTIONS)
+
+
+def _recomputed_logits(plan: Plan, params: Params, history_RT: Array, memory: Memory | None) -> Array:
+    """The logits that follow each row. The rows are moved to the left, so no padding comes before a token."""
+    is_token_RT = history_RT != NO_TOKEN
+    aligned_RT = jax.vmap(jnp.roll)(history_RT, -is_token_RT.argmax(1))
+    ids_RL = aligned_RT[:, : plan.model.arch.context]
+    positions_RL = jnp.broadcast_to(jnp.arange(ids_RL.shape[1]), ids_RL.shape)
+    tokens = Tokens(jnp.maximum(ids_RL, 0), positions_RL, (ids_RL != NO_TOKEN).astype(jnp.int32))
+
+    model = plan.model.bind({"params": params})
+    x_RLD = model.run("decoder", tokens, memory=memory)
+    last_R1 = tokens.segments.sum(1, keepdims=True) - 1
+    return model.logits(x_RLD, last_R1)[:, 0, : plan.vocab_size]
 
 
 def _add_token(plan: Plan, request: Request, state: State, logits_RV: Array) -> State:

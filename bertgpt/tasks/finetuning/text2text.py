@@ -14,7 +14,6 @@ from bertgpt.inference import data_parallel, scoring
 from bertgpt.inference.decoding.generate import Generator
 from bertgpt.inference.decoding.options import Generation
 from bertgpt.model.arch import Filled
-from bertgpt.model.stack import for_decoding
 from bertgpt.tasks.finetuning.labelled import EvaluatedModel, Labelled, Predictions, beside
 from bertgpt.tasks.finetuning.spec import Example, Row, TaskSpec
 from bertgpt.utils import scores
@@ -180,7 +179,7 @@ def _other_text_columns(table: Columns, but: Sequence[str]) -> list[str]:
 def writer(subject: EvaluatedModel, stop: Sequence[str]) -> Generator:
     """A generator for the model, which ends a text at any of the `stop` strings."""
     form = subject.form
-    params = data_parallel.gathered(for_decoding(subject.params, subject.module.compute.dtype))
+    params = data_parallel.gathered(subject.module.for_decoding(subject.params))
     return Generator(subject.module, params, form.tokenizer, form.framing, subject.generation, stop)
 
 

@@ -13,6 +13,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from bertgpt import parts
 from bertgpt.checkpoints import runs
 from bertgpt.config import Resolved, resolve
 from bertgpt.settings import Settings
@@ -23,6 +24,8 @@ from bertgpt.training.job.model import ModelSpec, resolve_model
 from bertgpt.training.job.start import Start, find_start
 from bertgpt.training.job.text import TextData
 from bertgpt.utils import storage
+from bertgpt.utils.errors import require
+from bertgpt.utils.usercode import Code
 
 _ROUNDING = 1e-9  # So that a length of exactly 10 steps does not come out as 11.
 
@@ -36,6 +39,13 @@ class Job:
     """The run that this resumes."""
     shared_cache: Path | None = None
     """Takes the place of this machine's own cache, unless the config names one."""
+    code: Code = ()
+    """The files that `--code` names."""
+
+    @property
+    def code_files(self) -> Code:
+        """All the files that the user has named, and so may be run."""
+        return (*self.code, *parts.files(self.config.flat).values())
 
     @property
     def settings(self) -> Settings:
@@ -47,7 +57,7 @@ class Job:
 
     @functools.cached_property
     def start(self) -> Start:
-        return find_start(self.settings, self.existing)
+        return find_start(self.settings, self.existing, self.code_files)
 
     @functools.cached_property
     def data(self) -> Data:
@@ -66,11 +76,17 @@ class Job:
         if settings.tokens:
             offset, tokens_per_step = self.data.pace
             return math.ceil((settings.tokens - offset) / tokens_per_step - _ROUNDING)
-        if settings.steps and not settings.epochs:
+        if settings.steps and not self.counts_epochs:
             return settings.steps
         steps_per_epoch = self.data.loader.steps_per_epoch
         epochs = settings.epochs or _default_epochs(steps_per_epoch)
         return math.ceil(epochs * steps_per_epoch - _ROUNDING)
+
+    @property
+    def counts_epochs(self) -> bool:
+        """Whether the run's length depends on the size of its data."""
+        settings = self.settings
+        return not settings.tokens and bool(settings.epochs or not settings.steps)
 
     @property
     def eval_every(self) -> int:
@@ -87,10 +103,11 @@ class Job:
         flat = dict(self.config.flat)
         sources = self.settings.data.train + self.settings.data.valid
         if any(storage.is_remote(source) for source in sources):
+            require(not self.counts_epochs, "a length in epochs depends on the corpus, which a dry run does not read")
             flat |= {"data.train": [], "data.valid": [], "data.weights": []}
         if storage.is_remote(self.settings.tokenizer.path or ""):
             flat["tokenizer.path"] = None
-        return Job(resolve(flat))
+        return Job(resolve(flat), code=self.code)
 
 
 def _default_epochs(steps_per_epoch: float) -> int:

@@ -2,13 +2,15 @@
 
 import dataclasses
 
+from bertgpt import parts
 from bertgpt.config import Resolved
-from bertgpt.model.arch import Filled
+from bertgpt.model.arch import Arch, Filled
 from bertgpt.settings import Settings
 from bertgpt.training.job.start import Start
 from bertgpt.utils.errors import require
 
 TUNABLE = ("dropout", "attention_dropout")  # The `model.*` keys that any new run may change in its parent.
+NOT_INHERITED = (*TUNABLE, "causal", "mix_layers")  # Those that `init` takes from the config.
 
 
 def resolve_arch(settings: Settings, start: Start, vocab_size: int, target_len: int) -> Filled:
@@ -17,26 +19,55 @@ def resolve_arch(settings: Settings, start: Start, vocab_size: int, target_len: 
     arch = settings.model.filled(vocab_size, longest_row)
     advice = "raise it"
     if start.parent:
-        arch = _inherit(start.parent.arch, arch, settings)
+        arch = _inherit(start.parent.arch, arch, settings, longest_row)
         advice = "it lacks special tokens that this task needs; use its own family's recipe"
     require(
         arch.vocab_size >= vocab_size,
         f"model.vocab_size={arch.vocab_size} is below the tokenizer's {vocab_size}: {advice}",
     )
-    require(longest_row <= arch.context, f"rows of {longest_row} tokens are longer than model.context={arch.context}")
+    too_long = f"rows of {longest_row} tokens are longer than model.context={arch.context}"
+    if settings.init and arch.positions == "learned":
+        too_long += ": set extend_positions=repeat or interpolate, to lengthen the table of positions"
+    require(longest_row <= arch.context, too_long)
     return arch
 
 
-def _inherit(parent: Filled, own: Filled, settings: Settings) -> Filled:
+def _inherit(parent: Filled, own: Filled, settings: Settings, longest_row: int) -> Filled:
     changes = {name: getattr(own, name) for name in TUNABLE}
-    if parent.positions != "learned":  # A learned table of positions cannot grow.
+    if parent.positions != "learned":
         changes["context"] = max(parent.context, own.context)
+    elif settings.init and settings.extend_positions:
+        changes["context"] = max(parent.context, own.context, longest_row)
     if settings.init:
         changes["token_head"] = True
         changes["mix_layers"] = own.mix_layers
         if settings.model.causal is not None:
             changes["causal"] = own.causal
-    return dataclasses.replace(parent, **changes)
+    return dataclasses.replace(with_tunable_fields(parent, own), **changes)
+
+
+def with_tunable_fields(parent: Filled, own: Arch) -> Filled:
+    """The parent's layers, with the config's values for the fields that their classes list as `tunable`."""
+    changes = {}
+    for role, part in parent.own_parts.items():
+        own_part = getattr(own, role)
+        if own_part.module is part.module:
+            tuned = {name: value for name, value in own_part.fields if name in getattr(part.module, "tunable", ())}
+            changes[role] = dataclasses.replace(part, fields=tuple((dict(part.fields) | tuned).items()))
+    return dataclasses.replace(parent, **changes)  # type: ignore[arg-type]
+
+
+def unused_model_keys(settings: Settings, start: Start, arch: Filled) -> list[str]:
+    """The config's `model.*` keys that `init` overrules, each with both values."""
+    if not (settings.init and start.parent):
+        return []
+    in_parent = parts.arch_keys(start.parent.arch)
+    in_run = parts.arch_keys(arch)
+    unused = []
+    for key, value in parts.arch_keys(settings.model).items():
+        if value not in (None, in_parent.get(key), in_run.get(key)):
+            unused.append(f"{key}={value} (it has {in_run.get(key)})")
+    return unused
 
 
 def check_fits_task(arch: Filled, config: Resolved) -> None:

@@ -93,7 +93,7 @@ class Data(abc.ABC):
     def overridden_keys(self) -> schema.Flat:
         """The config keys whose place a given tokenizer takes, with its values."""
         if self.settings.init or self.settings.tokenizer.path or self.corpus_tokenizer:
-            return {"tokenizer.vocab_size": self.tokenizer.vocab_size}
+            return {f"tokenizer.{name}": value for name, value in self.tokenizer.settings.items()}
         return {}
 
     # Training batches.

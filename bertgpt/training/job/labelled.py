@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 
-from bertgpt.checkpoints import formats
 from bertgpt.checkpoints.hf import exporting
 from bertgpt.checkpoints.stored import Stored
 from bertgpt.data.tokenizers import Tokenizer
@@ -81,8 +80,8 @@ class LabelledData(Data):
     @functools.cached_property
     def spec(self) -> TaskSpec:
         """The labels decide the head, and the head decides how examples become rows."""
-        if self.start.record:
-            arch, heads, template = formats.shape(self.start.record)
+        if self.start.shape:
+            arch, heads, template = self.start.shape
             return TaskSpec(self.tokenizer, template, arch, heads)
 
         parent = self.start.parent

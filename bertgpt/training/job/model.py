@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from bertgpt.checkpoints import formats
-from bertgpt.config import Resolved
+from bertgpt.config import Resolved, default_values, has_same_value
 from bertgpt.model.arch import Filled, Head
 from bertgpt.model.transformer import Transformer
 from bertgpt.training.job.architecture import TUNABLE
@@ -25,9 +24,8 @@ class ModelSpec:
 
 
 def resolve_model(config: Resolved, start: Start, data: Data) -> ModelSpec:
-    if start.record:
-        arch, heads, _ = formats.shape(start.record)
-        module = Transformer(arch, heads)
+    if start.shape:
+        module = Transformer(start.shape.arch, start.shape.heads)
     else:
         _check_branch(config, start, data)
         module = data.new_model()
@@ -44,10 +42,14 @@ def _check_branch(config: Resolved, start: Start, data: Data) -> None:
     require(not is_adapter, f"{name} trained only an adapter, so it cannot be branched: use init")
 
     free = [f"model.{field}" for field in (*TUNABLE, "context")]
+    for role, part in start.parent.arch.own_parts.items():
+        free += [f"model.{role}.{field}" for field in getattr(part.module, "tunable", ())]
+    free += data.overridden_keys()
+    before = default_values({}) | before
     changed = []
-    for key, value in (config.flat | data.overridden_keys()).items():
+    for key, value in config.flat.items():
         is_fixed = key.startswith(("model.", "tokenizer.", "optim.name")) and key not in free
-        if is_fixed and before.get(key, value) != value:
+        if is_fixed and not has_same_value(key, before.get(key, value), value):
             changed.append(key)
     if start.parent.heads != config.task.heads():
         changed.append("the task's heads")

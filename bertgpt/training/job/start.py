@@ -6,7 +6,8 @@ from typing import Any
 from bertgpt.checkpoints import formats, runs
 from bertgpt.checkpoints.stored import Stored
 from bertgpt.settings import Settings
-from bertgpt.utils.errors import require
+from bertgpt.utils.errors import naming, require
+from bertgpt.utils.usercode import Code
 
 
 @dataclass(frozen=True)
@@ -21,23 +22,29 @@ class Start:
     """The parent's run, for a branch."""
     first_step: int = 0
     """A branch counts on from its trunk's step. A resume does not change this."""
+    shape: formats.Shape | None = None
+    """The model that `record` describes."""
 
 
-def find_start(settings: Settings, existing: runs.Run | None) -> Start:
+def find_start(settings: Settings, existing: runs.Run | None, code: Code) -> Start:
     record = existing.record() if existing else {}
+    shape = None
+    if existing:
+        with naming(str(existing.path)):  # Whether a file may have changed is for `resume.py` to say.
+            shape = formats.shape(record, code, may_differ=True)
     has_checkpoint = existing is not None and runs.saved_steps(existing.checkpoints)
-    parent = None if has_checkpoint else _find_parent(settings, record)
+    parent = None if has_checkpoint else _find_parent(settings, record, code)
     if not settings.branch:
-        return Start(existing, record, parent)
+        return Start(existing, record, parent, shape=shape)
 
     trunk = runs.find(parent.name)[0] if parent else None
     if record:
-        return Start(existing, record, parent, trunk, first_step=record["parent"]["step"])
+        return Start(existing, record, parent, trunk, first_step=record["parent"]["step"], shape=shape)
     assert parent
     return Start(existing, record, parent, trunk, first_step=parent.step or 0)
 
 
-def _find_parent(settings: Settings, record: dict[str, Any]) -> Stored | None:
+def _find_parent(settings: Settings, record: dict[str, Any], code: Code) -> Stored | None:
     name = settings.init or settings.branch
     if recorded := record.get("parent"):  # The parent may have trained on since.
         name = recorded["path"]
@@ -47,4 +54,5 @@ def _find_parent(settings: Settings, record: dict[str, Any]) -> Stored | None:
         return None
     if settings.branch:
         require(formats.is_run(name), f"branch={name} is not a run, so it has no optimizer state: use init")
-    return formats.find_model(name)
+        require(not runs.names_average(name), f"branch={name} is an average, so it has no optimizer state: use init")
+    return formats.find_model(name, code)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from bertgpt import evaluate
-from bertgpt.checkpoints import formats
 from bertgpt.data import tokenizers
 from bertgpt.data.order import Origin
 from bertgpt.data.prepare import Streams, Text
@@ -91,9 +90,8 @@ class TextData(Data):
 
     @property
     def template(self) -> TokenTemplate:
-        if self.start.record:
-            _, _, recorded = formats.shape(self.start.record)
-            return recorded
+        if self.start.shape:
+            return self.start.shape.template
         own = self.config.task.framing(self.tokenizer)
         if not (own.ends and self.start.parent):
             return own
@@ -102,8 +100,8 @@ class TextData(Data):
 
     @property
     def generation(self) -> Generation:
-        parent = self.start.parent
-        return parent.generation if parent and parent.arch.decoder_layers else Generation()
+        """A checkpoint's own settings suit the model that it was, so they are not inherited."""
+        return Generation()
 
     @property
     def metric_names(self) -> tuple[str, ...]:

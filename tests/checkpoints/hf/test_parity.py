@@ -19,6 +19,7 @@ pytestmark = pytest.mark.torch
 BERT = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 BERT |= {"max_position_embeddings": 64}
 LLAMA = BERT | {"num_key_value_heads": 2, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
 T5 = {"d_model": 32, "d_kv": 12, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 1}
 T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 16}
 BART = {
@@ -36,6 +37,11 @@ CASES = {
     "gpt2": (CAUSAL, {"n_embd": 32, "n_layer": 2, "n_head": 4}),
     "llama": (CAUSAL, LLAMA),
     "qwen3": (CAUSAL, LLAMA | {"head_dim": 16, "tie_word_embeddings": True}),
+    "qwen3_moe": (CAUSAL, LLAMA | EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_moe with dense layers": (
+        CAUSAL,
+        LLAMA | EXPERTS | {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
     "t5": (SEQ2SEQ, T5),
     "t5 v1.1": (
         SEQ2SEQ,
