@@ -40,6 +40,7 @@ bench: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[parity]'
 	$(BIN)/python experiments/benchmarks/compare.py $(ARGS)
 	$(BIN)/python experiments/benchmarks/overheads.py
+	$(BIN)/python experiments/benchmarks/layer_statistics.py
 
 lint: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/ruff check .

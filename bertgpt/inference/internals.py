@@ -17,7 +17,6 @@ from bertgpt.model.transformer import Transformer
 
 Rows = tuple[list[int], ...]  # The ids for the first stack, and perhaps for the second.
 _TOKENS_PER_BATCH = 1024
-_MAP_FIELDS = {"self": "attention", "cross": "cross_attention"}
 
 
 def hidden_states(model: Transformer, params: Params, inputs: Sequence[Rows]) -> list[np.ndarray]:
@@ -37,8 +36,8 @@ def attention_maps(model: Transformer, params: Params, inputs: Sequence[Rows]) -
             weights_BHLS = np.concatenate(parts, axis=1)  # A layer that attends twice has twice the heads.
             for row, index in enumerate(indices):
                 queries = len(inputs[index][-1])
-                keys = len(inputs[index][0]) if kind == "cross" else queries
-                results[index].setdefault(_MAP_FIELDS[kind], {})[layer] = weights_BHLS[row, :, :queries, :keys]
+                keys = len(inputs[index][0]) if kind == "cross_attention" else queries
+                results[index].setdefault(kind, {})[layer] = weights_BHLS[row, :, :queries, :keys]
     return results
 
 

@@ -117,7 +117,7 @@ def _run_kernel(qkv: tuple[Array, Array, Array], context: AttentionContext, scal
         largest_BHL1 = run(kernels.largest_logits, jax.lax.stop_gradient(qkv))
         context.block.sow(sown.MAXIMA, "max_attention_logit", largest_BHL1.max((1, 3)))
     if context.collects(sown.ATTENTION_MAPS):
-        context.block.sow(sown.ATTENTION_MAPS, "cross" if cross else "self", run(kernels.weights, qkv))
+        context.block.sow(sown.ATTENTION_MAPS, "cross_attention" if cross else "attention", run(kernels.weights, qkv))
 
     name = context.compute.cross_kernel if cross else context.compute.kernel
     _, k_BGSK, v_BGSK = qkv

@@ -47,6 +47,16 @@ def test_accumulation_can_exchange_the_parameters_only_once():
 
 
 @pytest.mark.slow
+def test_along_mesh_expert_tokens_travel_and_the_experts_do_not():
+    experts = f"{MUON} model.decoder_layers=2 model.mlp.name=experts mesh.expert=8 precision=float32"
+    script = [sys.executable, Path(__file__).with_name("exchanges.py"), experts, f"{experts} model.mlp.width=2048"]
+    narrow, wide = map(json.loads, subprocess.check_output(script, text=True).splitlines())
+    assert narrow["numbers"] == wide["numbers"] and narrow["planned_numbers"] == pytest.approx(
+        narrow["numbers"], rel=0.3
+    )
+
+
+@pytest.mark.slow
 def test_the_plan_knows_what_accumulation_and_context_exchange():
     again, _ = count(f"{GPT} accumulate=4 gather_once=false", f"{MUON} mesh.context=2")
     assert again["per_parameter"] <= 4 * 3

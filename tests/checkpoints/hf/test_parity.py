@@ -177,12 +177,13 @@ def test_sharded_bfloat16_weights(tmp_path):
 
 
 RECIPES = {"bert": MASKED, "roberta": MASKED, "modern_bert": MASKED, "gpt": CAUSAL, "modern_gpt": CAUSAL}
-RECIPES |= {"t5": SEQ2SEQ, "t5:tiny-v1.1": SEQ2SEQ, "bart": SEQ2SEQ}
+RECIPES |= {"t5": SEQ2SEQ, "t5:tiny-v1.1": SEQ2SEQ, "bart": SEQ2SEQ, "modern_gpt with experts": CAUSAL}
 
 
-@pytest.mark.parametrize("recipe", sample(RECIPES, "modern_bert", "gpt", "t5"))
+@pytest.mark.parametrize("recipe", sample(RECIPES, "modern_bert", "gpt", "t5", "modern_gpt with experts"))
 def test_a_model_trained_here_opens_in_transformers(cli, text, tmp_path, recipe):
-    cli("train", *flags(recipe, text), "--workdir", tmp_path / "run")
+    keys = {"model__mlp__name": "experts", "model__mlp__layers": "0,1"} if "experts" in recipe else {}
+    cli("train", *flags(recipe.split()[0], text, **keys), "--workdir", tmp_path / "run")
     cli("export", tmp_path / "run", "--out", tmp_path / "out")
     ours, theirs = bertgpt.load(tmp_path / "run"), reopen(RECIPES[recipe], tmp_path / "out")
     texts = ["The cat purrs at bodega.", "  Naïve\t\u2581<0x41>"]
