@@ -79,7 +79,8 @@ def export(model: "Name | Model", out: Name, format: str = "hf", **flags: Any) -
     """`bertgpt export`, for a model's name or for a `Model`."""
     if isinstance(model, str | os.PathLike):
         return _run("export", model, out=out, format=format, **flags)
-    model.save(out, format, **flags)
+    require(not flags, f"a Model is loaded already, so export takes no {' or '.join(flags)}")
+    model.save(out, format)
     return {"out": os.fspath(out), "format": format}
 
 

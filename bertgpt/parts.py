@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import flax.linen as nn
 import optax
 
-from bertgpt.model.arch import PARTS, Arch
+from bertgpt.model.arch import PARTS, Arch, Part
 from bertgpt.model.experts import Experts
 from bertgpt.settings import OPTIMIZERS, SCHEDULES, Optim, OwnGroup
 from bertgpt.utils import schema, usercode
@@ -32,7 +32,7 @@ ROLES = {
 }
 # For each name that has keys of its own, their prefix.
 SECTIONS = {**{f"model.{part}.name": f"model.{part}." for part in PARTS}, "optim.name": "optim.args."}
-RATE_ARGUMENTS = ("learning_rate", "lr")
+RATE_ARGUMENTS = ("learning_rate", "lr", "max_learning_rate")
 
 _BUILT_IN_LAYERS: dict[str, dict[str, Any]] = {"mlp": {"experts": Experts}}
 _OPTAX = "optax:"
@@ -79,7 +79,8 @@ def stand_in(name: str, code: usercode.Code, digest: str | None, may_differ: boo
             return usercode.in_file(name, path)
     for path in code:
         if path.name == stored_file.name:
-            require(may_differ, f"{path}, or a module that it imports, has changed: give --code the copy in code/")
+            advice = "give --code the copy in code/, or in the code/from-step-N/ that led to this checkpoint"
+            require(may_differ, f"{path}, or a module that it imports, has changed: {advice}")
             return usercode.in_file(name, path)
     raise UserError(
         f"it needs {Path(name).name}, and stored code is never run: read {stored_file.name} (a copy is in code/), "
@@ -127,6 +128,10 @@ def find_layer(part: str, name: str) -> Any:
     require(
         isinstance(module, type) and issubclass(module, nn.Module), f"{name} is not a subclass of flax.linen.Module"
     )
+    try:
+        inspect.signature(module.__call__).bind("self", "x", "context")
+    except TypeError:
+        raise UserError(f"{name} must have the method __call__(self, x, context)") from None
     return module
 
 
@@ -147,6 +152,15 @@ def with_layers(arch: A, flat: Flat) -> A:
         fields = _given(flat, f"model.{name}.", _layer_fields(name, part.name))
         changes[name] = dataclasses.replace(part, module=find_layer(name, part.name), fields=fields)
     return dataclasses.replace(arch, **changes)
+
+
+def is_same_layer(one: Part, other: Part) -> bool:
+    """Whether both name one class. A user's file may be in two places."""
+    files = usercode.file_of(one.name), usercode.file_of(other.name)
+    if not all(files):
+        return one.name == other.name
+    digests = {usercode.digest(file) for file in files if file}
+    return len(digests) == 1 and one.module.__name__ == other.module.__name__
 
 
 def arch_keys(arch: Arch) -> Flat:

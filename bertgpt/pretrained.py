@@ -48,11 +48,6 @@ class Model:
     precision: str = "float32"
     finetuning: Finetuning | None = field(default=None, repr=False)
 
-    @classmethod
-    def of(cls, stored: Stored, params: Params, step: int | None, precision: str = "float32") -> "Model":
-        described = stored.heads, stored.framing, stored.generation
-        return cls(stored.arch, params, stored.tokenizer, *described, step, precision, stored.finetuning)
-
     def save(self, folder: str | os.PathLike[str], format: str = "bertgpt") -> None:
         """Writes the model, with the parameters that it has now, to a new folder. "hf" is for `transformers`."""
         params = sharding.to_host(self.params)
@@ -62,8 +57,17 @@ class Model:
         def read(like: Params) -> tuple[Params, int | None]:
             return params, self.step
 
-        described = self.arch, self.heads, self.framing, self.tokenizer
-        exports.save(Stored("", *described, read, self.generation, self.step, self.finetuning), folder, format)
+        stored = Stored(
+            name="",
+            arch=self.arch,
+            heads=self.heads,
+            framing=self.framing,
+            tokenizer=self.tokenizer,
+            read=read,
+            generation=self.generation,
+            finetuning=self.finetuning,
+        )
+        exports.save(stored, folder, format)
 
     @functools.cached_property
     def module(self) -> Transformer:
@@ -383,4 +387,14 @@ def load(name: str | os.PathLike[str], *, precision: str = "float32", code: user
     process.prepare()
     stored = formats.find_model(name, usercode.as_code(code))
     params, step = stored.params(sharding.make_mesh(MeshShape()))
-    return Model.of(stored, params, step, precision)
+    return Model(
+        arch=stored.arch,
+        params=params,
+        tokenizer=stored.tokenizer,
+        heads=stored.heads,
+        framing=stored.framing,
+        generation=stored.generation,
+        step=step,
+        precision=precision,
+        finetuning=stored.finetuning,
+    )

@@ -79,6 +79,14 @@ class Faulty(nn.Module):
                 )
             case "expert choice":
                 return x * (x[..., :1] > jnp.median(x[..., :1], 1, keepdims=True))
+            case "deep":
+                return jnp.where(context.layer > 0, x[:, ::-1], x)
+            case "training":
+                return x[:, ::-1] if context.training else x
+            case "training collection" if context.training:
+                self.sow("aux_loss", "a", 0.0)
+            case "training parameter" if context.training:
+                self.param("w", nn.initializers.ones, ())
             case "batch":
                 return x - x.mean(0)
             case "shape":
@@ -100,6 +108,26 @@ class FalseCache(nn.Module):
     def __call__(self, x, context):
         previous = jnp.pad(x, [(0, 0), (1, 0), (0, 0)])[:, :-1]
         return previous * (context.positions > 0)[..., None]
+
+
+class CountsPadding(nn.Module):
+    has_cache = True
+
+    def __call__(self, x, context):
+        sums = x.cumsum(1) + self.get_variable("cache", "sum", 0)
+        if context.decoding:
+            self.put_variable("cache", "sum", sums[:, -1:])
+        return sums
+
+
+class NoContext(nn.Module):
+    def __call__(self, x):
+        return x
+
+
+class Linear(nn.Module):
+    def __call__(self, x, context):
+        return x @ (x.mT @ x)
 
 
 class Uncached(bertgpt.Attention):
@@ -132,12 +160,12 @@ def by_role(lr, roles):
     return optax.partition({role: optax.sgd(rate) for role, rate in rates.items()}, roles)
 
 
+def climbs():
+    return optax.adam(1.0)
+
+
 def halves(step, steps):
     return 1 if step < steps / 2 else 0.25
-
-
-def jolt(step, steps):
-    return 300 if step == 79 else 1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,8 @@ from helpers import EXAMPLES, OWN, on_eight_devices, random_model, settings
 
 import bertgpt
 from bertgpt import aliases
+from bertgpt.study import sweep
+from bertgpt.study.experiment import find
 
 SHRUNKEN = {"steps": 2, "model.width": 16, "model.decoder_layers": 1, "eval.tokens": 64, "tokenizer.vocab_size": 600}
 
@@ -90,6 +92,16 @@ def test_the_example_sweep_gives_each_layer_the_same_flops():
     rows = bertgpt.sweep(EXAMPLES / "compare_layers.py", dry_run=True, seeds=1)["results"]
     assert [row["flops"] for row in rows] == pytest.approx([rows[0]["flops"]] * 4, rel=1e-3)
     assert rows[1]["steps"] < rows[0]["steps"] < rows[2]["steps"]
+
+
+def test_a_shared_key_of_a_part_reaches_the_variants_that_have_it():
+    variants = {"dense": {}, "sparse": {"model.mlp.name": "experts"}}
+    experiment = bertgpt.Experiment("gpt", variants, config={"model.mlp.experts": 4})
+    dense, sparse = sweep.plan(find(experiment), {"model.mlp.active": "3"}, None)
+    assert "model.mlp.experts" not in dense.flat
+    assert (sparse.flat["model.mlp.experts"], sparse.flat["model.mlp.active"]) == (4, 3)
+    with pytest.raises(bertgpt.UserError, match=r"no variant has the config key optim\.args\.b1"):
+        sweep.plan(find(experiment), {"optim.args.b1": 0.5}, None)
 
 
 def test_a_sweep_refuses_an_unsound_layer_before_it_trains_any_variant(text, tmp_path):

@@ -1,6 +1,5 @@
 """Opens what a MODEL or TOKENIZER argument names: a run, an export, or a Hugging Face checkpoint."""
 
-import dataclasses
 import functools
 import os
 from pathlib import Path
@@ -30,13 +29,6 @@ FORMAT = 2  # Format 1 has no layers of a user's, no experts, and no task.
 RECORD = "bertgpt-model.json"
 PARAMS = "params.safetensors"
 _EXPORT_SHAPE = runs.MODEL_SHAPE | {"generation": dict, "sha256": str, "step?": int, "task?": dict}
-_MODEL_FIELDS = ("format", "arch", "heads", "framing", "generation", "code")
-_EXPORT_FIELDS = (*_MODEL_FIELDS, "sha256", "step", "task")
-_RUN_FIELDS = (
-    *_MODEL_FIELDS,
-    *"config recipe parent data order tokenizer validation_task steps precision earlier".split(),
-    *"parameters trained_parameters flops_per_token git_commit versions devices mesh compute".split(),
-)
 
 
 class Shape(NamedTuple):
@@ -81,7 +73,8 @@ def find_tokenizer(name: str) -> tokenizers.Tokenizer:
 
 def shape(record: dict[str, Any], code: Code = (), may_differ: bool = False) -> Shape:
     """Returns the model in a run's or an export's record. With `may_differ`, a file need not have its stored hash."""
-    schema.refuse_unknown(record, _RUN_FIELDS if "config" in record else _EXPORT_FIELDS)
+    layout = runs.SHAPE if "config" in record else _EXPORT_SHAPE
+    schema.refuse_unknown(record, ["format", *(field.removesuffix("?") for field in layout)])
     digests = record.get("code") or {}
     flat = schema.flatten(record["arch"], "model.")
     flat = parts.rename(flat, lambda role, name: parts.stand_in(name, code, digests.get(role), may_differ))
@@ -104,7 +97,8 @@ def describe(arch: Filled, heads: tuple[Head, ...], template: TokenTemplate) -> 
     return {"arch": arch_fields, "heads": [vars(head) for head in heads], "framing": vars(template)}
 
 
-def _generation(record: dict[str, Any]) -> Generation:
+def generation(record: dict[str, Any]) -> Generation:
+    """Returns the decoding options that a run's or an export's record holds."""
     return schema.build_stored(Generation, record.get("generation") or {})
 
 
@@ -128,28 +122,25 @@ def _finetuning(described: Any, model: Shape, code: Code, digest: str | None) ->
     return Finetuning.read({key: value for key, value in described.items() if key in known} | {"name": built_in})
 
 
-def describe_run(run: runs.Run, code: Code, may_differ: bool = True) -> Stored:
-    """The model of a run, which need have no checkpoint yet."""
-    record = run.record()
-    with naming(str(run.path)):
-        model = shape(record, code, may_differ)
-        finetuning = _finetuning(record["config"].get("task"), model, code, record["code"].get("task"))
-        generation = _generation(record)
-    read = functools.partial(_read_run, run, model, "params", None)
-    return Stored(str(run.path), *model, tokenizers.load(run.tokenizer), read, generation, None, finetuning)
-
-
 def _open_run(name: str, code: Code) -> Stored:
     run, requested_step = runs.find(name)
-    stored = describe_run(run, code, may_differ=False)
+    record = run.record()
     step = checkpoint.pick(run.checkpoints, requested_step)
+    digests = runs.code_at(record, step)
+    with naming(str(run.path)):
+        model = shape(record | {"code": digests}, code)
+        finetuning = _finetuning(record["config"].get("task"), model, code, digests.get("task"))
+        options = generation(record)
+
+    full_name = str(run.path)
     tree = "params"
     if runs.names_average(name):
         require(run.config().get("optim.ema"), f"{run.path} kept no average of its weights: optim.ema was not set")
-        stored = dataclasses.replace(stored, name=f"{stored.name}@ema")
+        full_name += "@ema"
         tree = "ema"
-    model = Shape(stored.arch, stored.heads, stored.framing)
-    return dataclasses.replace(stored, read=functools.partial(_read_run, run, model, tree, requested_step), step=step)
+    read = functools.partial(_read_run, run, model, tree, requested_step)
+    tokenizer = tokenizers.load(run.tokenizer)
+    return Stored(full_name, model.arch, model.heads, model.template, tokenizer, read, options, step, finetuning)
 
 
 def _read_run(run: runs.Run, model: Shape, tree: str, step: int | None, like: Params) -> tuple[Params, int]:
@@ -171,9 +162,9 @@ def _open_export(folder: Path, code: Code) -> Stored:
     with naming(str(folder)):
         model = shape(record, code)
         finetuning = _finetuning(record.get("task"), model, code, (record.get("code") or {}).get("task"))
-        generation = _generation(record)
+        options = generation(record)
     read = functools.partial(_read_export, folder / PARAMS, record)
-    return Stored(str(folder), *model, tokenizer, read, generation, None, finetuning)
+    return Stored(str(folder), model.arch, model.heads, model.template, tokenizer, read, options, None, finetuning)
 
 
 def _read_export(path: Path, record: dict[str, Any], like: Params) -> tuple[Params, int | None]:

@@ -22,7 +22,7 @@ _FOLDERS_SEARCHED = 100  # For the hint that names the runs inside a folder.
 _RUNS_SUGGESTED = 5
 # The part of a run's record that an export's has too.
 MODEL_SHAPE = {"arch": dict, "heads": [dict], "framing": dict, "generation?": dict, "code?": {"*": str}}
-_SHAPE = MODEL_SHAPE | {
+SHAPE = MODEL_SHAPE | {
     "config": {"batch_size": int, "eval": {"tokens": int}},
     "recipe?": {"name": str, "own": bool, "values": {"task": {"name": str}}},
     "parent?": {"path": str, "step?": int},
@@ -30,7 +30,14 @@ _SHAPE = MODEL_SHAPE | {
     "order": {"pace": [int | float], "block?": int, "origin?": [int]},
     "code": {"*": str},
     "parameters?": {"*": int},
-    "earlier": list,
+    "trained_parameters?": int,
+    "validation_task?": str,
+    "git_commit?": str,
+    "versions?": dict,
+    "devices?": dict,
+    "mesh?": dict,
+    "compute?": dict,
+    "earlier": [{"until_step": int, "code?": {"*": str}}],
     "steps": int,
     "precision": str,
     "tokenizer": str,
@@ -66,7 +73,7 @@ class Run:
         return storage.exists(self.path / "run.json")
 
     def record(self) -> dict[str, Any]:
-        return records.read(self.path / "run.json", FORMAT, _SHAPE)
+        return records.read(self.path / "run.json", FORMAT, SHAPE)
 
     def write_record(self, record: dict[str, Any]) -> None:
         records.write(self.path / "run.json", FORMAT, record | {"format": FORMAT})
@@ -104,6 +111,14 @@ def check_workdir(path: Path) -> None:
 def dropout_bits(record: dict[str, Any]) -> Any:
     """Returns the random generator that a run's dropout uses. A record that names none means threefry."""
     return record.get("compute", {}).get("dropout_bits", "threefry")
+
+
+def code_at(record: dict[str, Any], step: int) -> dict[str, str]:
+    """Returns the hashes of the user's files that made a step's checkpoint. A resume may have changed them since."""
+    for conditions in record["earlier"]:
+        if step <= conditions["until_step"]:
+            return conditions.get("code") or {}
+    return record["code"]
 
 
 def saved_steps(checkpoints: Path) -> list[int]:

@@ -20,8 +20,8 @@ class Part:
     """Which Flax module serves as the attention, the MLP or the block. `bertgpt/parts.py` looks it up by its name."""
 
     name: str = "standard"
-    """`standard`; `experts`, for the MLP; or `FILE.py:Class` for your own (docs/extending.md). The class's fields
-    become keys beside this one.
+    """`standard`, or `FILE.py:Class` for your own (docs/extending.md). The class's fields become keys beside this one.
+    `model.mlp.name` may also be `experts`.
     """
     layers: tuple[int, ...] = (1,)
     """Which layers use it, as a pattern of 1 and 0 that repeats over each stack. At a 0, the standard one is used."""

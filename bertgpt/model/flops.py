@@ -1,6 +1,7 @@
 """The multiply-adds of one layer, counted from the matmuls and convolutions in its traced forward pass."""
 
 import collections
+import dataclasses
 import enum
 import functools
 import math
@@ -47,6 +48,17 @@ class _Source(enum.IntEnum):
 @functools.lru_cache(maxsize=256)
 def of_layer(arch: Filled, causal: bool, length: int, encoder_length: int = 0) -> Count:
     """`arch` has the layer's own parts. `encoder_length` is 0 if there is no encoder to read."""
+    count = _trace(arch, causal, length, encoder_length)
+    if not (arch.own_parts and count.masked_multiply_adds and length > 1):
+        return count
+    # A side that is as long as the sequence by chance, such as a head's size, is not so at another length.
+    shorter = _trace(arch, causal, length - 1, encoder_length)
+    masked = min(count.masked_multiply_adds, shorter.masked_multiply_adds / (length - 1) ** 2 * length**2)
+    unmasked = count.multiply_adds + count.masked_multiply_adds - masked
+    return dataclasses.replace(count, multiply_adds=unmasked, masked_multiply_adds=masked)
+
+
+def _trace(arch: Filled, causal: bool, length: int, encoder_length: int) -> Count:
     block = arch.block.build(Block, arch, None)
     totals = collections.Counter[str]()
 

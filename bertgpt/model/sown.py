@@ -46,6 +46,15 @@ def layer_metric(quantity: str, where: str) -> str:
     return f"layers/{quantity}/{where}"
 
 
+def check_collections(variables: Mapping[str, Any]) -> None:
+    """Refuses a collection that the train step would drop, such as `batch_stats` or a misspelt `losses`."""
+    for collection in variables:
+        require(
+            collection in ("params", LOSSES, METRICS, "intermediates", "cache"),
+            f"a layer uses the Flax collection {collection!r}: it may have parameters, and sow `losses` and `metrics`",
+        )
+
+
 def by_layer(variables: Mapping[str, Any], collection: str) -> Iterator[Sown]:
     """Each array in a collection, whether the layers were scanned or unrolled."""
     for (stack, layer, *_, name), values in flatten_dict(unstack(variables.get(collection, {}))).items():

@@ -10,16 +10,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from bertgpt.batch import Batch, Target, Tokens
-from bertgpt.model import dropout, guided_init, kv_cache, loss, partition, roles, sown
+from bertgpt.model import dropout, guided_init, loss, partition, roles, sown
 from bertgpt.model.arch import Compute, Filled, Head
 from bertgpt.model.context import Memory, self_attention_context
 from bertgpt.model.layers import ACTIVATIONS, Dense, Norm, embedding_lookup, normal_param, vector_param
 from bertgpt.model.matmul import matmul
 from bertgpt.model.stack import Stack
 from bertgpt.model.stacking import Params, unstack
-from bertgpt.utils.errors import UserError, require
-
-_COLLECTIONS = ("params", sown.LOSSES, sown.METRICS, "intermediates", kv_cache.SELF_ATTENTION)
+from bertgpt.utils.errors import UserError
 
 
 class Transformer(nn.Module):
@@ -138,10 +136,7 @@ class Transformer(nn.Module):
         model = self.clone(compute=Compute())
         with nn.logical_axis_rules(()):
             variables = model.init(key, method=_call_every_part, mutable=True)
-        for collection in variables:
-            advice = "a layer has only parameters, and sows only `losses` and `metrics`"
-            require(collection in _COLLECTIONS, f"a layer uses the Flax collection {collection!r}: {advice}")
-
+        sown.check_collections(variables)
         boxed = roles.with_axes(variables["params"])
         if self.arch.guided_init:
             guided = guided_init.apply(self.arch, nn.unbox(boxed))

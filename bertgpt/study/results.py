@@ -330,6 +330,7 @@ def _compare_variants(sweep: Sweep) -> Comparison:
 
     notes += incomparable.values()
     notes += mixed_precision_notes(finished)
+    notes += _mixed_code_notes(finished)
     notes += _missing_verdict_notes(sweep, rows)
     notes += _text_metric_notes(finished)
     return Comparison(rows, notes)
@@ -371,6 +372,18 @@ def _missing_verdict_notes(sweep: Sweep, rows: Sequence[significance.Row]) -> It
         yield "One seed gives no verdict: it shows nothing of the noise."
     if any(row.get("difference_interval") and not row["verdict"] for row in rows):
         yield "Where every seed gives the same difference there is no verdict: `eval` has intervals over examples."
+
+
+def _mixed_code_notes(entries: Sequence[Entry]) -> Iterator[str]:
+    versions = collections.defaultdict(set)
+    for entry in entries:
+        for conditions in (*entry.record.get("earlier", ()), entry.record):
+            for role, digest in (conditions.get("code") or {}).items():
+                if role != "config" and not role.startswith("callback"):
+                    versions[entry.variant, role].add(digest)
+    for (variant, role), digests in versions.items():
+        if len(digests) > 1:
+            yield f"{variant} mixes {len(digests)} versions of the code of its {role}: each run's is in its code/."
 
 
 def _text_metric_notes(entries: Sequence[Entry]) -> Iterator[str]:

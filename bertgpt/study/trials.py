@@ -15,7 +15,7 @@ from bertgpt.study.experiment import Experiment, Finetune, Keys, Source, Step, V
 from bertgpt.training import record
 from bertgpt.training.job import Job
 from bertgpt.utils import console, schema
-from bertgpt.utils.errors import naming, require
+from bertgpt.utils.errors import UserError, naming, nearest, require
 from bertgpt.utils.usercode import Code
 
 _INHERITED_KEYS = ("data.tfds_dir", "data.cache")  # Fine-tuning takes these from the pretraining config.
@@ -143,6 +143,10 @@ def make_arms(
                 arm = _existing_model_arm(experiment, name, variant, command_line)
             arm = dataclasses.replace(arm, code=source.code, reads_buckets=reads_buckets)
             arms[name] = _with_cost(arm) if arm.recipe else arm
+    variants_keys = {key for arm in arms.values() for key in arm.flat}
+    for key in filter(_is_key_of_part, schema.flatten(experiment.config) | command_line.config):
+        if variants_keys and key not in variants_keys:
+            raise UserError(f"no variant has the config key {key}: the nearest is {nearest(key, variants_keys)}")
     all_steps = [step for arm in arms.values() for step in arm.then]
     for key in command_line.then:
         require(any(steps.takes(step, key) for step in all_steps), f"no step of this experiment takes --then.{key}")
@@ -180,18 +184,31 @@ def _pretrained_arm(
     recipe = _base_recipe(source, str(variant.base or experiment.base), recipes)
     for key in overrides.config.keys() & variant.config.keys():
         console.say_once(f"warning: --config.{key} does not apply to the variants that set {key} themselves")
+    shared = [_from_file(source, experiment.config), overrides.config]
+    own = _from_file(source, variant.config)
 
-    def from_file(keys: Keys) -> schema.Flat:
-        return config.beside(schema.flatten(keys), source.file) if source.file else schema.flatten(keys)
-
-    flat = recipe.values
-    for layer in (from_file(experiment.config), overrides.config, from_file(variant.config)):
-        flat = config.override(flat, layer)
+    # The parts are named first, so that a shared key such as `model.mlp.experts` reaches the variants that have it.
+    names = {key: value for layer in (*shared, own) for key, value in layer.items() if key in parts.SECTIONS}
+    flat = config.override(recipe.values, names)
+    known_keys = config.default_values(flat)
+    for layer in shared:
+        applying = {key: value for key, value in layer.items() if key in known_keys or not _is_key_of_part(key)}
+        flat = config.override(flat, applying | names)
+    flat = config.override(flat, own)
     flat = config.resolve(flat).flat
 
     inherited = {key: flat[key] for key in _INHERITED_KEYS if flat[key]}
     then = steps.resolve(_downstream_steps(experiment, variant), overrides.then, inherited)
     return Arm(name, then, recipe=recipe, flat=flat)
+
+
+def _from_file(source: Source, keys: Keys) -> schema.Flat:
+    flat = schema.flatten(keys)
+    return config.beside(flat, source.file) if source.file else flat
+
+
+def _is_key_of_part(key: str) -> bool:
+    return key.startswith(tuple(parts.SECTIONS.values()))
 
 
 def _base_recipe(source: Source, base: str, recipes: Mapping[str, schema.Flat]) -> record.Recipe:

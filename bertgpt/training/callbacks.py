@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from bertgpt import evaluate
-from bertgpt.checkpoints import formats, runs
+from bertgpt.checkpoints import runs
 from bertgpt.devices import hosts
 from bertgpt.evaluate import during_training
 from bertgpt.model import lora
@@ -70,8 +70,7 @@ class Progress:
     @functools.cached_property
     def model(self) -> Model:
         """The model at this step, as `bertgpt.load` would give it."""
-        stored = formats.describe_run(self._run, self._job.code_files)
-        return Model.of(stored, self.params, self.step)
+        return self._job.to_model(self.params, self.step)
 
 
 class Callbacks:
@@ -79,11 +78,17 @@ class Callbacks:
 
     def __init__(self, job: Job) -> None:
         settings = job.settings
-        self._callbacks: list[Any] = [Validation()]
-        self._callbacks += [Evaluation(*entry) for entry in during_training.parse(settings.eval.tasks).items()]
+        self._evaluations = [Evaluation(*entry) for entry in during_training.parse(settings.eval.tasks).items()]
+        self._callbacks: list[Any] = [Validation(), *self._evaluations]
         self._callbacks += [_load(name) for name in settings.log.callbacks]
         if hosts.is_first():
             self._callbacks += [trackers.make(name) for name in settings.log.to]
+
+    def try_evaluations(self, model: Callable[[], Model]) -> None:
+        """Runs each of `eval.tasks` on a little data, so that a fault does not wait for the first validation."""
+        for evaluation in self._evaluations:
+            with naming(f"eval.tasks ({evaluation.name}), whose keys are the flags of eval"):
+                evaluate.score(model(), during_training.shortened(evaluation.options))
 
     def call(self, hook: str, progress: Progress) -> None:
         for callback in self._callbacks:
@@ -147,11 +152,6 @@ class Evaluation:
 
     name: str
     options: evaluate.Options
-
-    def start(self, progress: Progress) -> None:
-        """Tries it on a little data, so that a fault does not wait for the first validation."""
-        with naming(f"eval.tasks ({self.name})"):
-            evaluate.score(progress.model, during_training.shortened(self.options))
 
     def measure(self, progress: Progress) -> metrics.Line:
         if not progress.validates:

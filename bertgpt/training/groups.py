@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from flax.traverse_util import flatten_dict
 
 from bertgpt.model.stacking import Params, Path, map_with_path
-from bertgpt.settings import Optim
+from bertgpt.settings import Group, Optim
+from bertgpt.utils import console
 from bertgpt.utils.errors import nearest, require
 
 
@@ -33,14 +34,22 @@ def rules(optim: Optim, roles: Params) -> Params:
                 weight_decay = group.weight_decay
         return Rule(names or role, lr_scale, weight_decay)
 
-    paths = list(flatten_dict(roles))
+    return map_with_path(rule, roles)
+
+
+def check(optim: Optim, roles: Params) -> None:
+    """Refuses a group of the user's that has no parameter, and warns of a role's group that is set and has none."""
+    flat_roles = flatten_dict(roles)
     for name, group in optim.own_groups:
-        closest = nearest(group.match, map("/".join, paths))
+        closest = nearest(group.match, map("/".join, flat_roles))
         require(
-            any(_matches(group.match, path) for path in paths),
+            any(_matches(group.match, path) for path in flat_roles),
             f"optim.groups.{name}.match={group.match} matches no trained parameter: the nearest is {closest}",
         )
-    return map_with_path(rule, roles)
+    for role, group in vars(optim.groups).items():
+        if group != Group() and role not in flat_roles.values():
+            console.warn(f"optim.groups.{role} has no trained parameter, so it has no effect: see info --parameters")
+    rules(optim, roles)
 
 
 def _matches(pattern: str, path: Path) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,8 +11,8 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from bertgpt.batch import Batch
-from bertgpt.checkpoints import formats, runs
-from bertgpt.config import Resolved, resolve, to_flat
+from bertgpt.checkpoints import runs
+from bertgpt.config import Resolved, override, resolve, to_flat
 from bertgpt.devices import hardware, hosts, process
 from bertgpt.loaders.prefetch import Prefetcher, default_workers
 from bertgpt.loaders.text import LoadedBatch
@@ -33,15 +33,24 @@ from bertgpt.utils.usercode import Code, CodeArgument
 
 
 def train(
-    config: ConfigDict, workdir: str | os.PathLike[str], *, allow_code_change: bool = False, code: CodeArgument = ()
+    config: ConfigDict | str,
+    workdir: str | os.PathLike[str],
+    *,
+    allow_code_change: bool = False,
+    code: CodeArgument = (),
+    overrides: Mapping[str, Any] | None = None,
 ) -> Model:
     """Trains in `workdir`, or resumes the run there, and returns the final model, or with `eval.best` the best.
 
-    `code` names the file of any layer of the user's in the model that `init` names.
+    `config` may be a CONFIG's name, and `overrides` sets dotted keys in it. `code` is as `--code`.
     Raises `UserError` for bad input. On SIGINT or SIGTERM it saves, and raises `SystemExit` with status 75.
     """
     run = runs.Run(storage.to_path(workdir))
-    return run_job(resolve(to_flat(config)), run, None, allow_code_change, code=usercode.as_code(code))
+    files = usercode.as_code(code)
+    recipe = None if isinstance(config, ConfigDict) else record.recipe(os.fspath(config), run, files)
+    values = recipe.values if recipe else to_flat(config)  # type: ignore[arg-type]
+    resolved = resolve(override(values, overrides or {}))
+    return run_job(resolved, run, recipe, allow_code_change, code=files)
 
 
 def run_job(
@@ -71,15 +80,18 @@ def run_job(
 
         position = first_state.find(job, trainer, run)
         state = position.state
+
+        def model() -> Model:
+            return job.to_model(lora.merge(trainer.adapter, state.params, state.frozen), job.steps)
+
         if position.step < job.steps:
+            callbacks.try_evaluations(model)
             _write_record(run, job, trainer, position.step, recipe)
             with _advice_on_divergence(run):
                 state = _loop(job, trainer, run, position, callbacks)
         if job.settings.eval.best and hosts.broadcast(runs.best_step(run.checkpoints)) not in (None, job.steps):
             return load(run.path, code=job.code_files)
-
-    params = lora.merge(trainer.adapter, state.params, state.frozen)
-    return Model.of(formats.describe_run(run, job.code_files), params, job.steps)
+    return model()
 
 
 def _loop(job: Job, trainer: Trainer, run: runs.Run, position: Position, callbacks: Callbacks) -> State:

@@ -49,7 +49,8 @@ class Meter:
         self._host_tokens = 0  # Read by this host since the last `settle`.
         self._totals = {name: progress.get(name, 0) for name in ("tokens", "flops", "seconds")}
         self._sums = Sums(progress.get("losses"), progress.get("weights"))
-        self._metrics = Sums(progress.get("metrics"), progress.get("metric_counts"))
+        self._metric_sums = collections.Counter[str](progress.get("metric_sums"))
+        self._metric_counts = collections.Counter[str](progress.get("metric_counts"))
         self.first_loss: float | None = progress.get("first_loss")
         self._watcher = spikes.Watcher()
         self._grad_norm = 0.0
@@ -91,9 +92,9 @@ class Meter:
         self._totals["seconds"] = self._totals_at_start["seconds"] + time.perf_counter() - self._clock
 
     def _note(self, step: int, result: Result) -> None:
-        for name, value in (result.metrics or {}).items():
-            self._metrics.losses.update({name: float(value)})
-            self._metrics.weights[name] += 1
+        metrics = jax.tree.map(float, result.metrics or {})
+        self._metric_sums.update(metrics)
+        self._metric_counts.update(metrics.keys())
         loss = Sums().add([result]).loss()
         if math.isnan(loss):  # The batch had no target.
             return
@@ -109,14 +110,15 @@ class Meter:
             **self._totals,
             "train/loss": self._sums.loss(),
             **{f"train/{name}_loss": mean for name, mean in self._sums.means().items() if name != "tokens"},
-            **self._metrics.means(),
+            **{name: total / self._metric_counts[name] for name, total in self._metric_sums.items()},
             "grad_norm": self._grad_norm,
             "grad_norm_max": self._grad_norm_max,
             "tokens_per_second": spent["tokens"] / spent["seconds"],
             "mfu": spent["flops"] / spent["seconds"] / self._peak_flops,
         }
         self._sums = Sums()
-        self._metrics = Sums()
+        self._metric_sums.clear()
+        self._metric_counts.clear()
         self._grad_norm_max = 0.0
         return line
 
@@ -124,5 +126,5 @@ class Meter:
         """What a checkpoint must hold for the next line to come out as if nothing had happened."""
         self.settle()
         sums = {"losses": dict(self._sums.losses), "weights": dict(self._sums.weights)}
-        metrics = {"metrics": dict(self._metrics.losses), "metric_counts": dict(self._metrics.weights)}
+        metrics = {"metric_sums": dict(self._metric_sums), "metric_counts": dict(self._metric_counts)}
         return {**self._totals, **sums, **metrics, "grad_norm_max": self._grad_norm_max, "first_loss": self.first_loss}

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import optax
 from jax.extend import core
 
-from bertgpt.model.stacking import Params, repeat_for_layers, restack, unstack
+from bertgpt.model.stacking import Params, Path, is_stacked, map_with_path, repeat_for_layers, restack, unstack
 from bertgpt.parts import RATE_ARGUMENTS
 from bertgpt.settings import Optim
 from bertgpt.utils import console
 from bertgpt.utils.errors import UserError, one_line, require
+
+_MINIATURE_SIZE = 8
 
 
 def init(optim: Optim, params: Params, roles: Params) -> Any:
@@ -69,10 +71,31 @@ def check(optim: Optim, params: Params, roles: Params) -> None:
             raise
         raise UserError(f"optim.name={optim.name} cannot be used with these optim.args: {one_line(error)}") from None
 
+    if not _rate_argument(optim):
+        advice = "give it an argument learning_rate, or return updates that have the gradient's sign"
+        require(not _ascends(optim, params, roles), f"optim.name={optim.name} would climb the gradient: {advice}")
     if not _first_input_matters(program):
         console.warn(f"{optim.name} reads its learning rate only once, so the warmup and the schedule have no effect")
     if "schedule_free" in optim.name:
         console.warn(f"{optim.name} is validated and saved at the weights that it trains, not at its own average")
+
+
+def _ascends(optim: Optim, params: Params, roles: Params) -> bool:
+    """Takes a first step on a miniature of the parameters, with every gradient positive."""
+
+    def miniature(path: Path, param: Any) -> jax.Array:
+        layers = param.shape[:1] if is_stacked(path) else ()
+        return jnp.ones((*layers, *(min(size, _MINIATURE_SIZE) for size in param.shape[len(layers) :])))
+
+    def total_descent() -> jax.Array:
+        ones = map_with_path(miniature, params)
+        steps, _ = descent(optim, ones, init(optim, ones, roles), ones, jnp.ones(()), jnp.ones(()), roles)
+        return optax.tree.sum(steps)
+
+    try:
+        return bool(jax.jit(total_descent)() < 0)
+    except (TypeError, ValueError):  # It has been traced at the true shapes, and needs those.
+        return False
 
 
 def _first_input_matters(program: Any) -> bool:

@@ -89,6 +89,7 @@ def write(run: runs.Run, job: Job, trainer: Trainer, step: int, recipe: Recipe |
     folder = run.path / "code"
     if old_conditions and old_conditions["code"] != conditions["code"]:  # Changed code goes beside the original.
         folder = folder / f"from-step-{step}"
+        storage.remove_tree(folder)  # An earlier change at this same step made no checkpoint.
     _save_code(folder, code)
     if not tokenizers.exists(run.tokenizer):
         job.data.tokenizer.save(run.tokenizer)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,7 @@ def check_own_code(job: Job, trainer: Trainer) -> None:
     """Tries the user's layers, optimizer and groups."""
     settings = job.settings
     check_layers(job)
-    groups.rules(settings.optim, trainer.roles)
+    groups.check(settings.optim, trainer.roles)
     if settings.optim.function:
         own_optimizer.check(settings.optim, trainer.abstract_state.params, trainer.roles)
     if job.model.arch.own_parts or job.task.z_loss or tasks.file_of(job.config.flat["task.name"]):
@@ -125,6 +126,10 @@ def describe(job: Job, trainer: Trainer) -> None:
     _, uneven_splits = sharding.place(mesh, job.model.module.abstract_params())
     for reason in sorted(uneven_splits):
         console.warn(f"{reason}, so that dimension is not split")
+    optim = job.settings.optim
+    if optim.function:
+        arguments = ", ".join(f"{name}={value}" for name, value in optim.args)
+        console.say(f"The optimizer is {Path(optim.name).name}({arguments}), from optim.args.*.")
     if unused := unused_model_keys(job.settings, job.start, job.model.arch):
         console.warn(f"the architecture comes from {job.settings.init}, so these are not used: {', '.join(unused)}")
     for line in data_lines:

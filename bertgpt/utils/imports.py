@@ -1,9 +1,15 @@
-"""What a Python file imports, read from its source without running it."""
+"""What a Python file imports, read from its source, and an importer that gives it the very modules beside it."""
 
 import ast
 import functools
+import importlib.abc
+import site
+import sys
 from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
+from types import CodeType
+from typing import Any
 
 
 def syntax_nodes(path: Path) -> list[ast.AST]:
@@ -45,6 +51,56 @@ def local_modules(path: Path) -> dict[str, list[Path]]:
     while unread:
         for name in imported_modules(unread.pop()):
             if name not in modules:
-                modules[name] = module_files(name, [path.parent])
+                files = module_files(name, [path.parent])
+                modules[name] = [] if files and _is_installed(name) else files
                 unread += modules[name]
     return {name: files for name, files in modules.items() if files}
+
+
+def _is_installed(module: str) -> bool:
+    """An installed module wins over a file of the same name."""
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    return module in sys.stdlib_module_names or PathFinder.find_spec(module, folders) is not None
+
+
+class _SourceLoader(SourceFileLoader):
+    """Neither reads nor writes bytecode, which need not match the source that was hashed."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+class _LocalImporter(importlib.abc.MetaPathFinder):
+    def __init__(self) -> None:
+        self._folders: dict[str, Path] = {}
+        self._versions: dict[str, dict[Path, bytes]] = {}
+
+    def serve(self, path: Path) -> None:
+        """Makes a file's imports give the modules beside it as they are now.
+
+        Python would give a module of that name in the current folder, or one that it imported before an edit.
+        """
+        modules = local_modules(path)
+        versions = {name: {file: file.read_bytes() for file in files} for name, files in modules.items()}
+        if all(self._versions.get(name) == version for name, version in versions.items()):
+            return
+        for name in list(sys.modules):
+            if name.partition(".")[0] in modules:
+                del sys.modules[name]
+        self._folders |= dict.fromkeys(modules, path.parent)
+        self._versions |= versions
+        importlib.invalidate_caches()
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        folder = self._folders.get(name.partition(".")[0])
+        if folder is None:
+            return None
+        spec = PathFinder.find_spec(name, path or [str(folder)])
+        if spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _SourceLoader(name, spec.origin)
+        return spec
+
+
+LOCAL_IMPORTER = _LocalImporter()

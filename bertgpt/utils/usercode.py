@@ -1,7 +1,6 @@
 """Runs the Python files that configs and users' own parts live in, and says which version they are."""
 
 import functools
-import importlib
 import inspect
 import os
 import subprocess
@@ -20,9 +19,6 @@ _GIT_TIMEOUT_SECONDS = 30
 Code = tuple[Path, ...]
 """Python files that the user has named, and that may therefore be run."""
 CodeArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-
-_added_folders: set[str] = set()  # To `sys.path`.
-_imported_versions: dict[str, list[tuple[Path, bytes]]] = {}  # The files of each module that a user's file imported.
 
 
 def built_in(folder: str) -> Path:
@@ -107,27 +103,11 @@ def load_object(path: Path, name: str) -> Any:
     return getattr(module, name)
 
 
-def _allow_local_imports(path: Path) -> None:
-    """Makes the file's imports find the modules beside it as they are now, and not an earlier file's."""
-    folder = str(path.parent)
-    if folder not in sys.path or folder in _added_folders:
-        _added_folders.add(folder)
-        earlier_folders = [entry for entry in sys.path if entry in _added_folders and entry != folder]
-        sys.path[:] = [entry for entry in sys.path if entry not in _added_folders] + [folder, *earlier_folders]
-
-    modules = imports.local_modules(path)
-    versions = {name: [(file, file.read_bytes()) for file in files] for name, files in modules.items()}
-    if any(_imported_versions.get(name, version) != version for name, version in versions.items()):
-        for name in list(sys.modules):
-            if name.split(".")[0] in versions:
-                del sys.modules[name]
-    _imported_versions.update(versions)
-    importlib.invalidate_caches()
-
-
 def _run_as_module(path: Path, module_name: str) -> None:
     if path.parent not in (built_in("configs"), built_in("experiments")):
-        _allow_local_imports(path)
+        imports.LOCAL_IMPORTER.serve(path)
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # For what it imports by a computed name.
     module = types.ModuleType(module_name)
     module.__file__ = str(path)
     sys.modules[module_name] = module  # Dataclasses look their module up there.

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ from helpers import flags, labelled, losses, write_jsonl
 
 import bertgpt
 from bertgpt.cli import main
+from bertgpt.utils import usercode
 
 LAYER = """
 import flax.linen as nn
@@ -102,6 +105,22 @@ def test_a_resume_needs_the_same_code_or_leave_to_change_it(cli, text):
     assert losses("run")[-1] != unbroken[-1]
     assert Path("run/code/from-step-5/gains.py").read_text() == "GAIN = 30\n"
     cli("score", "run", "The", "--code=mine/layer.py")
+    assert "has changed" in cli.refusal("score", "run@5", "The", "--code=mine/layer.py")
+    cli("score", "run@5", "The", "--code=run/code/layer.py")
+
+
+def test_a_branch_cannot_change_the_code(cli, text):
+    write_layer(Path("mine"), gain=30)
+    command = "train", *train_flags(text, "mine"), "--config.branch=run@5", "--code=run/code/layer.py", "--workdir=new"
+    assert "a branch cannot change the code of model.mlp" in cli.refusal(*command)
+
+
+def test_the_module_that_runs_is_the_one_that_was_hashed(monkeypatch):
+    write_layer(Path("edited"), gain=30)
+    monkeypatch.syspath_prepend("edited")
+    monkeypatch.setitem(sys.modules, "gains", types.SimpleNamespace(GAIN=40))  # As if imported before an edit.
+    assert usercode.find("run/code/layer.py:gains").GAIN == 2
+    assert not Path("run/code/__pycache__").exists()
 
 
 @pytest.mark.slow

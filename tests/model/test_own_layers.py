@@ -23,6 +23,7 @@ from helpers import (
 import bertgpt
 from bertgpt.model import cost, roles
 from bertgpt.model.stacking import restack, unstack
+from bertgpt.training.setup import check_layers
 
 D = 32
 L = 32  # Equal to the width, so that no count can go by sizes alone.
@@ -36,6 +37,7 @@ MLP = 3 * D * F
     [
         ({}, ATTENTION + MLP, ATTENTION + MLP),
         ({"attention__name": f"{OWN}:PlainAttention"}, ATTENTION + MLP, ATTENTION + MLP),
+        ({"attention__name": f"{OWN}:Linear"}, 2 * D * D + MLP, 2 * D * D + MLP),
         ({"block__name": PARALLEL}, ATTENTION + MLP, ATTENTION + MLP),
         ({"attention__name": DIFFERENTIAL, "attention__layers": "0,1"}, ATTENTION + MLP, ATTENTION + D * L / 2 + MLP),
         ({"attention__name": CONVOLUTION, "attention__layers": "1,0"}, 4 * D * D + MLP, ATTENTION + MLP),
@@ -94,6 +96,11 @@ def test_a_pattern_gives_the_same_logits_scanned_and_unrolled(pattern, depth, st
     [
         ("gpt", {"mlp__name": f"{OWN}:Faulty", "mlp__fault": "next"}, "Faulty: a later token changes"),
         ("gpt", {"mlp__name": f"{OWN}:Faulty", "mlp__fault": "expert choice"}, "a later token changes"),
+        ("gpt", {"mlp__name": f"{OWN}:Faulty", "mlp__fault": "deep"}, "a later token changes"),
+        ("gpt", {"mlp__name": f"{OWN}:Faulty", "mlp__fault": "training"}, "a later token changes"),
+        ("gpt", {"mlp__name": f"{OWN}:Faulty", "mlp__fault": "training collection"}, "collection 'aux_loss'"),
+        ("gpt", {"mlp__name": f"{OWN}:Faulty", "mlp__fault": "training parameter"}, "it has other parameters when"),
+        ("gpt", {"mlp__name": f"{OWN}:NoContext"}, "must have the method __call__(self, x, context)"),
         ("gpt", {"block__name": f"{OWN}:Faulty", "block__fault": "batch"}, "another row of the batch"),
         ("gpt", {"attention__name": f"{OWN}:Recurrent", "attention__layers": "0,1"}, "another document in the row"),
         ("gpt", {"attention__name": f"{OWN}:FalseCache"}, "it sets has_cache"),
@@ -118,9 +125,12 @@ def test_an_unsound_layer_is_refused_before_anything_is_written(cli, text, tmp_p
     assert not (tmp_path / "run/run.json").exists()
 
 
-def test_mixing_documents_is_allowed_without_isolation_and_is_a_warning_in_an_encoder(text, capsys):
-    from bertgpt.training.setup import check_layers
+def test_a_cache_that_takes_in_the_padding_is_refused(text):
+    with pytest.raises(bertgpt.UserError, match="decodes a left-padded prompt to other outputs"):
+        check_layers(make_job("gpt", text, model__attention__name=f"{OWN}:CountsPadding", data__isolate=False))
 
+
+def test_mixing_documents_is_allowed_without_isolation_and_is_a_warning_in_an_encoder(text, capsys):
     check_layers(make_job("gpt", text, model__attention__name=f"{OWN}:Recurrent", data__isolate=False))
     assert "warning" not in capsys.readouterr().err
     check_layers(make_job("bert", text, model__attention__name=f"{OWN}:Recurrent"))

@@ -154,9 +154,9 @@ def test_callbacks_evaluations_and_layers_reach_the_metrics_and_the_report(cli, 
         ({"eval__tasks": "last-word"}, "eval.tasks lists TASK:FILE"),
         ({"eval__tasks": "last-word:missing.txt"}, "missing.txt: no such file"),
         ({"eval__tasks": '[{"task": "pairs", "data": "builtin", "limt": 1}]'}, "the nearest is limit"),
-        ({"eval__tasks": "tag:builtin"}, "eval.tasks (tag): this model has no task head"),
+        ({"eval__tasks": "tag:builtin"}, "the flags of eval: this model has no task head"),
     ],
 )
 def test_refusals(cli, text, tmp_path, keys, message):
     assert message in cli.refusal("train", *flags("gpt", text, **keys), "--workdir", tmp_path)
-    assert not metrics.read(tmp_path)
+    assert not metrics.read(tmp_path) and ("log__callbacks" in keys or not (tmp_path / "run.json").exists())

@@ -88,6 +88,7 @@ def test_a_schedule_of_ones_own_follows_the_warmup(text):
         ({"optim__name": "optax:lion", "optim__args__beta": 1}, "unknown config key optim.args.beta for optim.name"),
         ({"optim__name": "optax:lbfgs"}, "optax:lbfgs cannot be used"),
         ({"optim__name": "optax:huber_loss"}, "optim.args.predictions has no default"),
+        ({"optim__name": f"{OWN}:climbs"}, "would climb the gradient"),
         ({"optim__args__b1": 0.5}, "unknown config key optim.args.b1"),
         ({"optim__groups__mine__lr_scale": 2}, "optim.groups.mine.match is not set"),
         ({"optim__groups__mine__match": "rooter"}, "matches no trained parameter"),

@@ -13,7 +13,7 @@ from bertgpt.utils import schema
         (int | float, "2", 2),
         (int | float, "2.0", 2.0),
         (float | int, 2, 2),
-        (None | int, "2e3", 2000),  # noqa: RUF036
+        (None | int, "2e3", 2000),
         (int | None, "none", None),
         (str | int, "3", 3),
         (str | int, "auto", "auto"),

@@ -14,8 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bertgpt import parts
-from bertgpt.checkpoints import runs
+from bertgpt.checkpoints import formats, runs
+from bertgpt.checkpoints.stored import Finetuning
 from bertgpt.config import Resolved, resolve
+from bertgpt.model.stacking import Params
+from bertgpt.pretrained import Model
 from bertgpt.settings import Settings
 from bertgpt.tasks import Labelled, Task
 from bertgpt.training.job.data import Data
@@ -91,6 +94,22 @@ class Job:
     @property
     def eval_every(self) -> int:
         return self.settings.eval.every or math.ceil(self.data.loader.steps_per_epoch)
+
+    def to_model(self, params: Params, step: int) -> Model:
+        """The model with these parameters, as `bertgpt.load` would give it."""
+        record = self.start.record
+        return Model(
+            arch=self.model.arch,
+            params=params,
+            tokenizer=self.data.tokenizer,
+            heads=self.model.heads,
+            framing=self.data.template,
+            generation=formats.generation(record) if record else self.data.generation,
+            step=step,
+            finetuning=Finetuning(self.config.flat["task.name"], self.task)
+            if isinstance(self.task, Labelled)
+            else None,
+        )
 
     def with_config(self, config: Resolved) -> "Job":
         """The same job under a config that differs only in `FREE_KEYS`. What is resolved already is shared."""

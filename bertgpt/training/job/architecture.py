@@ -51,7 +51,7 @@ def with_tunable_fields(parent: Filled, own: Arch) -> Filled:
     changes = {}
     for role, part in parent.own_parts.items():
         own_part = getattr(own, role)
-        if own_part.module is part.module:
+        if parts.is_same_layer(own_part, part):
             tuned = {name: value for name, value in own_part.fields if name in getattr(part.module, "tunable", ())}
             changes[role] = dataclasses.replace(part, fields=tuple((dict(part.fields) | tuned).items()))
     return dataclasses.replace(parent, **changes)  # type: ignore[arg-type]

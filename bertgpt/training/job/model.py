@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from bertgpt import parts
 from bertgpt.config import Resolved, default_values, has_same_value
 from bertgpt.model.arch import Filled, Head
 from bertgpt.model.transformer import Transformer
@@ -51,6 +52,9 @@ def _check_branch(config: Resolved, start: Start, data: Data) -> None:
         is_fixed = key.startswith(("model.", "tokenizer.", "optim.name")) and key not in free
         if is_fixed and not has_same_value(key, before.get(key, value), value):
             changed.append(key)
+    for role, part in start.parent.arch.own_parts.items():
+        if not parts.is_same_layer(part, getattr(config.settings.model, role)):
+            changed.append(f"the code of model.{role}")
     if start.parent.heads != config.task.heads():
         changed.append("the task's heads")
     require(not changed, f"a branch cannot change {', '.join(changed)}: start from --config {name}")
