@@ -215,9 +215,11 @@ def write_jsonl(path, rows):
     return path
 
 
-def released(folder):
-    """A copy of what the first release stored."""
-    root = shutil.copytree(Path(__file__).with_name("released") / "format-1", folder / "copy")
+def released(folder, *formats):
+    """A copy of what was stored in these formats, or by the first release."""
+    root = folder / "copy"
+    for name in formats or ["format-1"]:
+        shutil.copytree(Path(__file__).with_name("released") / name, root, dirs_exist_ok=True)
     for path in root.rglob("*.json"):
         path.write_bytes(path.read_bytes().replace(b"/ROOT", os.fsencode(root)))
     return root
