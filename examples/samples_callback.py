@@ -3,9 +3,12 @@
 bertgpt train --config modern_gpt --workdir runs/samples --config.log.callbacks=examples/samples_callback.py:Samples
 """
 
+import jax
 import optax
 
 import bertgpt
+
+weight_norm = jax.jit(optax.tree.norm)  # Compiled, so that the devices exchange their shards' sums once.
 
 
 class Samples:
@@ -13,7 +16,7 @@ class Samples:
 
     def measure(self, progress: bertgpt.Progress) -> dict[str, float]:
         """What it returns joins this step's line of metrics."""
-        metrics = {"weight_norm": float(optax.tree.norm(progress.params))}
+        metrics = {"weight_norm": float(weight_norm(progress.params))}
         if progress.validates:
             (sample,) = progress.model.generate(self.prompt, max_new_tokens=12)
             metrics["distinct_tokens"] = len(set(sample["ids"]))

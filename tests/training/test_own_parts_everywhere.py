@@ -10,7 +10,7 @@ from helpers import CONVOLUTION, DIFFERENTIAL, EXAMPLES, OWN, PARALLEL, flags, l
 CASES = {
     "differential": ("t5", {"model__attention__name": DIFFERENTIAL, "model__activation": "gelu_tanh"}),
     "convolution": ("modern_gpt", {"model__attention__name": CONVOLUTION, "model__attention__layers": "1,0"}),
-    "parallel": ("bert", {"model__block__name": PARALLEL}),
+    "parallel": ("roberta", {"model__block__name": PARALLEL}),
     "low rank": ("modern_bert", {"model__mlp__name": f"{OWN}:LowRank", "optim__name": "adafactor"}),
     "lion": ("gpt", {"optim__name": f"{EXAMPLES}/lion.py:lion", "optim__lr": 3e-4, "optim__args__dtype": "float32"}),
     "callback": ("gpt", {"log__callbacks": f"{EXAMPLES}/samples_callback.py:Samples"}),
