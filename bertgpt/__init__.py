@@ -62,6 +62,7 @@ _HOMES = {
     "sweep": "commands",
     "train": "training.loop",
     "train_tokenizer": "commands",
+    "transfer_experiment": "study.transfer",
     "with_role": "model.roles",
 }
 __all__ = list(_HOMES)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bertgpt.cli import common
-from bertgpt.utils import console, storage
+from bertgpt.utils import console, figures, storage
 from bertgpt.utils.errors import Failed, UserError, require
 
 if TYPE_CHECKING:
@@ -126,8 +126,12 @@ def _show_plan(args: Namespace, trials: list["Trial"]) -> None:
 
 def _show_results(args: Namespace, root: Path, question: str, failures: dict[str, str]) -> None:
     from bertgpt.study import results
+    from bertgpt.study.transfer_findings import Findings
 
     sweep = results.read_sweep(root, args.workdir)
+    if findings := Findings(sweep.finished):
+        figures.save(findings.figure(), root / "transfer.png")
+        console.say(f"Wrote {root / 'transfer.png'}.")
     rows, notes = sweep.comparison
     primary_metric = rows[0]["metric"]
     report = {

@@ -129,10 +129,19 @@ class Arch:
     mlp: Part = Part()  # The MLP, or what takes its place.
     block: Part = Part()  # The whole layer: its sublayers, with their norms and residual connections.
 
+    base_width: int | None = None
+    """The width at which `optim.*` and the initialisation were tuned. Setting it turns on the transfer rules
+    (docs/transfer.md), which scale the learning rates, the initial weights and the logits from there.
+    """
+    base_depth: int | None = None
+    """The layers in each stack when `optim.*` was tuned. With `model.base_width`, it scales the residual branches."""
+
     def __post_init__(self) -> None:
         self._check_ranges()
         self._check_heads()
         self._check_patterns()
+        require(self.base_width or not self.base_depth, "model.base_depth needs model.base_width")
+        require(not (self.base_width and self.scale_embedding), "model.base_width cannot go with model.scale_embedding")
 
     def _check_patterns(self) -> None:
         for name in PARTS:
@@ -142,7 +151,8 @@ class Arch:
             require(is_used, f"model.{name}.layers leaves no layer to {part.name}")
 
     def _check_ranges(self) -> None:
-        for name in ("width", "heads", "kv_heads", "head_size", "mlp_width", "vocab_size", "context", "norm_eps"):
+        sizes = ("width", "heads", "kv_heads", "head_size", "mlp_width", "vocab_size", "context")
+        for name in (*sizes, "base_width", "base_depth", "norm_eps"):
             value = getattr(self, name)
             require(value is None or value > 0, f"model.{name} must be positive, not {value}")
             require(value is None or value < 2**31, f"model.{name} must be below 2^31, not {value}")
@@ -204,6 +214,22 @@ class Arch:
 
     def depth(self, stack: str) -> int:
         return getattr(self, f"{stack}_layers")
+
+    @property
+    def width_ratio(self) -> float:
+        return self.width / (self.base_width or self.width)
+
+    @property
+    def branch_scale(self) -> float:
+        """The transfer rules' factor on each sublayer's output. It goes by the first stack's depth."""
+        if not self.base_depth:
+            return 1.0
+        return self.base_depth / (self.encoder_layers or self.decoder_layers)
+
+    @property
+    def logit_scale(self) -> float:
+        """The transfer rules' factor on the logits. `scale_output` has gone half of the way already."""
+        return self.width_ratio ** (-0.5 if self.scale_output else -1)
 
     @property
     def own_parts(self) -> dict[str, Part]:

@@ -54,6 +54,8 @@ class Block(nn.Module):
         }[name]
         x_BLD = partition.constrain(x_BLD, "batch", "length", "stream")
         output_BLD = call(part.build(standard, arch, name), x_BLD, context)
+        if arch.branch_scale != 1:
+            output_BLD *= arch.branch_scale
         return context.dropout(output_BLD, arch.dropout, dropout_site)
 
 

@@ -110,7 +110,8 @@ def init_std(arch: Filled, fan_in: int, residual: bool = False, gain: float = 1.
     std = fan_in**-0.5 if arch.init_std is None else arch.init_std
     std *= gain
     if residual:
-        factors = {"same": 1, "scaled": (2 * arch.layers) ** -0.5, "zero": 0}
+        base_layers = arch.layers * arch.branch_scale
+        factors = {"same": 1, "scaled": (2 * base_layers) ** -0.5, "zero": 0}
         std *= factors[arch.residual_init]
     return std
 

@@ -100,7 +100,10 @@ class Stack(nn.Module):
 
         def layer(block: nn.Module, x_BLD: Array, index: int | Array, place: int) -> tuple[Array, Array | None]:
             layer_context = context.for_layer(index, self.arch.at_layer(place), block)
-            x_BLD = partition.constrain(call(block, x_BLD, layer_context), "batch", "length", "stream")
+            output_BLD = call(block, x_BLD, layer_context)
+            if self.arch.branch_scale != 1 and not isinstance(block, Block):  # A `Block` scales its own sublayers.
+                output_BLD = x_BLD + self.arch.branch_scale * (output_BLD - x_BLD)
+            x_BLD = partition.constrain(output_BLD, "batch", "length", "stream")
             if layer_context.collects(sown.MEANS):
                 rms_BL = jnp.sqrt(jnp.square(x_BLD.astype(jnp.float32)).mean(-1))
                 block.sow(sown.MEANS, "activation_rms", rms_BL)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bertgpt.batch import Batch, Target, Tokens
-from bertgpt.model import dropout, guided_init, loss, partition, roles, sown
+from bertgpt.model import dropout, guided_init, loss, partition, roles, sown, transfer
 from bertgpt.model.arch import Compute, Filled, Head
 from bertgpt.model.context import Memory, self_attention_context
 from bertgpt.model.layers import ACTIVATIONS, Dense, Norm, embedding_lookup, normal_param, vector_param
@@ -106,7 +106,7 @@ class Transformer(nn.Module):
         if arch.output_transform:
             x_BPD = self.transform(x_BPD)
         scale = arch.width**-0.5 if arch.scale_output else 1.0
-        return self.output(self.embedding), x_BPD * scale
+        return self.output(self.embedding), x_BPD * (scale * arch.logit_scale)
 
     def cross_entropy(self, x_BLD: Array, target: Target, name: str = "tokens") -> Array:
         """The weighted sum of a target's cross-entropies, in nats."""
@@ -133,11 +133,11 @@ class Transformer(nn.Module):
     @nn.nowrap
     def new_params(self, key: Array) -> Params:
         """Random parameters, boxed with their logical axes."""
-        model = self.clone(compute=Compute())
-        with nn.logical_axis_rules(()):
-            variables = model.init(key, method=_call_every_part, mutable=True)
-        sown.check_collections(variables)
-        boxed = roles.with_axes(variables["params"])
+        boxed = _initialise(self.arch, self.heads, key)
+        if self.arch.width_ratio != 1:
+            base_params = nn.unbox(_initialise(transfer.base_arch(self.arch), self.heads, key))
+            rescaled = transfer.rescale(self.arch, nn.unbox(boxed), base_params, roles.of(boxed))
+            boxed = nn.meta.replace_boxed(boxed, rescaled)
         if self.arch.guided_init:
             guided = guided_init.apply(self.arch, nn.unbox(boxed))
             boxed = nn.meta.replace_boxed(boxed, guided)
@@ -232,6 +232,13 @@ def _take_positions(x_BLD: Array, at_BP: Array | None) -> Array:
     if at_BP is None:
         return x_BLD
     return jax.vmap(lambda x_LD, at_P: x_LD[at_P])(x_BLD, at_BP)
+
+
+def _initialise(arch: Filled, heads: tuple[Head, ...], key: Array) -> Params:
+    with nn.logical_axis_rules(()):
+        variables = Transformer(arch, heads).init(key, method=_call_every_part, mutable=True)
+    sown.check_collections(variables)
+    return roles.with_axes(variables["params"])
 
 
 def _call_every_part(model: Transformer) -> None:

@@ -210,6 +210,10 @@ def find(name: str | Experiment, code: usercode.Code = ()) -> Source:
     with_suffix = re.fullmatch(r"(.*):([^/:]*)", name)
     stem, suffix = with_suffix.groups() if with_suffix else (name, "")
     built_in_files = built_in()
+    first_part, _, rest = name.partition(":")
+    if first_part in built_in_files:  # Its size may be a CONFIG, with a colon or a folder in it.
+        stem = first_part
+        suffix = rest
     require(
         stem in built_in_files or stem.endswith(".py"),
         f"{stem} is not a .py file or a built-in experiment: the nearest is {nearest(stem, built_in_files)}",

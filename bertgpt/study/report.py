@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from bertgpt.study import layer_plots, plots, results
 from bertgpt.study.grids import Grid, format_value
 from bertgpt.study.results import Entry, Sweep
+from bertgpt.study.transfer_findings import Findings
 from bertgpt.utils import figures, scores
 from bertgpt.utils.errors import nearest, require
 
@@ -182,7 +183,9 @@ class Report:
             grid = sweep.grid()
             yield f"<h2>{html.escape(sweep.record['question'] or sweep.name)}</h2>"
             yield grid.html()
-            if any(row["seeds"] for row in grid.rows):
+            if findings := Findings(sweep.finished):
+                yield _inline_svg(findings.figure())
+            elif any(row["seeds"] for row in grid.rows):
                 yield _inline_svg(_plot_intervals(sweep, title=""))
 
     def _curves_html(self) -> Iterator[str]:

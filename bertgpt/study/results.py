@@ -15,6 +15,7 @@ from bertgpt.data import tokenizers
 from bertgpt.evaluate import during_training
 from bertgpt.settings import FREE_KEYS
 from bertgpt.study import grids, manifest, significance
+from bertgpt.study.transfer_findings import Findings
 from bertgpt.study.trials import trial_path
 from bertgpt.training import metrics
 from bertgpt.utils import schema, scores, storage
@@ -329,6 +330,7 @@ def _compare_variants(sweep: Sweep) -> Comparison:
         row["diverged"] = sum(entry.has_diverged for entry in finished if entry.variant == row["variant"])
 
     notes += incomparable.values()
+    notes += Findings(finished).notes()
     notes += mixed_precision_notes(finished)
     notes += _mixed_code_notes(finished)
     notes += _missing_verdict_notes(sweep, rows)

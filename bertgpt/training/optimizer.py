@@ -28,8 +28,12 @@ def update(
     shardings: Any = None,
     roles: Params | None = None,
     loss: Any = 0.0,
+    rate_factors: Params | None = None,
 ) -> tuple[Params, Any, jax.Array]:
-    """New parameters and optimizer state, and the gradient's norm before clipping."""
+    """New parameters and optimizer state, and the gradient's norm before clipping.
+
+    `rate_factors` are the transfer rules'. They scale the updates and leave the weight decay as it is.
+    """
     roles = roles or parameter_roles.of(params)
     grad_norm = optax.tree.norm(grads)
     if optim.clip:
@@ -38,6 +42,8 @@ def update(
         updates, state = own_optimizer.descent(optim, params, state, grads, lr, loss, roles)
     else:
         updates, state = direction(optim, dtype, shardings, roles).update(grads, state, params)
+    if rate_factors:
+        updates = jax.tree.map(jnp.multiply, updates, rate_factors)
 
     def apply(param: jax.Array, update: jax.Array, rule: groups.Rule) -> jax.Array:
         if optim.function:  # Its update has the learning rate in it already.
@@ -63,7 +69,7 @@ def direction(
         return adam
 
     def labels(params: Params) -> Params:
-        return map_with_path(_muon_or_adam, roles or parameter_roles.of(params))
+        return map_with_path(muon_or_adam, roles or parameter_roles.of(params))
 
     return optax.partition({"muon": _muon(optim, dtype, shardings), "adam": adam}, labels)
 
@@ -100,10 +106,19 @@ def _muon(optim: Optim, dtype: str, shardings: Any) -> optax.GradientTransformat
         return jax.tree.map(match_adams_rms, muon.orthogonalise(updates, dtype, shardings))
 
     momentum = optax.contrib.scale_by_muon(ns_steps=0, beta=optim.momentum, weight_dimension_numbers=last_two_axes)
-    return optax.chain(momentum, optax.stateless(orthogonalise))
+
+    def update_momentum(updates: Any, state: Any, params: Any = None) -> Any:
+        # Optax merges the leading axes. Unless the sharded axis of experts is the first, that would gather them.
+        return _swap_layers_and_experts(momentum.update(*_swap_layers_and_experts((updates, state))))
+
+    return optax.chain(optax.GradientTransformation(momentum.init, update_momentum), optax.stateless(orthogonalise))
 
 
-def _muon_or_adam(path: Path, role: str) -> str:
+def _swap_layers_and_experts(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.swapaxes(0, 1) if x.ndim > 3 else x, tree)
+
+
+def muon_or_adam(path: Path, role: str) -> str:
     """Muon takes the layers' matrices, but not LoRA's thin factors."""
     return "muon" if role == "matrices" and path[0] != "lora" else "adam"
 

@@ -22,7 +22,7 @@ from bertgpt.model.stacking import Params, unstack
 from bertgpt.model.transformer import Transformer
 from bertgpt.settings import Optim
 from bertgpt.tasks import Task
-from bertgpt.training import layer_statistics, optimizer, spikes
+from bertgpt.training import layer_statistics, optimizer, spikes, transfer
 from bertgpt.training import state as train_state
 from bertgpt.training.state import State
 from bertgpt.utils.errors import require
@@ -115,8 +115,10 @@ class Trainer:
         """The state after the optimizer's step, and the gradient's norm."""
         shardings = sharding.of(self.abstract_state.params)
         dtype = self.model.compute.dtype
+        optim = transfer.with_smaller_eps(self.optim, self.model.arch)
+        rate_factors = transfer.rate_factors(self.model, optim, state.params, self.roles)
         params, optimizer_state, grad_norm = optimizer.update(
-            self.optim, state.params, state.optimizer, grads, lr, dtype, shardings, self.roles, loss
+            optim, state.params, state.optimizer, grads, lr, dtype, shardings, self.roles, loss, rate_factors
         )
         return state._replace(params=params, optimizer=optimizer_state), grad_norm
 

@@ -81,7 +81,7 @@ def test_muon_is_optax_muon(dtype, tolerance):
     grads = {
         "layers": {
             name: {"kernel": draw.standard_normal(shape, "float32")}
-            for name, shape in {"up": (2, 16, 48), "down": (2, 48, 16)}.items()
+            for name, shape in {"up": (2, 16, 48), "down": (2, 48, 16), "experts": (2, 3, 16, 48)}.items()
         }
     }
     ours = optimizer.direction(Optim(name="muon", muon_rms=48**-0.5), dtype)

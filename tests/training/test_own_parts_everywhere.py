@@ -65,4 +65,5 @@ def test_every_layout_and_a_kill_give_the_one_device_losses(cli, text, tmp_path,
             cli(*command(reference := "unbalanced", model__mlp__balance_loss=0))
         found, expected = losses(tmp_path / name), losses(tmp_path / reference)
         print(case, name, np.abs(np.subtract(found, expected)).max())
-        np.testing.assert_allclose(found, expected, atol=2e-4, rtol=0, err_msg=name)
+        tolerance = 1e-3 if keys.get("model__mlp__name") == "experts" else 1e-4  # Rounding can decide a near tie.
+        np.testing.assert_allclose(found, expected, atol=tolerance, rtol=0, err_msg=name)

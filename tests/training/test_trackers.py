@@ -1,6 +1,8 @@
+import contextlib
 import json
 import math
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -10,8 +12,10 @@ from unittest import mock
 
 import environment
 import pytest
+from helpers import flags, results
 from training import tracker_servers
 
+from bertgpt.cli import main
 from bertgpt.training import trackers
 from bertgpt.utils.errors import UserError
 
@@ -112,6 +116,17 @@ def test_a_missing_library_says_what_to_install(name, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(UserError, match=rf"pip install 'bertgpt\[{name}\]'"):
         trackers.make(name)
+
+
+def test_log_to_sends_a_resumed_run_to_one_tracker_run(wandb_server, text, workdir):
+    command = ["train", *flags("gpt", text, log__to="wandb"), f"--workdir={workdir}"]
+    with contextlib.redirect_stdout(sys.stderr):
+        assert main(command) == 0
+        shutil.rmtree(workdir / "checkpoints/12")
+        assert main(command) == 0
+    (run,) = wandb_server.runs.values()
+    expected = [(line["step"], line["train/loss"]) for line in results(workdir)]
+    assert [(row["_step"], row["train/loss"]) for row in run.rows] == expected and run.exit_code == 0
 
 
 def test_wandb_has_each_step_once_across_resumes(wandb_server, workdir):

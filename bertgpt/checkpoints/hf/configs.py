@@ -42,6 +42,8 @@ _NOT_PART_OF_BODY = (
     "guided_init",
     "pooler",
     "token_head",
+    "base_width",  # An export folds the transfer rules into the weights.
+    "base_depth",
 )
 
 

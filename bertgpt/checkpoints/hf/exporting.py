@@ -15,6 +15,7 @@ from bertgpt.checkpoints.hf.architectures import ARCHITECTURES, HEAD_CLASSES, Ar
 from bertgpt.checkpoints.hf.files import WEIGHTS
 from bertgpt.checkpoints.stored import Stored
 from bertgpt.data.tokenizers.template import HABITS
+from bertgpt.model import transfer
 from bertgpt.model.arch import NEXT_SENTENCE, PARTS, Filled, Head
 from bertgpt.model.transformer import Transformer
 from bertgpt.utils import console, storage
@@ -57,7 +58,7 @@ def write(stored: Stored, params: dict[str, np.ndarray], folder: Path) -> None:
     model = _exported_model(family, stored)
     arch = model.arch
     head = _head_with_task_class(family, stored)
-    _write_weights(family, model, head, params, folder)
+    _write_weights(family, model, head, transfer.fold(arch, params), folder)
 
     config = {"model_type": model_type, "architectures": [_class_name(family, model, head, body_config)], **body_config}
     if head:
