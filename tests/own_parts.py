@@ -26,6 +26,24 @@ class LowRank(nn.Module):
         return nn.Dense(self.arch.width)(hidden_BLR)
 
 
+class Latent(nn.Module):
+    """Its heads are outputs of a kernel whose input has a fixed rank."""
+
+    arch: bertgpt.Arch
+
+    @nn.compact
+    def __call__(self, x, context):
+        return nn.DenseGeneral((self.arch.heads, self.arch.head_size), name="up")(nn.Dense(8)(x)).reshape(x.shape)
+
+
+class Wrapper(nn.Module):
+    arch: bertgpt.Arch
+
+    @nn.compact
+    def __call__(self, x, context):
+        return bertgpt.Block(self.arch, name="inner")(x, context)
+
+
 class Position(nn.Module):
     """Sows values that a test can work out from the batch."""
 

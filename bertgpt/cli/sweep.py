@@ -129,7 +129,7 @@ def _show_results(args: Namespace, root: Path, question: str, failures: dict[str
     from bertgpt.study.transfer_findings import Findings
 
     sweep = results.read_sweep(root, args.workdir)
-    if findings := Findings(sweep.finished):
+    if findings := Findings(sweep.entries):
         figures.save(findings.figure(), root / "transfer.png")
         console.say(f"Wrote {root / 'transfer.png'}.")
     rows, notes = sweep.comparison

@@ -19,6 +19,7 @@ class Block(nn.Module):
 
     arch: Filled
     has_cache = True
+    scales_branches = True  # By `context.branch_scale`. For any other block, the stack scales its whole change.
 
     @nn.compact
     def __call__(self, x_BLD: Array, context: AttentionContext) -> Array:
@@ -54,8 +55,8 @@ class Block(nn.Module):
         }[name]
         x_BLD = partition.constrain(x_BLD, "batch", "length", "stream")
         output_BLD = call(part.build(standard, arch, name), x_BLD, context)
-        if arch.branch_scale != 1:
-            output_BLD *= arch.branch_scale
+        if context.branch_scale != 1:
+            output_BLD *= context.branch_scale
         return context.dropout(output_BLD, arch.dropout, dropout_site)
 
 

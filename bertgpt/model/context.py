@@ -72,6 +72,11 @@ class AttentionContext:
         return masks[self.layer % len(masks)]
 
     @property
+    def branch_scale(self) -> float:
+        """What a `Block` multiplies each residual branch by, under the transfer rules."""
+        return self.arch.branch_scale if getattr(self.block, "scales_branches", False) else 1.0
+
+    @property
     def training(self) -> bool:
         return self.dropout_keys_B is not None
 

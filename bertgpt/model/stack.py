@@ -101,7 +101,7 @@ class Stack(nn.Module):
         def layer(block: nn.Module, x_BLD: Array, index: int | Array, place: int) -> tuple[Array, Array | None]:
             layer_context = context.for_layer(index, self.arch.at_layer(place), block)
             output_BLD = call(block, x_BLD, layer_context)
-            if self.arch.branch_scale != 1 and not isinstance(block, Block):  # A `Block` scales its own sublayers.
+            if layer_context.branch_scale != self.arch.branch_scale:  # The block has not scaled its own branches.
                 output_BLD = x_BLD + self.arch.branch_scale * (output_BLD - x_BLD)
             x_BLD = partition.constrain(output_BLD, "batch", "length", "stream")
             if layer_context.collects(sown.MEANS):

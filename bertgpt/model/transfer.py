@@ -15,6 +15,7 @@ from flax.traverse_util import flatten_dict
 
 from bertgpt.model.arch import Filled
 from bertgpt.model.stacking import Params, Path, inside_block, is_stacked, map_with_path
+from bertgpt.utils import console
 
 _LM_HEAD = ("output", "table")
 _BRANCH_OUTPUTS = ("out", "down", "experts_down")
@@ -59,9 +60,22 @@ def growths(arch: Filled, params: Params, base_params: Params, roles: Params) ->
         # In a kernel of [width, heads, head size], the heads are outputs. No input grows faster than the width.
         inputs = math.prod(shape[:-1]) / math.prod(base_shape[:-1])
         fan_in = min(inputs, arch.width_ratio, key=lambda ratio: abs(math.log(ratio)))
+        _warn_if_inputs_are_unclear(path, shape, base_shape)
         return Growth(fan_in, shape[-1] / base_shape[-1], max(shape[-2:]) / max(base_shape[-2:]))
 
     return map_with_path(growth, params)
+
+
+def _warn_if_inputs_are_unclear(path: Path, shape: tuple[int, ...], base_shape: tuple[int, ...]) -> None:
+    """[rank, heads, head size] looks like [experts, width, rank], but its growing axis is an output."""
+    axes = len(shape) - 1 if is_stacked(path) else len(shape)
+    has_grown = [size != base_size for size, base_size in zip(shape, base_shape, strict=True)]
+    is_unclear = axes > 2 and sum(has_grown) == 1 and not has_grown[-1]
+    if is_unclear and not path[-1].startswith("experts_"):
+        console.say_once(
+            f"warning: the transfer rules take the axis of {'/'.join(path)} that grows with the width to be an input. "
+            "If it is an output or a batch of matrices, give the parameter two axes and reshape it"
+        )
 
 
 def rescale(arch: Filled, params: Params, base_params: Params, roles: Params) -> Params:
@@ -93,7 +107,7 @@ def fold(arch: Filled, params: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     if not arch.token_head:
         return folded
 
-    # The logits' factor goes into the last parameters that only the LM head reads.
+    # The logits' factor goes into the LM head. If that is the embedding, it goes into the last norm before it.
     factor: Any = np.float32(arch.logit_scale)
     last_stack = arch.stacks[-1]
     if not arch.tied:

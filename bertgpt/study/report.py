@@ -183,7 +183,7 @@ class Report:
             grid = sweep.grid()
             yield f"<h2>{html.escape(sweep.record['question'] or sweep.name)}</h2>"
             yield grid.html()
-            if findings := Findings(sweep.finished):
+            if findings := Findings(sweep.entries):
                 yield _inline_svg(findings.figure())
             elif any(row["seeds"] for row in grid.rows):
                 yield _inline_svg(_plot_intervals(sweep, title=""))

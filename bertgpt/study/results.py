@@ -330,7 +330,7 @@ def _compare_variants(sweep: Sweep) -> Comparison:
         row["diverged"] = sum(entry.has_diverged for entry in finished if entry.variant == row["variant"])
 
     notes += incomparable.values()
-    notes += Findings(finished).notes()
+    notes += Findings(sweep.entries).notes()
     notes += mixed_precision_notes(finished)
     notes += _mixed_code_notes(finished)
     notes += _missing_verdict_notes(sweep, rows)

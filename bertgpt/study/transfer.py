@@ -1,5 +1,6 @@
 """The `transfer` experiment: does the learning rate that is best for a small model stay the best for larger ones?"""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,9 @@ def transfer_experiment(
         keys |= {"model.width": width, "model.heads": width // arch.head_size}
         if resolved.model.mlp_width:
             keys["model.mlp_width"] = arch.mlp_width * width // arch.width
+        if resolved.model.kv_heads:
+            heads = width // arch.head_size
+            keys["model.kv_heads"] = math.gcd(heads, max(1, arch.kv_heads * heads // arch.heads))
         return keys
 
     sizes = [(width, base_depth) for width in widths] + [(base_width, depth) for depth in depths]
@@ -60,10 +64,12 @@ def transfer_experiment(
                 shape(width, depth) | {"optim.lr": rate}, tags={"transfer_size": size}
             )
 
-    base_shape = {"model.base_width": base_width, "model.base_depth": base_depth} if rules else {}
+    base_shape: dict[str, Any] = {"model.base_width": base_width, "model.base_depth": base_depth}
+    if not rules:
+        base_shape = dict.fromkeys(base_shape)
     return Experiment(
         base=base,
-        config={"tokens": tokens, "eval.every": 10**9, **base_shape} | settings,
+        config={"tokens": tokens, "eval.every": 10**9} | settings | base_shape,
         variants=variants,
         seeds=1,
         equal=None,

@@ -20,12 +20,15 @@ Curves = dict[str, dict[Any, float]]
 
 
 class Findings:
-    """From a sweep's finished runs. It is empty for any other experiment's."""
+    """From a sweep's runs. It is empty for any other experiment's."""
 
     def __init__(self, entries: Sequence["Entry"]) -> None:
         losses: dict[Any, list[float]] = collections.defaultdict(list)
         changes: dict[Any, list[float]] = collections.defaultdict(list)
+        self.missing = [entry for entry in entries if not entry.result]
         for entry in entries:
+            if not entry.result:
+                continue
             if "transfer_size" in entry.tags:
                 losses[entry.tags["transfer_size"], entry.settings["optim.lr"]].append(
                     entry.final_metrics["valid/loss"]
@@ -43,13 +46,18 @@ class Findings:
     def notes(self) -> list[str]:
         return [*self._coordinate_notes(), *self._rate_notes()]
 
+    def _missing(self, tag: str) -> str:
+        """The variants with this tag that have a run with no result, for a message."""
+        return "; ".join(dict.fromkeys(entry.variant or "" for entry in self.missing if tag in entry.tags))
+
     def _coordinate_notes(self) -> Iterator[str]:
         slopes = {name: coordinates.slope(curve) for name, curve in self.changes.items() if len(curve) > 1}
-        if not slopes:
+        if missing := self._missing("coordinate_width"):
+            yield f"The coordinate check has no verdict, since these have no result: {missing}."
+        if missing or not slopes:
             return
-        failing = [
-            f"{name} (width^{slope:.2f})" for name, slope in slopes.items() if abs(slope) > coordinates.MAX_SLOPE
-        ]
+        flat = [name for name, slope in slopes.items() if abs(slope) <= coordinates.MAX_SLOPE]
+        failing = [f"{name} (width^{slope:.2f})" for name, slope in slopes.items() if name not in flat]
         if failing:
             yield f"The coordinate check fails. Training moves these more or less as width grows: {', '.join(failing)}."
         else:
@@ -57,23 +65,24 @@ class Findings:
             yield f"The coordinate check is flat: the steepest change goes as width^{steepest:.2f}."
 
     def _rate_notes(self) -> Iterator[str]:
-        if len(self.losses) < 2:
+        if missing := self._missing("transfer_size"):
+            yield f"There is no verdict on the rate, since these have no result: {missing}."
+        if missing or len(self.losses) < 2:
             return
         (base_size, base_curve), *larger = self.losses.items()
         rate = _best(base_curve)
         costs = []
         for size, curve in larger:
-            if rate in curve:
-                costs.append(curve[rate] - min(curve.values()))
-                yield f"At {size}, the best rate is {_best(curve):g}, and {rate:g} is {costs[-1]:.3f} nats worse."
+            costs.append(curve[rate] - min(curve.values()))
+            yield f"At {size}, the best rate is {_best(curve):g}, and {rate:g} is {costs[-1]:.3f} nats worse."
 
         base_rate = f"{rate:g}, the best at {base_size},"
         if rate in (min(base_curve), max(base_curve)):
             yield f"There is no verdict: {base_rate} is at the end of the range. Try other rates."
-        elif max(costs, default=0) > TOLERANCE:
-            yield f"The best rate moved: {base_rate} costs over {TOLERANCE} nats at another size."
-        elif len(costs) == len(larger):
+        elif all(cost <= TOLERANCE for cost in costs):
             yield f"The best rate stayed put: {base_rate} is within {TOLERANCE} nats of the best at every size."
+        else:
+            yield f"The best rate moved: {base_rate} costs over {TOLERANCE} nats at another size."
 
     def figure(self) -> Figure:
         panels = {

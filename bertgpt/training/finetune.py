@@ -31,7 +31,10 @@ def learning_rate(arch: Filled, adapter: Adapter) -> float:
     """In inverse proportion to the width: 5e-5 for BERT-base, and 3e-4 at a width of 128."""
     if adapter.frozen and not adapter.rank:  # Only a head is trained.
         return _HIGHEST_RATE
-    rate = 0.04 / (arch.base_width or arch.width)  # With a base width, the transfer rules scale it on from there.
+    width = arch.width
+    if arch.base_width and not adapter.rank:  # The transfer rules scale the rate on from there.
+        width = arch.base_width
+    rate = 0.04 / width
     if arch.positions == "buckets":  # T5's weights are far larger than others'.
         rate *= 4
     if adapter.rank:

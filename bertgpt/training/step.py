@@ -116,7 +116,9 @@ class Trainer:
         shardings = sharding.of(self.abstract_state.params)
         dtype = self.model.compute.dtype
         optim = transfer.with_smaller_eps(self.optim, self.model.arch)
-        rate_factors = transfer.rate_factors(self.model, optim, state.params, self.roles)
+        rate_factors = None
+        if not self.adapter.freezes:
+            rate_factors = transfer.rate_factors(self.model, optim, state.params, self.roles)
         params, optimizer_state, grad_norm = optimizer.update(
             optim, state.params, state.optimizer, grads, lr, dtype, shardings, self.roles, loss, rate_factors
         )

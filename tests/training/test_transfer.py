@@ -1,6 +1,7 @@
 """The transfer rules, their exports, and the experiment that checks them."""
 
 import dataclasses
+import re
 import types
 
 import flax.linen as nn
@@ -8,13 +9,15 @@ import jax
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
-from helpers import OWN, exhaustive, logits, make_job, random_model, settings, slow
+from helpers import OWN, exhaustive, logits, make_job, random_model, rows, settings, slow
 
 import bertgpt
 from bertgpt.batch import Batch, Tokens
 from bertgpt.model import transfer
+from bertgpt.model.arch import Adapter
 from bertgpt.model.transformer import Transformer
 from bertgpt.study.transfer_findings import Findings
+from bertgpt.training import finetune
 from bertgpt.training import transfer as optimizer_rules
 from bertgpt.training.setup import make_trainer
 
@@ -63,6 +66,37 @@ def test_folding_the_rules_into_the_weights_keeps_the_logits(recipe, keys):
     assert np.abs(logits(plain, params, batch) - expected).max() > 0.1
 
 
+def test_a_block_inside_a_plain_block_is_scaled_for_depth_once():
+    """With its attention silenced, a block has one branch, so scaling that equals scaling the block's change."""
+    shape = {"decoder_layers": 1, "base_width": 32, "base_depth": 4}
+    model, params = random_model("gpt", **shape)
+    wrapped, _ = random_model("gpt", **shape, block__name=f"{OWN}:Wrapper")
+    layers = params["decoder"]["layers"]
+    layers["self"]["out"] = jax.tree.map(np.zeros_like, layers["self"]["out"])
+    wrapped_params = params | {"decoder": params["decoder"] | {"layers": {"inner": layers}}}
+    batch = rows(model, range(6))
+    np.testing.assert_allclose(logits(wrapped, wrapped_params, batch), logits(model, params, batch), atol=1e-5)
+
+
+@pytest.mark.parametrize("layer, named", [("Latent", ["decoder/layers/self/up/kernel"]), ("PlainAttention", [])])
+def test_a_kernel_whose_inputs_cannot_be_told_from_its_shape_is_named(capsys, layer, named):
+    experts = {"mlp__name": "experts", "mlp__width": 16}
+    random_model("gpt", width=128, heads=8, base_width=32, attention__name=f"{OWN}:{layer}", **experts)
+    assert re.findall(r"the axis of (\S+)", capsys.readouterr().err) == named
+
+
+def test_the_rules_leave_loras_rate_alone():
+    model, _ = random_model("bert", width=768, heads=1, encoder_layers=1, mlp_width=8, base_width=64)
+    assert finetune.learning_rate(model.arch, Adapter(rank=8)) == 4.2e-4
+
+
+def test_the_experiment_scales_grouped_heads_and_can_turn_a_configs_rules_off():
+    keys = {"model.width": 64, "model.heads": 4, "model.kv_heads": 2, "model.base_width": 64}
+    experiment = bertgpt.transfer_experiment("gpt", rules=False, settings=keys)
+    assert experiment.config["model.base_width"] is None
+    assert experiment.variants["coordinates at width 256"].config["model.kv_heads"] == 8
+
+
 def test_an_export_has_the_rules_in_its_weights(tokenizer, tmp_path):
     module, params = random_model("modern_gpt", base_width=8, base_depth=1, vocab_size=tokenizer.vocab_size)
     model = bertgpt.Model(module.arch, params, tokenizer)
@@ -80,13 +114,18 @@ def test_an_export_has_the_rules_in_its_weights(tokenizer, tmp_path):
     [
         ([4.2, 4.1, 4.3], [4.0, 4.01, 4.1], "The best rate stayed put: 0.02, the best at small,"),
         ([4.2, 4.1, 4.3], [4.0, 4.03, 4.1], "The best rate moved"),
-        ([4.0, 4.1, 4.3], [3.9, 4.0, 4.1], "There is no verdict"),
+        ([4.0, 4.1, 4.3], [3.9, 4.0, 4.1], "There is no verdict: 0.01"),
+        ([4.2, 4.1, 4.3], [None, 9.0, 9.1], "There is no verdict on the rate, since these have no result: large 0.01."),
     ],
 )
 def test_the_statement_of_whether_the_best_rate_stayed_put(small, large, verdict):
     entries = [
         types.SimpleNamespace(
-            tags={"transfer_size": size}, settings={"optim.lr": rate}, final_metrics={"valid/loss": loss}
+            variant=f"{size} {rate}",
+            result=loss,
+            tags={"transfer_size": size},
+            settings={"optim.lr": rate},
+            final_metrics={"valid/loss": loss},
         )
         for size, losses in (("small", small), ("large", large))
         for rate, loss in zip((0.01, 0.02, 0.04), losses, strict=True)
