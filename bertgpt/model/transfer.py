@@ -42,9 +42,14 @@ def base_arch(arch: Filled) -> Filled:
         width=arch.base_width,
         heads=heads,
         head_size=head_size,
-        kv_heads=math.gcd(heads, max(1, arch.kv_heads * heads // arch.heads)),
+        kv_heads=scaled_kv_heads(arch, heads),
         mlp_width=max(1, round(arch.mlp_width / arch.width_ratio)),
     )
+
+
+def scaled_kv_heads(arch: Filled, heads: int) -> int:
+    """The key and value heads that go with `heads`: in `arch`'s proportion, or fewer so that they divide it."""
+    return math.gcd(heads, max(1, arch.kv_heads * heads // arch.heads))
 
 
 def growths(arch: Filled, params: Params, base_params: Params, roles: Params) -> Params:

@@ -1,10 +1,10 @@
 """The `transfer` experiment: does the learning rate that is best for a small model stay the best for larger ones?"""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bertgpt import config
+from bertgpt.model.transfer import scaled_kv_heads
 from bertgpt.study import coordinates
 from bertgpt.study.experiment import Experiment, Probe, Variant
 from bertgpt.utils.errors import require
@@ -44,8 +44,7 @@ def transfer_experiment(
         if resolved.model.mlp_width:
             keys["model.mlp_width"] = arch.mlp_width * width // arch.width
         if resolved.model.kv_heads:
-            heads = width // arch.head_size
-            keys["model.kv_heads"] = math.gcd(heads, max(1, arch.kv_heads * heads // arch.heads))
+            keys["model.kv_heads"] = scaled_kv_heads(arch, keys["model.heads"])
         return keys
 
     sizes = [(width, base_depth) for width in widths] + [(base_width, depth) for depth in depths]
