@@ -136,6 +136,17 @@ class Arch:
     base_depth: int | None = None
     """The layers in each stack when `optim.*` was tuned. With `model.base_width`, it scales the residual branches."""
 
+    token_shift: int = 0
+    """Mix each sublayer's input with that of the tokens before it, by a depthwise convolution over this many tokens. 0
+    turns it off.
+    """
+    bigram_embeddings: int = 0
+    """Add an embedding of each token together with the one before it. Its hash table has this many rows for each token
+    of the vocabulary. 0 turns it off.
+    """
+    value_embeddings: bool = False  # Add a second embedding of the tokens to the values of every self-attention.
+    embedding_shortcut: bool = False  # Mix the stack's input into each layer's, by two learned scalars.
+
     def __post_init__(self) -> None:
         self._check_ranges()
         self._check_heads()
@@ -158,6 +169,8 @@ class Arch:
             require(value is None or value < 2**31, f"model.{name} must be below 2^31, not {value}")
         for name in ("encoder_layers", "decoder_layers", "position_offset", "token_types"):
             require(0 <= getattr(self, name) <= 10_000, f"model.{name} must be from 0 to 10,000")
+        for name in ("token_shift", "bigram_embeddings"):
+            require(0 <= getattr(self, name) <= 64, f"model.{name} must be from 0 to 64")
         for name in ("dropout", "attention_dropout"):
             require(0 <= getattr(self, name) < 1, f"model.{name} must be at least 0 and below 1")
         require(4 <= self.buckets < 2 * self.bucket_reach, "model.buckets must be from 4 to twice model.bucket_reach")

@@ -92,6 +92,10 @@ def attend(q_BLHK: Array, k_BSGK: Array, v_BSGK: Array, context: AttentionContex
     if context.bias_HR is not None:
         heads = len(context.bias_HR)
         require(q_BLHK.shape[2] == heads, f"with model.positions=buckets, attend needs all {heads} heads of queries")
+    if context.value_embeddings_BLV is not None:
+        fits = context.value_embeddings_BLV.size == v_BSGK.size
+        require(fits, "with model.value_embeddings, attend needs values of model.kv_heads x model.head_size")
+        v_BSGK += context.value_embeddings_BLV.reshape(v_BSGK.shape)
 
     q_BHLK, k_BGSK, v_BGSK = (_heads_first(x.astype(context.compute.dtype)) for x in (q_BLHK, k_BSGK, v_BSGK))
     if context.decoding:

@@ -11,6 +11,7 @@ from bertgpt.model.attention import Attention, CrossAttention
 from bertgpt.model.context import AttentionContext
 from bertgpt.model.layers import Norm
 from bertgpt.model.mlp import Mlp
+from bertgpt.model.shortcuts import TokenShift
 from bertgpt.utils.errors import UserError, require
 
 
@@ -54,6 +55,8 @@ class Block(nn.Module):
             "mlp": (arch.mlp, Mlp, dropout.MLP_OUTPUT),
         }[name]
         x_BLD = partition.constrain(x_BLD, "batch", "length", "stream")
+        if arch.token_shift and name != "cross":
+            x_BLD = TokenShift(arch.token_shift, name=f"{name}_shift")(x_BLD, context)
         output_BLD = call(part.build(standard, arch, name), x_BLD, context)
         if context.branch_scale != 1:
             output_BLD *= context.branch_scale

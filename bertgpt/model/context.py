@@ -52,6 +52,8 @@ class AttentionContext:
     block: Any = flax.struct.field(pytree_node=False, default=None)
     """The layer's Flax module. It holds what `attend` and `look_back` cache and report."""
     uses: collections.Counter[str] = flax.struct.field(pytree_node=False, default_factory=collections.Counter)
+    value_embeddings_BLV: Array | None = None
+    """With `model.value_embeddings`, what `attend` adds to the values of all the heads."""
 
     @property
     def positions(self) -> Array:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bertgpt.batch import Tokens
-from bertgpt.model import dropout, partition, remat, sown
+from bertgpt.model import dropout, partition, remat, shortcuts, sown
 from bertgpt.model.arch import Compute, Filled
 from bertgpt.model.block import Block, call
 from bertgpt.model.context import AttentionContext
@@ -53,13 +53,15 @@ class Stack(nn.Module):
             context = dataclasses.replace(context, bias_HR=self.relative_position_bias(tokens, context.causal))
         if arch.token_types:
             x_BLD += self.token_type_embeddings(tokens)
+        if arch.bigram_embeddings:
+            x_BLD += shortcuts.bigram_embeddings(self, arch, tokens.ids, context)
         if arch.embedding_norm:
             x_BLD = Norm(arch, name="embedding_norm")(x_BLD)
         x_BLD = x_BLD.astype(self.compute.dtype)
         x_BLD = context.dropout(x_BLD, arch.dropout, dropout.embedding_site(self.depth))
         embeddings_BLD = partition.constrain(x_BLD, "batch", "length", "stream")
 
-        x_BLD, layer_outputs = self.run_layers(embeddings_BLD, context, until, all_layers)
+        x_BLD, layer_outputs = self.run_layers(embeddings_BLD, tokens, context, until, all_layers)
 
         if arch.norm_position == "pre" and until is None:
             x_BLD = Norm(arch, name="final_norm")(x_BLD)
@@ -94,12 +96,15 @@ class Stack(nn.Module):
         return embedding_lookup(table, tokens.types)
 
     def run_layers(
-        self, x_BLD: Array, context: AttentionContext, until: int | None, all_layers: bool
+        self, x_BLD: Array, tokens: Tokens, context: AttentionContext, until: int | None, all_layers: bool
     ) -> tuple[Array, Any]:
         """The last layer's output, and with `all_layers`, the sequence of every layer's."""
+        from_input = shortcuts.Shortcuts.of(self, self.arch, self.depth, tokens.ids, x_BLD)
 
         def layer(block: nn.Module, x_BLD: Array, index: int | Array, place: int) -> tuple[Array, Array | None]:
             layer_context = context.for_layer(index, self.arch.at_layer(place), block)
+            layer_context = dataclasses.replace(layer_context, value_embeddings_BLV=from_input.value_embeddings(index))
+            x_BLD = from_input.mix_into_stream(x_BLD, index)
             output_BLD = call(block, x_BLD, layer_context)
             if layer_context.branch_scale != self.arch.branch_scale:  # The block has not scaled its own branches.
                 output_BLD = x_BLD + self.arch.branch_scale * (output_BLD - x_BLD)
