@@ -19,15 +19,17 @@ from bertgpt.utils.schema import Flat
 from bertgpt.utils.usercode import Code, CodeArgument
 
 T = TypeVar("T")
-LENGTH_KEYS = ("steps", "tokens", "epochs")
+LENGTH_KEYS = ("steps", "tokens", "epochs", "tokens_per_parameter")
 PATH_KEYS = ("init", "branch", "tokenizer.path")
 # Overriding a key unsets these others, which would otherwise win over it or conflict with it.
 _UNSET_BY = {
     "steps": ("tokens", "epochs"),
     "epochs": ("tokens",),
+    "tokens_per_parameter": ("steps", "tokens", "epochs"),
     "branch": ("init",),
     "init": ("branch",),
 }
+_NEED_BASE_WIDTH = ("model.base_depth", "optim.base_batch", "optim.base_tokens")
 _BUILT_IN_OPTIMIZER_KEYS = [f"optim.{name}" for name in ("beta1", "beta2", "eps", "momentum", "muon_rms", "relative")]
 
 
@@ -45,9 +47,10 @@ def defaults(task: str) -> ConfigDict:
     return _to_config(_defaults(task))
 
 
-def pick(sizes: Mapping[str, T], size: str) -> T:
-    """For recipes: the entry for `size`, or a message that lists the sizes."""
-    require(size in sizes, f"this recipe has no size {size!r}: choose from {', '.join(sizes)}")
+def pick(sizes: Mapping[str, T], size: str, others: str = "") -> T:
+    """For recipes: the entry for `size`, or a message that lists the sizes, and names any `others`."""
+    choices = ", ".join(filter(None, [*sizes, others]))
+    require(size in sizes, f"this recipe has no size {size!r}: choose from {choices}")
     return sizes[size]
 
 
@@ -155,7 +158,7 @@ def to_flat(config: ConfigDict) -> Flat:
 
 def override(flat: Flat, overrides: Mapping[str, Any]) -> Flat:
     """A copy of `flat` with these keys set. A new task, layer or optimizer drops the keys of the old one."""
-    lengths = [key for key in LENGTH_KEYS if key in overrides]
+    lengths = [key for key in LENGTH_KEYS if overrides.get(key) is not None]
     require(len(lengths) < 2, f"{' and '.join(lengths)} are both given: give one")
 
     result = dict(flat)
@@ -170,6 +173,11 @@ def override(flat: Flat, overrides: Mapping[str, Any]) -> Flat:
     for key in overrides:
         for unset_key in _UNSET_BY.get(key, ()):
             result[unset_key] = None
+    if (
+        "model.base_width" in overrides
+        and schema.convert("model.base_width", overrides["model.base_width"], int | None) is None
+    ):
+        result |= dict.fromkeys(_NEED_BASE_WIDTH)
     result.update(overrides)
 
     if result.get("optim.name", "adamw") not in OPTIMIZERS:

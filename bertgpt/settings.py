@@ -149,6 +149,14 @@ class Optim:
     """Skip a step whose loss or gradient norm is 6 standard deviations above its mean over the last 128 steps. The
     first 64 steps are never skipped.
     """
+    base_batch: int | None = None
+    """The tokens in a batch (`batch_size` x `seq_len`) when `optim.*` was tuned. With `model.base_width`, it scales the
+    learning rate and the weight decay to this run's batch (docs/transfer.md).
+    """
+    base_tokens: int | None = None
+    """The tokens in the run at which `optim.*` was tuned. With `model.base_width`, it scales the learning rate and the
+    weight decay to this run's length.
+    """
     groups: Groups = Groups()
     # `bertgpt/parts.py` fills in the rest.
     function: Any = field(default=None, metadata=NOT_A_KEY)  # What makes the optimizer. None for a built-in one.
@@ -158,6 +166,7 @@ class Optim:
 
     def __post_init__(self) -> None:
         at_least(0, self, "optim.", "lr weight_decay clip eps muon_rms warmup decay final_lr_ratio")
+        at_least(1, self, "optim.", "base_batch base_tokens")
         for name, group in (*vars(self.groups).items(), *self.own_groups):
             at_least(0, group, f"optim.groups.{name}.", "lr_scale weight_decay")
         for name in ("beta1", "beta2", "momentum", "ema"):
@@ -244,12 +253,15 @@ class Checkpointing:
 class Settings:
     seed: int = 0  # The seed of the initial parameters and of dropout, and the default of `data.seed`.
     steps: int | None = 1000
-    """The length of the run in optimizer steps. If `steps`, `epochs` and `tokens` are all unset, the run takes 3
-    epochs, or up to 20 where that is needed to reach 200 steps.
+    """The length of the run in optimizer steps. If no key gives a length, the run takes 3 epochs, or up to 20 where
+    that is needed to reach 200 steps.
     """
     epochs: float | None = None  # The length of the run in passes over the training data. It overrides `steps`.
     tokens: int | None = None  # The length of the run in corpus tokens read. It overrides `steps` and `epochs`.
-    batch_size: int = 32  # The global batch size: the rows (sequences) in one optimizer step, over all devices.
+    batch_size: int | None = 32
+    """The global batch size: the rows (sequences) in one optimizer step, over all devices. If unset, it follows from
+    `tokens`, or else from `tokens_per_parameter` (docs/recipes.md).
+    """
     accumulate: int = 1
     """Gradient accumulation: the number of micro-batches that each batch is split into. It saves memory, and changes
     results only by rounding.
@@ -308,15 +320,32 @@ class Settings:
     """How to lengthen the learned position table of `init`, if `seq_len` is longer than its context: by repeating it,
     as Longformer did, or by stretching it. Either needs some training at the new length.
     """
+    tokens_per_parameter: float | None = None
+    """The length of the run in tokens for each parameter of the layers and the LM head, if `steps`, `epochs` and
+    `tokens` are all unset.
+    """
 
     def __post_init__(self) -> None:
         at_least(1, self, "", "steps tokens batch_size accumulate loss_chunk")
         at_least(8, self, "", "seq_len target_len")
         _check_seed("seed", self.seed)
-        require(self.epochs is None or self.epochs > 0, f"epochs must be above 0, not {self.epochs}")
+        for name in ("epochs", "tokens_per_parameter"):
+            value = getattr(self, name)
+            require(value is None or value > 0, f"{name} must be above 0, not {value}")
+        can_follow = self.tokens or self.tokens_per_parameter
+        require(self.batch_size or can_follow, "batch_size is unset, so it needs tokens or tokens_per_parameter")
+        has_rules = self.model.base_width or self.init  # With `init`, the `model.*` keys are the parent's.
+        for name in ("base_batch", "base_tokens"):
+            require(has_rules or not getattr(self.optim, name), f"optim.{name} needs model.base_width")
         if self.adapter.freezes:
             require(self.init, "adapter.* adapts a trained model: name one with init")
         require(not (self.init and self.branch), "init and branch are both set: a run starts from one")
+
+    @property
+    def batch_rows(self) -> int:
+        """`batch_size`, in a job's settings, where it is never unset."""
+        assert self.batch_size
+        return self.batch_size
 
     @property
     def data_seed(self) -> int:

@@ -9,6 +9,7 @@ and lists where we depart from the paper.
 
 from ml_collections import ConfigDict
 
+from bertgpt import dial
 from bertgpt.config import defaults, pick
 
 # Layers in each stack, width, heads.
@@ -20,7 +21,9 @@ SIZES = {
 
 
 def get_config(size: str = "tiny") -> ConfigDict:
-    layers, width, heads = pick(SIZES, size)
+    if depth := dial.depth(size):
+        return dial.turn(get_config("tiny"), depth, dial.Base())
+    layers, width, heads = pick(SIZES, size, dial.SIZES)
     config = defaults("denoise")
     config.model.update(
         encoder_layers=layers,

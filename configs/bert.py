@@ -10,6 +10,7 @@ docs/recipes.md gives the loss to expect, and lists where we depart from the pap
 
 from ml_collections import ConfigDict
 
+from bertgpt import dial
 from bertgpt.config import defaults, pick
 
 # Layers, width, heads.
@@ -21,7 +22,9 @@ SIZES = {
 
 
 def get_config(size: str = "tiny") -> ConfigDict:
-    layers, width, heads = pick(SIZES, size)
+    if depth := dial.depth(size):
+        return dial.turn(_tuned(), depth, dial.Base())
+    layers, width, heads = pick(SIZES, size, dial.SIZES)
     config = defaults("masked")
     config.model.update(
         encoder_layers=layers,
@@ -54,4 +57,10 @@ def get_config(size: str = "tiny") -> ConfigDict:
         config.tokenizer.vocab_size = 30_522
         config.model.update(context=512, dropout=0.1)
         config.optim.update(lr=1e-4, warmup=10_000)
+    return config
+
+
+def _tuned() -> ConfigDict:
+    config = get_config("tiny")
+    config.optim.update(schedule="wsd", decay=0.4, weight_decay=0.1)
     return config

@@ -9,6 +9,7 @@ and lists where we depart from the papers.
 
 from ml_collections import ConfigDict
 
+from bertgpt import dial
 from bertgpt.config import defaults, pick
 
 # Layers, width, heads, peak learning rate, batch size.
@@ -35,7 +36,9 @@ GPT3_WARMUP_TOKENS = 375e6
 
 
 def get_config(size: str = "tiny") -> ConfigDict:
-    layers, width, heads, learning_rate, batch_size = pick(SIZES, size)
+    if depth := dial.depth(size):
+        return dial.turn(_tuned(), depth, dial.Base(width=64, tokens=1_000_000))
+    layers, width, heads, learning_rate, batch_size = pick(SIZES, size, dial.SIZES)
     config = defaults("causal")
     config.batch_size = batch_size
     config.model.update(decoder_layers=layers, width=width, heads=heads)
@@ -66,4 +69,12 @@ def get_config(size: str = "tiny") -> ConfigDict:
         config.tokenizer.vocab_size = 50_257
         config.model.context = 1024
         config.optim.warmup = 2000
+    return config
+
+
+def _tuned() -> ConfigDict:
+    """GPT-2's block, with an initialisation and a schedule under which the best rate stays put."""
+    config = defaults("causal")
+    config.model.update(init_std=None, embedding_std=0.1, residual_init="zero")
+    config.optim.update(lr=8e-3, schedule="wsd", decay=0.5)
     return config

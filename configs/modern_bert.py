@@ -10,6 +10,7 @@ The sizes are those of `bert`. Unlike in ModernBERT, every layer has global atte
 from ml_collections import ConfigDict
 
 import bertgpt
+from bertgpt import dial
 
 LEARNING_RATES = {"base": 8e-4, "large": 5e-4}
 
@@ -31,6 +32,8 @@ def get_config(size: str = "tiny") -> ConfigDict:
     )
     config.optim.update(name="muon", schedule="wsd", decay=0.4, beta2=0.95, eps=1e-8, weight_decay=0.1)
 
+    if depth := dial.depth(size):
+        return dial.turn(_tuned(config), depth, dial.Base())
     if size == "tiny":
         config.steps = 1000
         # Until attention finds a token's neighbours, the loss stays at the unigram level. Larger initial
@@ -41,4 +44,10 @@ def get_config(size: str = "tiny") -> ConfigDict:
         config.steps = 250_000
         config.tokenizer.vocab_size = 32_768
         config.optim.update(lr=LEARNING_RATES[size], warmup=2000)
+    return config
+
+
+def _tuned(config: ConfigDict) -> ConfigDict:
+    config.model.update(init_std=None, rotary_bases=[100])
+    config.optim.update(lr=3e-3, muon_rms=0.6, warmup=20)
     return config

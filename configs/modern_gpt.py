@@ -10,6 +10,7 @@ The sizes are those of `gpt`.
 from ml_collections import ConfigDict
 
 import bertgpt
+from bertgpt import dial
 
 
 def get_config(size: str = "tiny") -> ConfigDict:
@@ -30,9 +31,19 @@ def get_config(size: str = "tiny") -> ConfigDict:
     )
     config.optim.update(name="muon", schedule="wsd", decay=0.4, final_lr_ratio=0.0, beta2=0.95, weight_decay=0.1)
 
+    if depth := dial.depth(size):
+        return dial.turn(_tuned(config), depth, dial.Base(depth=4))
     if size == "tiny":
         config.steps = 1000
         config.optim.update(lr=8e-3, warmup=20)
     else:
         config.tokenizer.vocab_size = 50_304  # A multiple of 128, which splits evenly over any mesh.
+    return config
+
+
+def _tuned(config: ConfigDict) -> ConfigDict:
+    """What helps `speedrun`, as far as Qwen3 can express it."""
+    config.model.update(tied=False, init_std=None, embedding_std=1.0)
+    config.optim.update(lr=0.01, beta1=0.8, warmup=20, decay=0.7)
+    config.optim.groups.embedding.update(lr_scale=30, weight_decay=0.0)
     return config

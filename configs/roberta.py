@@ -26,7 +26,7 @@ def get_config(size: str = "tiny") -> ConfigDict:
     config.model.update(token_types=1, position_offset=2, norm_eps=1e-5, pooler=None)
     config.optim.beta2 = 0.98
 
-    if size != "tiny":
+    if size in SCHEDULES:
         learning_rate, warmup = SCHEDULES[size]
         config.update(steps=500_000, batch_size=8192)
         config.tokenizer.vocab_size = 50_265

@@ -11,6 +11,7 @@ Add `-v1.1` to a size, as in `t5:base-v1.1`, for the variant with a gated MLP an
 
 from ml_collections import ConfigDict
 
+from bertgpt import dial
 from bertgpt.config import defaults, pick
 
 # Layers in each stack, width, heads, head size, MLP width. None leaves a size to follow from the width.
@@ -31,7 +32,9 @@ SIZES = {
 
 
 def get_config(size: str = "tiny") -> ConfigDict:
-    layers, width, heads, head_size, mlp_width = pick(SIZES, size)
+    if depth := dial.depth(size):
+        return dial.turn(get_config("tiny"), depth, dial.Base())
+    layers, width, heads, head_size, mlp_width = pick(SIZES, size, dial.SIZES)
     is_v1_1 = size.endswith("-v1.1")
     config = defaults("span")
     config.model.update(

@@ -40,8 +40,8 @@ def synthetic_batch(job: Job, trainer: Trainer) -> LoadedBatch:
     """One batch of synthetic text, already on the devices."""
     settings = job.settings
     layout = Layout(tokenizers.plain_bytes(), settings.seq_len, job.data.target_len, settings.data.isolate)
-    loaded = synthetic(job.task, layout, settings.batch_size)
-    prefetcher = Prefetcher(trainer.mesh, settings.batch_size)
+    loaded = synthetic(job.task, layout, settings.batch_rows)
+    prefetcher = Prefetcher(trainer.mesh, settings.batch_rows)
     rows_of_this_host = jax.tree.map(lambda x_B: x_B[prefetcher.rows], loaded.batch)
     return loaded._replace(batch=prefetcher.place(rows_of_this_host))
 
@@ -56,7 +56,7 @@ def measure(job: Job) -> Speed | None:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return None
-    flops = job.model.flops_per_token * job.settings.batch_size * job.settings.seq_len
+    flops = job.model.flops_per_token * job.settings.batch_rows * job.settings.seq_len
     peak = hardware.peak_flops(trainer.mesh, trainer.model.compute.dtype)
     return Speed(tokens_per_second=loaded.tokens / seconds, mfu=flops / seconds / peak)
 

@@ -39,6 +39,7 @@ SHAPE = MODEL_SHAPE | {
     "compute?": dict,
     "earlier": [{"until_step": int, "code?": {"*": str}}],
     "steps": int,
+    "horizon?": int,
     "precision": str,
     "tokenizer": str,
     "flops_per_token": int | float,

@@ -80,7 +80,7 @@ def _check(args: Namespace) -> tuple[dict[str, Any], list[str]]:
     timing = None
     tuning: dict[str, Any] = {}
     if all(outcome.ok for outcome in outcomes):  # The speed of a wrong answer is of no use.
-        console.say(f"Timing {args.config}, with batches of {job.settings.batch_size} x {job.settings.seq_len}.")
+        console.say(f"Timing {args.config}, with batches of {job.settings.batch_rows} x {job.settings.seq_len}.")
         timing = speed.measure(job)
         if args.tune:
             console.say(f"As it is: {timing or 'out of memory'}")

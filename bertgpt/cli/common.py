@@ -27,7 +27,8 @@ def add_config(parser: ArgumentParser, required: bool = True) -> None:
     parser.add_argument(
         "--config",
         required=required,
-        help="a recipe (bert, roberta, gpt, t5, bart, modern_bert, modern_gpt) or FILE.py, with an optional :SIZE; "
+        help="a recipe (speedrun, modern_gpt, modern_bert, gpt, bert, roberta, t5, bart) or FILE.py, with an "
+        "optional :SIZE such as :d12; "
         "or a run directory. Set any key with --config.KEY=VALUE",
     )
     parser.set_defaults(overrides={})

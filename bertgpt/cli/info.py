@@ -13,8 +13,18 @@ from bertgpt.utils.errors import naming, require
 
 if TYPE_CHECKING:
     from bertgpt.model.transformer import Transformer
+    from bertgpt.training.job import Job
 
 _USUAL_MASK_RATE = 0.15
+_RUN_LABELS = {
+    "batch_size": "batch size, in rows",
+    "flops": "training FLOPs",
+    "lr": "peak learning rate",
+    "weight_decay": "weight decay",
+    "width_ratio": "width over the base width",
+    "branch_scale": "factor on each sublayer",
+    "logit_scale": "factor on the logits",
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,11 +40,30 @@ def run(args: Namespace) -> None:
 
     if args.config:
         job = common.job(args)
-        _show(args, job.model.module, job.model.flops_per_token, {})
+        _show(args, job.model.module, job.model.flops_per_token, {}, _run_of(job))
     elif formats.is_run(args.model):
         _show_run(args)
     else:
         _show_stored_model(args)
+
+
+def _run_of(job: "Job") -> dict[str, float]:
+    """For a config with the transfer rules on: the run that follows from it."""
+    arch = job.model.arch
+    if not arch.base_width or job.counts_epochs:
+        return {}
+    batch_tokens = job.settings.batch_rows * job.settings.seq_len
+    return {
+        "tokens": job.tokens or job.steps * batch_tokens,
+        "batch_size": job.settings.batch_rows,
+        "steps": job.estimated_steps,
+        "flops": job.estimated_steps * batch_tokens * job.model.flops_per_token,
+        "lr": job.optim.lr,
+        "weight_decay": job.optim.weight_decay,
+        "width_ratio": arch.width_ratio,
+        "branch_scale": arch.branch_scale,
+        "logit_scale": arch.logit_scale,
+    }
 
 
 def _show_run(args: Namespace) -> None:
@@ -65,7 +94,13 @@ def _show_stored_model(args: Namespace) -> None:
     _show(args, model, cost.flops_per_token(model, arch.context, predicted_share), {})
 
 
-def _show(args: Namespace, model: "Transformer", flops_per_token: float, extra_fields: dict[str, Any]) -> None:
+def _show(
+    args: Namespace,
+    model: "Transformer",
+    flops_per_token: float,
+    extra_fields: dict[str, Any],
+    run: dict[str, float] | None = None,
+) -> None:
     from bertgpt.model import cost
 
     arch = model.arch
@@ -99,6 +134,11 @@ def _show(args: Namespace, model: "Transformer", flops_per_token: float, extra_f
         f"{arch.heads} heads, vocabulary {arch.vocab_size:,}, context {arch.context:,}"
     )
     lines = [title, *(f"{name:26}{value:>20,}" for name, value in rows.items())]
+    if run:
+        info["run"] = run
+        for name, value in run.items():
+            shown = f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
+            lines.append(f"{_RUN_LABELS.get(name, name):26}{shown:>20}")
     if args.parameters:
         info["results"] = _parameters(model)
         lines += ["", *(f"{row['role']:11}{row['shape']!s:24}{row['path']}" for row in info["results"])]

@@ -6,7 +6,6 @@ With libtpu, a TPU's memory comes from its own compiler. Everything else is esti
 import dataclasses
 import importlib.util
 import itertools
-import math
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -60,18 +59,12 @@ class Plan:
     @property
     def steps(self) -> int:
         """The number of steps that the run takes."""
-        settings = self.job.settings
-        if settings.tokens:
-            tokens_per_step = self.job.data.dummy_batch().tokens * settings.batch_size
-            last_step = math.ceil(settings.tokens / tokens_per_step)
-        else:
-            last_step = self.job.steps
-        return last_step - self.job.start.first_step
+        return self.job.estimated_steps - self.job.start.first_step
 
     def hours(self, utilisation: float) -> float:
         """The training time at that share of the peak FLOP/s (the MFU), or at the roofline if that is slower."""
         settings = self.job.settings
-        flops_per_step = self.job.model.flops_per_token * settings.batch_size * settings.seq_len
+        flops_per_step = self.job.model.flops_per_token * settings.batch_rows * settings.seq_len
         flops_per_second = utilisation * self.tpu.chip.tflops * 1e12 * self.tpu.chips * self.tpu.slices
         step_seconds = max(flops_per_step / flops_per_second, self.roofline.step_seconds)
         return self.steps * step_seconds / 3600
@@ -174,7 +167,7 @@ def _fastest_first(plan: Plan) -> tuple[float, ...]:
 
 def _candidates(job: Job, tpu: Tpu, fixed: Collection[str]) -> Iterator[Plan]:
     """An estimate for each valid combination of mesh, remat and accumulation."""
-    batch_size = job.settings.batch_size
+    batch_size = job.settings.batch_rows
     choices: dict[str, list[Any]] = {}
     if "remat" not in fixed:
         choices["remat"] = list(remat.POLICIES)

@@ -155,7 +155,7 @@ def _expert_parallel_bytes(step: Footprint) -> float:
 def _flops(step: Footprint, flops_per_token: float) -> float:
     """The FLOPs of one device, including remat's recomputation and Muon's Newton-Schulz iteration."""
     settings = step.settings
-    flops = flops_per_token * settings.batch_size * settings.seq_len / step.mesh.size
+    flops = flops_per_token * settings.batch_rows * settings.seq_len / step.mesh.size
     for stack, layers in _layers_by_stack(step).items():
         flops += 2 * settings.accumulate * layers * _recomputed_multiply_adds(step, stack)
     if settings.optim.name == "muon":  # Each iteration has three matmuls, about as deep as the model is wide.

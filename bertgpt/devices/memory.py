@@ -70,7 +70,7 @@ class Footprint:
 
     def tokens(self, stack: str) -> float:
         """How many of a micro-batch's tokens a device has. The devices along `tensor` work on the same ones."""
-        rows = self.settings.batch_size / self.settings.accumulate / sharding.row_shards(self.mesh)
+        rows = self.settings.batch_rows / self.settings.accumulate / sharding.row_shards(self.mesh)
         return rows * self.length(stack) / self.mesh.shape["context"]
 
     @property

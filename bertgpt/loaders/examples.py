@@ -84,7 +84,7 @@ class ExampleLoader:
         self.spec = spec
         self.rows = task.rows(examples, spec)
         require(self.rows, "no example is left to train on")
-        self._batch_size = settings.batch_size
+        self._batch_size = settings.batch_rows
         self._seed = settings.data_seed
         self._length_multiple = _SPLASH_BLOCK if settings.attention_kernel == "splash" else 1
         self._lengths = np.array([len(row.ids) + len(row.decoder or ()) for row in self.rows])

@@ -79,10 +79,10 @@ class TrainLoader(_WindowLoader):
         super().__init__(list(streams.values()), task, layout)
         token_weights = np.array(settings.data.weights or [stream.tokens for stream in streams.values()], float)
         row_weights = list(token_weights / self.sizes)
-        self.order = Order(self.counts, row_weights, settings.batch_size, settings.data_seed, origin)
+        self.order = Order(self.counts, row_weights, settings.batch_rows, settings.data_seed, origin)
         self._reader_for = functools.lru_cache(2)(self._new_reader)  # Workers may be on both sides of a round's end.
 
-        rows_per_step = settings.batch_size * self.order.quotas / self.order.quotas.sum()  # From each stream.
+        rows_per_step = settings.batch_rows * self.order.quotas / self.order.quotas.sum()  # From each stream.
         self.tokens_per_step = float(rows_per_step @ self.sizes)
         self.epochs_per_step = dict(zip(streams, rows_per_step / self.counts, strict=True))
 

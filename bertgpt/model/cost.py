@@ -32,6 +32,12 @@ def active_parameters(model: Transformer) -> int:
     return sum(parameters(model).values()) - round(idle)
 
 
+def scaling_parameters(model: Transformer) -> int:
+    """Those that a token is multiplied by: the layers' and the LM head's, but not the lookup tables."""
+    arch = model.arch
+    return active_parameters(model) - parameters(model)["embeddings"] + arch.vocab_size * arch.width
+
+
 def routes_tokens(arch: Filled) -> bool:
     return bool(_routed_layers(arch))
 

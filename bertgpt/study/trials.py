@@ -1,7 +1,6 @@
 """Expands an experiment into arms (resolved variants) and trials (an arm at a seed), without training or writing."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -251,16 +250,15 @@ def _job(arm: Arm) -> Job:
 
 
 def _tokens_per_step(job: Job) -> int:
-    return job.data.dummy_batch().tokens * job.settings.batch_size
+    return job.data.dummy_batch().tokens * job.settings.batch_rows
 
 
 def _with_cost(arm: Arm) -> Arm:
     """Fills in `steps` and `flops_per_step` from the arm's config."""
     job = _job(arm)
     settings = job.settings
-    step_count = math.ceil(settings.tokens / _tokens_per_step(job)) if settings.tokens else job.steps
-    flops_per_step = job.model.flops_per_token * settings.batch_size * settings.seq_len
-    return dataclasses.replace(arm, steps=step_count, flops_per_step=flops_per_step)
+    flops_per_step = job.model.flops_per_token * settings.batch_rows * settings.seq_len
+    return dataclasses.replace(arm, steps=job.estimated_steps, flops_per_step=flops_per_step)
 
 
 def _match_budget(experiment: Experiment, arm: Arm, baseline: Arm) -> Arm:
@@ -276,6 +274,8 @@ def _match_budget(experiment: Experiment, arm: Arm, baseline: Arm) -> Arm:
     sets_length = any(key in variant.config for key in config.LENGTH_KEYS)
     if sets_length or not experiment.equal or not baseline.recipe:
         return arm if variant.length == 1 else with_length("steps", arm.steps)
+    if not arm.flat["batch_size"]:  # Left to follow, it would differ between the arms, and confound them.
+        arm = _with_cost(dataclasses.replace(arm, flat=arm.flat | {"batch_size": _rows_like(baseline, arm)}))
     if experiment.equal == "flops":
         return with_length("steps", baseline.flops / arm.flops_per_step)
     if baseline.flat["tokens"]:
@@ -283,6 +283,12 @@ def _match_budget(experiment: Experiment, arm: Arm, baseline: Arm) -> Arm:
     if experiment.equal == "tokens":
         return with_length("tokens", baseline.steps * _tokens_per_step(_job(baseline)))
     return with_length("steps", baseline.steps)
+
+
+def _rows_like(baseline: Arm, arm: Arm) -> int:
+    """The batch size that gives `arm` the baseline's positions in each step."""
+    settings = _job(baseline).settings
+    return max(1, settings.batch_rows * settings.seq_len // arm.flat["seq_len"])
 
 
 def _link_branch(branch: Arm, trunk: Arm) -> tuple[Arm, Arm]:

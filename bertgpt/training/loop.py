@@ -98,7 +98,7 @@ def _loop(job: Job, trainer: Trainer, run: runs.Run, position: Position, callbac
     settings = job.settings
     first_step, state, totals = position
     last_step = job.steps
-    prefetcher = Prefetcher(trainer.mesh, settings.batch_size)
+    prefetcher = Prefetcher(trainer.mesh, settings.batch_rows)
     meter = Meter(totals, hardware.peak_flops(trainer.mesh, trainer.model.compute.dtype), prefetcher)
     train_step = _compiled_step(trainer, meter)
     logged_step = _compiled_step(setup.measuring_layers(trainer), meter) if settings.log.layers else train_step
@@ -126,7 +126,7 @@ def _loop(job: Job, trainer: Trainer, run: runs.Run, position: Position, callbac
         for step, loaded in enumerate(batches, first_step + 1):
             validates = is_due(step, last_step, job.eval_every)
             logs = validates or is_due(step, last_step, settings.log.every)
-            lr = float(learning_rate(settings.optim, last_step, step - 1))
+            lr = float(learning_rate(trainer.optim, last_step, step - 1))
             state, result = (logged_step if logs else train_step)(state, loaded.batch, settings.seed, step - 1, lr)
             flops = job.model.flops_per_token * loaded.batch.first.ids.size
             meter.add(step, result, loaded.tokens, flops)

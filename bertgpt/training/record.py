@@ -59,7 +59,7 @@ def user_files(job: Job, recipe: Recipe | None) -> dict[str, Path]:
 def recorded_config(job: Job) -> schema.Flat:
     """The config, with what `init` or a given tokenizer put in place of the keys that they override."""
     defaults = config.to_flat(config.defaults("causal"))
-    flat = job.config.flat | {key: defaults[key] for key in UNRECORDED_KEYS} | job.data.overridden_keys()
+    flat = job.settled.flat | {key: defaults[key] for key in UNRECORDED_KEYS} | job.data.overridden_keys()
     if not job.settings.init:
         return flat
     # A resume is compared with its record before its data is read, which `job.model.module` would do.
@@ -110,6 +110,7 @@ def _new_record(job: Job, trainer: Trainer) -> dict[str, Any]:
         "data": job.data.facts(),
         "order": job.data.order_facts(),
         "flops_per_token": job.model.flops_per_token,
+        "horizon": job.horizon,
         "earlier": [],
     }
 

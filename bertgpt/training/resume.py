@@ -83,7 +83,7 @@ def _check_length(job: Job) -> None:
     if job.steps < old_steps:
         raise _refusal(job, keys, "; a run may grow but not shrink")
 
-    optim = job.settings.optim
+    optim = job.optim
     last_saved = max(runs.saved_steps(_run(job).checkpoints), default=0)
     taken = np.arange(job.start.first_step, last_saved)
     if not np.array_equal(learning_rate(optim, old_steps, taken), learning_rate(optim, job.steps, taken)):

@@ -38,7 +38,7 @@ def trainer_on(job: Job, mesh: sharding.AnyMesh) -> Trainer:
     settings = _keep_earlier_choices(settings, job.start)
     module = job.model.module
     module = module.clone(compute=hardware.choose(settings, module, target_len, mesh))
-    return _shared(Trainer(module, job.task, settings.optim, settings.accumulate, mesh, settings.adapter))
+    return _shared(Trainer(module, job.task, job.optim, settings.accumulate, mesh, settings.adapter))
 
 
 def measuring_layers(trainer: Trainer) -> Trainer:
@@ -63,8 +63,8 @@ def _shared(trainer: Trainer) -> Trainer:
 
 def check_batch(settings: Settings, row_shards: int) -> None:
     require(
-        settings.batch_size % (settings.accumulate * row_shards) == 0,
-        f"batch_size={settings.batch_size} must be a multiple of accumulate ({settings.accumulate}) x "
+        settings.batch_rows % (settings.accumulate * row_shards) == 0,
+        f"batch_size={settings.batch_rows} must be a multiple of accumulate ({settings.accumulate}) x "
         f"the devices that share the rows ({row_shards}: mesh.data x mesh.fsdp x mesh.expert)",
     )
 
@@ -90,7 +90,7 @@ def check_schedule(job: Job) -> None:
     best = job.settings.eval.best
     names = job.data.metric_names
     require(best is None or best in names, f"eval.best must be one of {', '.join(names)}, not {best!r}")
-    learning_rate(job.settings.optim, job.steps, np.linspace(0, job.steps - 1, _RATES_TRIED, dtype=int))
+    learning_rate(job.optim, job.steps, np.linspace(0, job.steps - 1, _RATES_TRIED, dtype=int))
     during_training.check_files(job.settings.eval.tasks)
 
 
@@ -130,6 +130,11 @@ def describe(job: Job, trainer: Trainer) -> None:
     if optim.function:
         arguments = ", ".join(f"{name}={value}" for name, value in optim.args)
         console.say(f"The optimizer is {Path(optim.name).name}({arguments}), from optim.args.*.")
+    if optim.base_batch or optim.base_tokens:
+        console.say(
+            f"For batches of {job.settings.batch_rows:,} rows and this length, the transfer rules make the peak rate "
+            f"{job.optim.lr:.3g} and the weight decay {job.optim.weight_decay:.3g}."
+        )
     if unused := unused_model_keys(job.settings, job.start, job.model.arch):
         console.warn(f"the architecture comes from {job.settings.init}, so these are not used: {', '.join(unused)}")
     for line in data_lines:

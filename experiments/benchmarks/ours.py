@@ -30,7 +30,7 @@ def pretrain(args: Namespace, facts: dict[str, Any]) -> jobs.Round:
     resolved = jobs.pretraining(args.job, args.text, **more, **{"optim.name": "adamw", "optim.lr": 1e-4})
 
     def once() -> float:
-        (line,), positions = train(resolved), jobs.STEPS * resolved.settings.batch_size * resolved.settings.seq_len
+        (line,), positions = train(resolved), jobs.STEPS * resolved.settings.batch_rows * resolved.settings.seq_len
         facts["flops"] = line["flops"] / positions
         return positions / line["seconds"]
 

@@ -8,6 +8,7 @@ Nothing here compiles, or writes to a run.
 """
 
 import copy
+import dataclasses
 import functools
 import math
 from dataclasses import dataclass
@@ -19,8 +20,10 @@ from bertgpt.checkpoints.stored import Finetuning
 from bertgpt.config import Resolved, resolve
 from bertgpt.model.stacking import Params
 from bertgpt.pretrained import Model
-from bertgpt.settings import Settings
+from bertgpt.settings import Optim, Settings
 from bertgpt.tasks import Labelled, Task
+from bertgpt.training import transfer
+from bertgpt.training.job import budget
 from bertgpt.training.job.data import Data
 from bertgpt.training.job.labelled import LabelledData
 from bertgpt.training.job.model import ModelSpec, resolve_model
@@ -38,6 +41,7 @@ class Job:
     """Each part is resolved on first use, so that a config can be refused before a bucket or a corpus is read."""
 
     config: Resolved
+    """As the user gave it. `settled` has its `batch_size` filled in."""
     existing: runs.Run | None = None
     """The run that this resumes."""
     shared_cache: Path | None = None
@@ -51,8 +55,32 @@ class Job:
         return (*self.code, *parts.files(self.config.flat).values())
 
     @property
+    def settled(self) -> Resolved:
+        settings, task, flat = self.config
+        if settings.batch_size:
+            return self.config
+        batch_size = self._derived_batch_size
+        return Resolved(dataclasses.replace(settings, batch_size=batch_size), task, flat | {"batch_size": batch_size})
+
+    @functools.cached_property
+    def _derived_batch_size(self) -> int:
+        settings = self.config.settings
+        require(not isinstance(self.task, Labelled), "fine-tuning needs a batch_size")
+        if earlier := self.start.run or self.start.trunk:
+            return earlier.config()["batch_size"]
+        return budget.batch_size(settings.tokens or self._tokens_for_model, settings.seq_len)
+
+    @functools.cached_property
+    def _tokens_for_model(self) -> int:
+        tokens_per_parameter = self.config.settings.tokens_per_parameter
+        assert tokens_per_parameter
+        # The model does not depend on the batch size, which may be waiting for this.
+        module = resolve_model(self.config, self.start, self._data_of(self.config)).module
+        return budget.tokens(module, tokens_per_parameter)
+
+    @property
     def settings(self) -> Settings:
-        return self.config.settings
+        return self.settled.settings
 
     @property
     def task(self) -> Task:
@@ -60,25 +88,36 @@ class Job:
 
     @functools.cached_property
     def start(self) -> Start:
-        return find_start(self.settings, self.existing, self.code_files)
+        return find_start(self.config.settings, self.existing, self.code_files)
 
     @functools.cached_property
     def data(self) -> Data:
+        return self._data_of(self.settled)
+
+    def _data_of(self, config: Resolved) -> Data:
         if isinstance(self.task, Labelled):
-            return LabelledData(self.config, self.start)
-        return TextData(self.config, self.start, self.shared_cache)
+            return LabelledData(config, self.start)
+        return TextData(config, self.start, self.shared_cache)
 
     @functools.cached_property
     def model(self) -> ModelSpec:
-        return resolve_model(self.config, self.start, self.data)
+        return resolve_model(self.settled, self.start, self.data)
+
+    @property
+    def tokens(self) -> int | None:
+        """The run's length in corpus tokens, unless it is given in steps or epochs."""
+        settings = self.config.settings
+        if settings.tokens or settings.epochs or settings.steps or not settings.tokens_per_parameter:
+            return settings.tokens
+        return self._tokens_for_model
 
     @property
     def steps(self) -> int:
         """The step at which the run ends."""
         settings = self.settings
-        if settings.tokens:
+        if self.tokens:
             offset, tokens_per_step = self.data.pace
-            return math.ceil((settings.tokens - offset) / tokens_per_step - _ROUNDING)
+            return math.ceil((self.tokens - offset) / tokens_per_step - _ROUNDING)
         if settings.steps and not self.counts_epochs:
             return settings.steps
         steps_per_epoch = self.data.loader.steps_per_epoch
@@ -86,10 +125,32 @@ class Job:
         return math.ceil(epochs * steps_per_epoch - _ROUNDING)
 
     @property
+    def estimated_steps(self) -> int:
+        """`steps`, without reading the corpus where the length is in tokens."""
+        if not self.tokens:
+            return self.steps
+        return math.ceil(self.tokens / (self.data.dummy_batch().tokens * self.settings.batch_rows))
+
+    @property
     def counts_epochs(self) -> bool:
         """Whether the run's length depends on the size of its data."""
+        settings = self.config.settings
+        return not settings.tokens and bool(settings.epochs or not (settings.steps or settings.tokens_per_parameter))
+
+    @functools.cached_property
+    def horizon(self) -> int | None:
+        """The tokens that the transfer rules take the run to have. A run that grows, or a branch, keeps its first."""
         settings = self.settings
-        return not settings.tokens and bool(settings.epochs or not settings.steps)
+        if not settings.optim.base_tokens:
+            return None
+        earlier = self.start.record or (self.start.trunk.record() if self.start.trunk else {})
+        return earlier.get("horizon") or self.tokens or self.steps * settings.batch_rows * settings.seq_len
+
+    @property
+    def optim(self) -> Optim:
+        """With the learning rate and the weight decay that the transfer rules give this batch size and length."""
+        settings = self.settings
+        return transfer.for_run(settings.optim, settings.batch_rows * settings.seq_len, self.horizon)
 
     @property
     def eval_every(self) -> int:
@@ -120,11 +181,12 @@ class Job:
     def without_bucket(self) -> "Job":
         """For planning with no cloud account: `tokenizer.vocab_size` stands for a tokenizer that is in a bucket."""
         flat = dict(self.config.flat)
-        sources = self.settings.data.train + self.settings.data.valid
+        settings = self.config.settings
+        sources = settings.data.train + settings.data.valid
         if any(storage.is_remote(source) for source in sources):
             require(not self.counts_epochs, "a length in epochs depends on the corpus, which a dry run does not read")
             flat |= {"data.train": [], "data.valid": [], "data.weights": []}
-        if storage.is_remote(self.settings.tokenizer.path or ""):
+        if storage.is_remote(settings.tokenizer.path or ""):
             flat["tokenizer.path"] = None
         return Job(resolve(flat), code=self.code)
 

@@ -129,7 +129,7 @@ class Data(abc.ABC):
         """The shapes of the largest batch."""
 
         def full_size(array: np.ndarray) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((self.settings.batch_size, *array.shape[1:]), array.dtype)
+            return jax.ShapeDtypeStruct((self.settings.batch_rows, *array.shape[1:]), array.dtype)
 
         return jax.tree.map(full_size, self.dummy_batch().batch)
 

@@ -70,7 +70,7 @@ class TextData(Data):
         trunk_order = trunk.record()["order"]
         trunk_batch_size = trunk.config()["batch_size"]
         origin = Origin(*trunk_order["origin"])
-        if trunk_batch_size == self.settings.batch_size:
+        if trunk_batch_size == self.settings.batch_rows:
             return origin
         return origin.after(self.start.first_step, trunk_order["block"], trunk_batch_size)
 
