@@ -44,6 +44,6 @@ def get_config(size: str = "tiny") -> ConfigDict:
 def _tuned(config: ConfigDict) -> ConfigDict:
     """What helps `speedrun`, as far as Qwen3 can express it."""
     config.model.update(tied=False, init_std=None, embedding_std=1.0)
-    config.optim.update(lr=0.01, beta1=0.8, warmup=20, decay=0.7)
+    config.optim.update(lr=0.01, beta1=0.8, warmup=20, decay=0.7, weight_decay=0.2)
     config.optim.groups.embedding.update(lr_scale=30, weight_decay=0.0)
     return config

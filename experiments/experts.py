@@ -7,7 +7,7 @@ The active experts together are as wide as the dense MLP, and the routers' FLOPs
 
 from typing import Any
 
-from bertgpt import Experiment
+from bertgpt import Experiment, dial
 from bertgpt.study.scales import scale
 
 MLP_WIDTHS = {"tiny": 192, "base": 2048}
@@ -15,7 +15,8 @@ MLP_WIDTHS = {"tiny": 192, "base": 2048}
 
 def get_experiment(size: str = "tiny") -> Experiment:
     setup = scale(size)
-    mlp_width = MLP_WIDTHS[size]
+    depth = dial.depth(size)
+    mlp_width = 3 * dial.HEAD_SIZE * depth if depth else MLP_WIDTHS[size]
 
     def experts(count: int, active: int) -> dict[str, Any]:
         fields = {"name": "experts", "experts": count, "active": active, "width": mlp_width // active}

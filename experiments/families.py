@@ -5,14 +5,15 @@
 Each family comes with its recipe, so this compares blocks and optimizer settings along with objectives.
 """
 
-from bertgpt import Experiment, Variant
+from bertgpt import Experiment, Variant, dial
 from bertgpt.study.scales import scale
 
 
 def get_experiment(size: str = "tiny") -> Experiment:
     setup = scale(size)
+    shared = {} if dial.depth(size) else {"tokenizer.vocab_size": 32_768}  # The dial has one vocabulary already.
     return Experiment(
-        config={"tokenizer.vocab_size": 32_768} | setup.config,
+        config=shared | setup.config,
         variants={
             "BERT": Variant(setup.masked, base=f"modern_bert:{setup.encoder}"),
             "GPT": Variant(base=f"modern_gpt:{setup.decoder}"),

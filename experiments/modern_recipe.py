@@ -7,9 +7,10 @@ Each variant adds one change to the variant before it, and is compared with that
 
 from typing import Any
 
-from bertgpt import Experiment, Variant
+from bertgpt import Experiment, Variant, dial
 from bertgpt.config import get_config, to_flat
 from bertgpt.study.scales import scale
+from bertgpt.utils.errors import require
 
 # For each change, the keys that take their values from `modern_gpt`.
 CHANGES = {
@@ -23,6 +24,7 @@ CHANGES = {
 
 
 def get_experiment(size: str = "tiny") -> Experiment:
+    require(not dial.depth(size), "on the dial the two recipes differ in more than these changes: choose tiny or base")
     setup = scale(size)
     modern = to_flat(get_config(f"modern_gpt:{setup.decoder}")) | setup.config
     previous = "GPT-2"

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from bertgpt import Experiment, Model, Probe, Variant
+from bertgpt.config import pick
 from bertgpt.inference.scoring import continuation, score_cases
 from bertgpt.study.scales import scale
 
@@ -44,7 +45,7 @@ def _shape(width: int, layers: int, heads: int) -> dict[str, int]:
 
 def get_experiment(size: str = "tiny") -> Experiment:
     setup = scale(size)
-    small_models, large_model, steps = LADDERS[size]
+    small_models, large_model, steps = pick(LADDERS, size)
     variants = {}
     for width, layers, heads in small_models:
         shape = _shape(width, layers, heads)

@@ -7,6 +7,7 @@ Losses per token do not compare across tokenizers, so the metric is bits per byt
 
 from bertgpt import Experiment
 from bertgpt.data.tokenizers.tokenizer import SPECIALS
+from bertgpt.config import get_config
 from bertgpt.study.scales import scale
 
 VOCAB_SIZES = {"tiny": 1024, "base": 32_768}
@@ -14,7 +15,7 @@ VOCAB_SIZES = {"tiny": 1024, "base": 32_768}
 
 def get_experiment(size: str = "tiny") -> Experiment:
     setup = scale(size)
-    usual_size = VOCAB_SIZES[size]
+    usual_size = VOCAB_SIZES.get(size) or get_config(f"modern_gpt:{size}").tokenizer.vocab_size
     tokenizers = [
         ("unigram", usual_size),
         ("unigram", 4 * usual_size),

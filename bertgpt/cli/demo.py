@@ -19,7 +19,10 @@ from bertgpt.utils.errors import require
 if TYPE_CHECKING:
     from bertgpt.pretrained import Model
 
-STEPS = {"modern_bert": 1000, "modern_gpt": 400}
+# Each model's folder, and its recipe. The folders' names are released, so the decoder's stays.
+RECIPES = {"modern_bert": "modern_bert:d2", "modern_gpt": "speedrun:d2"}
+STEPS = {"modern_bert": 700, "modern_gpt": 600}
+SHAPE = {"tokenizer.vocab_size": 2048, "seq_len": 64, "batch_size": 32}  # For a text of only a few MB.
 GAPS = [
     "Return the [MASK] of items in the list.",
     "Return True [MASK] the file exists.",
@@ -44,8 +47,8 @@ def run(args: Namespace) -> None:
     root = storage.to_path(args.workdir)
     _check_workdir(root)
     models = {}
-    for name, default_steps in STEPS.items():
-        models[name] = _train(name, default_steps if args.steps is None else args.steps, root / name)
+    for name in RECIPES:
+        models[name] = _train(name, args.steps, root / name)
     metrics.plot({name: metrics.read(root / name) for name in models}, root / "loss.png")
 
     _show_samples(models["modern_bert"], models["modern_gpt"])
@@ -53,7 +56,7 @@ def run(args: Namespace) -> None:
     decoder_run = shlex.quote(str(Path(args.workdir, "modern_gpt")))
     print(f"\nLoss curves: {Path(args.workdir, 'loss.png')}\n\nNext, try your own prompt, then your own text:\n")
     print(f"  {program} generate {decoder_run} 'The default value is'")
-    print(f"  {program} train --config modern_gpt --config.data.train=YOUR_TEXT --workdir runs/mine")
+    print(f"  {program} train --config speedrun:d2 --config.data.train=YOUR_TEXT --workdir runs/mine")
 
 
 def _check_workdir(root: Path) -> None:
@@ -64,15 +67,21 @@ def _check_workdir(root: Path) -> None:
     )
 
 
-def _train(name: str, steps: int, path: Path) -> "Model":
+def _train(name: str, steps: int | None, path: Path) -> "Model":
     from bertgpt import config
     from bertgpt.checkpoints import runs
     from bertgpt.training import loop, record
 
-    console.say(f"\nTraining {name}:tiny on Python's documentation.")
     workdir = runs.Run(path)
-    recipe = record.recipe(name, workdir)
-    resolved = config.resolve(config.override(recipe.values, {"steps": steps}))
+    recipe_name = RECIPES[name]
+    if workdir.exists():  # It goes on as it began, whichever release began it.
+        begun = workdir.record()
+        recipe_name = (begun.get("recipe") or {}).get("name", recipe_name)
+        steps = begun["steps"] if steps is None else steps
+    console.say(f"\nTraining {recipe_name} on Python's documentation.")
+    recipe = record.recipe(recipe_name, workdir)
+    length = {"steps": STEPS[name] if steps is None else steps}
+    resolved = config.resolve(config.override(recipe.values, SHAPE | length))
     return loop.run_job(resolved, workdir, recipe, allow_code_change=False)
 
 

@@ -1,7 +1,8 @@
-"""The two sizes that the built-in experiments come in."""
+"""The sizes that the built-in experiments come in: `tiny`, `base`, and those of the dial."""
 
 from typing import Any, NamedTuple
 
+from bertgpt import dial
 from bertgpt.config import pick
 from bertgpt.study.experiment import Finetune
 
@@ -48,4 +49,6 @@ _SCALES = {
 
 
 def scale(size: str) -> Scale:
-    return pick(_SCALES, size)
+    if dial.depth(size):
+        return Scale(encoder=size, decoder=size, config={}, masked={}, tuning={})
+    return pick(_SCALES, size, dial.SIZES)

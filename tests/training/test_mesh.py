@@ -18,6 +18,7 @@ KEYS = ("mesh__data", "mesh__fsdp", "mesh__tensor", "mesh__context", "accumulate
 LAYOUTS = {
     "bert": [(4, 1, 1, 2, 2, False)],
     "modern_gpt": [(1, 8, 1, 1, 1, False), (1, 2, 4, 1, 4, True)],
+    "speedrun": [(1, 2, 2, 2, 2, False)],
     "t5": [(1, 2, 2, 2, 1, False)],
     "bart": [(2, 4, 1, 1, 2, False)],
 }
@@ -26,11 +27,11 @@ if os.environ.get("BERTGPT_TEST_ALL_MESHES"):
         sizes for sizes in itertools.product((1, 2, 4, 8), (1, 2, 4, 8), (1, 2, 4), (1, 2)) if math.prod(sizes) == 8
     ]
     EVERY = [(*sizes, 1 + (sizes[0] == sizes[1]), sizes[2] == 1) for sizes in MESHES if sizes[2:] != (4, 2)]
-    LAYOUTS = dict.fromkeys(RECIPES + PAIRED, EVERY)
+    LAYOUTS = dict.fromkeys([*RECIPES, *PAIRED, "speedrun"], EVERY)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", sample(LAYOUTS, "modern_gpt", "t5"))
+@pytest.mark.parametrize("recipe", sample(LAYOUTS, "modern_gpt", "speedrun", "t5"))
 def test_every_layout_gives_the_one_device_losses_and_splits_the_state(cli, text, tmp_path, recipe):
     def command(name, **overrides):
         fixed = {"steps": 20, "batch_size": 16, "log__every": 1, "eval__every": 10, "checkpoint__every": 10}
