@@ -76,5 +76,5 @@ def _tuned() -> ConfigDict:
     """GPT-2's block, with an initialisation and a schedule under which the best rate stays put."""
     config = defaults("causal")
     config.model.update(init_std=None, embedding_std=0.1, residual_init="zero")
-    config.optim.update(lr=8e-3, schedule="wsd", decay=0.5)
+    config.optim.update(lr=0.01, schedule="wsd", decay=0.5)
     return config

@@ -33,7 +33,7 @@ def get_config(size: str = "tiny") -> ConfigDict:
     config.optim.update(name="muon", schedule="wsd", decay=0.4, beta2=0.95, eps=1e-8, weight_decay=0.1)
 
     if depth := dial.depth(size):
-        return dial.turn(_tuned(config), depth, dial.Base())
+        return dial.turn(_tuned(config, depth), depth, dial.Base(tokens=1_350_000))
     if size == "tiny":
         config.steps = 1000
         # Until attention finds a token's neighbours, the loss stays at the unigram level. Larger initial
@@ -47,7 +47,13 @@ def get_config(size: str = "tiny") -> ConfigDict:
     return config
 
 
-def _tuned(config: ConfigDict) -> ConfigDict:
-    config.model.update(init_std=None, rotary_bases=[100])
-    config.optim.update(lr=3e-3, muon_rms=0.6, warmup=20)
+def _tuned(config: ConfigDict, depth: int) -> ConfigDict:
+    """What helps `speedrun`, as far as ModernBERT can express it."""
+    # A first layer that sees only a token's two neighbours need not learn to find them, and ends the plateau.
+    windows = [2] + [0] * (depth - 1) if depth > 1 else [0]
+    rotary_base = 100 if depth <= dial.LAPTOP_LAYERS else 10_000  # Longer rows need slower turns.
+    config.model.update(windows=windows, rotary_bases=[rotary_base], tied=False, init_std=None, embedding_std=1.0)
+    config.optim.update(lr=0.016, momentum=0.9, beta1=0.8, warmup=20, decay=0.7)
+    config.optim.groups.embedding.update(lr_scale=15, weight_decay=0.0)
+    config.optim.groups.head.lr_scale = 0.5
     return config
