@@ -6,8 +6,8 @@ Losses per token do not compare across tokenizers, so the metric is bits per byt
 """
 
 from bertgpt import Experiment
-from bertgpt.data.tokenizers.tokenizer import SPECIALS
 from bertgpt.config import get_config
+from bertgpt.data.tokenizers.tokenizer import SPECIALS
 from bertgpt.study.scales import scale
 
 VOCAB_SIZES = {"tiny": 1024, "base": 32_768}

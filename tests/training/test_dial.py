@@ -94,7 +94,9 @@ def test_speedrun_resumes_and_fine_tunes(cli, text, tmp_path):
 
     data = write_jsonl(tmp_path / "a.jsonl", ({"text": x["text"], "label": x["animal"]} for x in labelled(200)))
     tuning = "--task=classify", "--train", data, "--config.steps=60", "--config.optim.lr=3e-3"
-    assert cli.json("finetune", tmp_path / "whole", *tuning, "--workdir", tmp_path / "tuned")["metrics"]["accuracy"] > 0.6
+    assert (
+        cli.json("finetune", tmp_path / "whole", *tuning, "--workdir", tmp_path / "tuned")["metrics"]["accuracy"] > 0.6
+    )
 
 
 def test_the_arms_of_a_sweep_share_the_baselines_batch_and_steps():
