@@ -1,10 +1,10 @@
 """An encoder with ModernBERT's block (RoPE, GeGLU, pre-norm, no biases), trained with Muon.
 
     bertgpt train --config modern_bert --workdir runs/modern_bert
-    bertgpt train --config modern_bert:base --config.data.train=corpus/ --workdir runs/modern_bert-base
+    bertgpt train --config modern_bert:d12 --config.data.train=corpus/ --workdir runs/modern_bert-d12
 
 The first command trains `tiny` on the built-in text, in minutes on a laptop. docs/recipes.md gives the loss to expect.
-The sizes are those of `bert`. Unlike in ModernBERT, every layer has global attention.
+The dial's sizes are tuned. The others are those of `bert`, and unlike ModernBERT have global attention in every layer.
 """
 
 from ml_collections import ConfigDict

@@ -1,10 +1,10 @@
 """A decoder with Qwen3's block (RoPE, RMSNorm, QK norm, SwiGLU, no biases), trained with Muon.
 
     bertgpt train --config modern_gpt --workdir runs/modern_gpt
-    bertgpt train --config modern_gpt:small --config.data.train=corpus/ --workdir runs/modern_gpt-small
+    bertgpt train --config modern_gpt:d12 --config.data.train=corpus/ --workdir runs/modern_gpt-d12
 
 The first command trains `tiny` on the built-in text, in minutes on a laptop. docs/recipes.md gives the loss to expect.
-The sizes are those of `gpt`.
+The dial's sizes are tuned. The others are those of `gpt`.
 """
 
 from ml_collections import ConfigDict

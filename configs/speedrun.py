@@ -1,9 +1,9 @@
 """A decoder with the lowest loss for its FLOPs that we know. It does not export to `transformers`.
 
-    bertgpt train --config speedrun --workdir runs/speedrun
+    bertgpt train --config speedrun:d2 --config.steps=600 --workdir runs/speedrun
     bertgpt train --config speedrun:d12 --config.data.train=corpus/ --workdir runs/speedrun-d12
 
-The first command trains `d2` on the built-in text, in minutes on a laptop. docs/recipes.md says what each option is
+The first command trains on the built-in text, in minutes on a laptop. docs/recipes.md says what each option is
 worth. The sizes are those of the dial.
 """
 

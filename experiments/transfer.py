@@ -1,7 +1,7 @@
 """Does the best learning rate stay put as a model grows, with the transfer rules on?
 
     bertgpt sweep transfer --workdir runs/transfer
-    bertgpt sweep transfer:modern_bert --workdir runs/transfer-bert
+    bertgpt sweep transfer:modern_bert:d2 --workdir runs/transfer-bert
 
 Its size is any CONFIG, and `tiny` and `base` are sizes of `modern_gpt`. docs/transfer.md says how to choose the shapes.
 """
@@ -12,6 +12,6 @@ from bertgpt import Experiment, transfer_experiment
 def get_experiment(size: str = "tiny") -> Experiment:
     if size == "base":
         return transfer_experiment(
-            "modern_gpt:small", widths=(256, 512, 1024), coordinate_widths=(256, 512, 1024, 2048), tokens=10**9
+            "modern_gpt:d12", widths=(256, 512, 1024), coordinate_widths=(256, 512, 1024, 2048), tokens=10**9
         )
     return transfer_experiment("modern_gpt" if size == "tiny" else size)

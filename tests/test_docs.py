@@ -100,7 +100,9 @@ def test_the_commands_run(cli, files, shrunken, trained, page):
         else:
             exec(block, {})
     for command in commands(page):
-        command = ["600" if word == "50257" else word for word in command]  # As many pieces as this text can fill.
+        command = [
+            "600" if word in ("32768", "50257") else word for word in command
+        ]  # As many pieces as this text can fill.
         if command[0] == "sweep":
             command.append("--seeds=1")
         assert cli(*command).out, command

@@ -7,6 +7,7 @@ import functools
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from bertgpt.model import kernels, kv_cache, partition, sown
@@ -111,11 +112,13 @@ def _run_kernel(qkv: tuple[Array, Array, Array], context: AttentionContext, scal
     def run(kernel: kernels.Kernel, qkv: tuple[Array, Array, Array], dropout_rate: float = 0.0) -> Array:
         attend = functools.partial(kernels.attend, kernel, context=context, scale=scale, dropout_rate=dropout_rate)
         # A kernel's window must be static, but the index of a scanned layer is traced. So each window is a branch.
-        branches = [functools.partial(attend, window=window) for window in windows]
-        branch = context.layer % len(branches)
-        if isinstance(branch, int):
-            return branches[branch](*qkv)
-        return jax.lax.switch(branch, branches, *qkv)
+        place = context.layer % len(windows)
+        if isinstance(place, int):
+            return attend(*qkv, window=windows[place])
+        distinct = sorted(set(windows))
+        branch_by_place = jnp.array([distinct.index(window) for window in windows])
+        branches = [functools.partial(attend, window=window) for window in distinct]
+        return jax.lax.switch(branch_by_place[place], branches, *qkv)
 
     if context.collects(sown.MAXIMA):
         largest_BHL1 = run(kernels.largest_logits, jax.lax.stop_gradient(qkv))

@@ -7,6 +7,7 @@ from bertgpt import config
 from bertgpt.model.transfer import scaled_kv_heads
 from bertgpt.study import coordinates
 from bertgpt.study.experiment import Experiment, Probe, Variant
+from bertgpt.training.job import budget
 from bertgpt.utils.errors import require
 
 RATE_FACTORS = (0.25, 0.5, 1, 2, 4)
@@ -48,9 +49,11 @@ def transfer_experiment(
         return keys
 
     sizes = [(width, base_depth) for width in widths] + [(base_width, depth) for depth in depths]
+    short_run = {"steps": coordinates.STEPS, "optim.warmup": 0, "optim.schedule": "constant", "eval.tokens": 1}
+    if resolved.optim.base_tokens:  # The check stands for the first steps of a long run, so it keeps that run's rate.
+        short_run["optim.base_tokens"] = None
     variants = {}
     for width in coordinate_widths:
-        short_run = {"steps": coordinates.STEPS, "optim.warmup": 0, "optim.schedule": "constant", "eval.tokens": 1}
         variants[f"coordinates at width {width}"] = Variant(
             shape(width, base_depth) | short_run,
             then=Probe("coordinates", coordinates.probe),
@@ -66,9 +69,12 @@ def transfer_experiment(
     base_shape: dict[str, Any] = {"model.base_width": base_width, "model.base_depth": base_depth}
     if not rules:
         base_shape = dict.fromkeys(base_shape)
+    length = {"tokens": tokens, "eval.every": 10**9}
+    if not resolved.batch_size:  # On the dial, it would otherwise grow with the model.
+        length["batch_size"] = budget.batch_size(tokens, resolved.seq_len)
     return Experiment(
         base=base,
-        config={"tokens": tokens, "eval.every": 10**9} | settings | base_shape,
+        config=length | settings | base_shape,
         variants=variants,
         seeds=1,
         equal=None,

@@ -107,6 +107,13 @@ def test_the_arms_of_a_sweep_share_the_baselines_batch_and_steps():
     assert plain.steps == wide.steps
 
 
+def test_the_transfer_experiment_gives_every_size_one_batch_and_checks_coordinates_at_the_tuned_rate():
+    experiment = bertgpt.transfer_experiment("modern_gpt:d2", widths=(64,), coordinate_widths=(64, 1024), rates=[0.02])
+    narrow, wide, trained = (arm.job for arm in make_arms(Source(experiment, "", "", None), {}, {}))
+    assert {each.settings.batch_size for each in (narrow, wide, trained)} == {16}
+    assert narrow.optim.lr == wide.optim.lr == config.get_config("modern_gpt:d2").optim.lr
+
+
 @pytest.mark.parametrize("recipe", ["modern_gpt:d2", "modern_bert:d2"])
 def test_the_modern_recipes_still_export(tokenizer, tmp_path, recipe):
     module, params = random_model(recipe, vocab_size=tokenizer.vocab_size)
