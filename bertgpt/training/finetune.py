@@ -20,6 +20,7 @@ from bertgpt.utils.scores import Scores
 from bertgpt.utils.usercode import Code
 
 _HIGHEST_RATE = 3e-3
+_BERT_EMBEDDING_STD = 0.02
 
 
 class Outcome(NamedTuple):
@@ -42,6 +43,13 @@ def learning_rate(arch: Filled, adapter: Adapter) -> float:
     return float(f"{min(rate, _HIGHEST_RATE):.2g}")
 
 
+def embedding_rate_scale(arch: Filled) -> float:
+    """The dial's untied embeddings are far larger than BERT's, and would hardly move at the other weights' rate."""
+    if arch.base_width and not arch.tied:
+        return max(1.0, arch.embedding_std / _BERT_EMBEDDING_STD)
+    return 1.0
+
+
 def recipe(model: str, task: str, overrides: schema.Flat, run: runs.Run, code: Code = ()) -> record.Recipe:
     """A resume takes the values that the run began with, and so does not need the model."""
     generic = record.recipe(f"finetune:{task}", run, code)
@@ -51,6 +59,7 @@ def recipe(model: str, task: str, overrides: schema.Flat, run: runs.Run, code: C
     rows_per_device = math.ceil(generic.values["batch_size"] / jax.device_count())
     fitted = {
         "optim.lr": learning_rate(arch, schema.build(Adapter, overrides, "adapter.")),
+        "optim.groups.embedding.lr_scale": embedding_rate_scale(arch),
         "seq_len": min(generic.values["seq_len"], arch.context),
         "batch_size": rows_per_device * jax.device_count(),
     }

@@ -12,7 +12,7 @@ from bertgpt import config
 from bertgpt.devices import sharding, tpus
 from bertgpt.study.experiment import Source
 from bertgpt.study.trials import make_arms
-from bertgpt.training import setup
+from bertgpt.training import finetune, setup
 from bertgpt.training.job import Job
 
 EVERY_RECIPE = [*RECIPES, *PAIRED, "speedrun"]
@@ -97,6 +97,11 @@ def test_speedrun_resumes_and_fine_tunes(cli, text, tmp_path):
     assert (
         cli.json("finetune", tmp_path / "whole", *tuning, "--workdir", tmp_path / "tuned")["metrics"]["accuracy"] > 0.6
     )
+
+
+def test_only_the_dials_large_embeddings_are_fine_tuned_faster():
+    names = "modern_bert:d2", "speedrun:d2", "gpt:d2", "t5:d2", "t5:tiny", "modern_bert:tiny"
+    assert [finetune.embedding_rate_scale(job(name).model.arch) for name in names] == [50, 50, 1, 1, 1, 1]
 
 
 def test_the_arms_of_a_sweep_share_the_baselines_batch_and_steps():
