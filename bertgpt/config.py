@@ -29,6 +29,7 @@ _UNSET_BY = {
     "branch": ("init",),
     "init": ("branch",),
 }
+_HEAD_KEYS = ("model.heads", "model.head_size")
 _NEED_BASE_WIDTH = ("model.base_depth", "optim.base_batch", "optim.base_tokens")
 _BUILT_IN_OPTIMIZER_KEYS = [f"optim.{name}" for name in ("beta1", "beta2", "eps", "momentum", "muon_rms", "relative")]
 
@@ -158,7 +159,7 @@ def to_flat(config: ConfigDict) -> Flat:
 
 def override(flat: Flat, overrides: Mapping[str, Any]) -> Flat:
     """A copy of `flat` with these keys set. A new task, layer or optimizer drops the keys of the old one."""
-    lengths = [key for key in LENGTH_KEYS if overrides.get(key) is not None]
+    lengths = [key for key in LENGTH_KEYS if _is_set(overrides, key)]
     require(len(lengths) < 2, f"{' and '.join(lengths)} are both given: give one")
 
     result = dict(flat)
@@ -173,17 +174,30 @@ def override(flat: Flat, overrides: Mapping[str, Any]) -> Flat:
     for key in overrides:
         for unset_key in _UNSET_BY.get(key, ()):
             result[unset_key] = None
-    if (
-        "model.base_width" in overrides
-        and schema.convert("model.base_width", overrides["model.base_width"], int | None) is None
-    ):
+    if "model.base_width" in overrides and not _is_set(overrides, "model.base_width"):
         result |= dict.fromkeys(_NEED_BASE_WIDTH)
+    if flat.get("model.base_width") and "model.width" in overrides and not overrides.keys() & _HEAD_KEYS:
+        result["model.heads"] = _heads_at(flat, schema.convert("model.width", overrides["model.width"], int))
     result.update(overrides)
 
     if result.get("optim.name", "adamw") not in OPTIMIZERS:
         for key in overrides.keys() & _BUILT_IN_OPTIMIZER_KEYS:
             console.say_once(f"warning: {key} does not reach {result['optim.name']}, whose keys are optim.args.*")
     return result
+
+
+def _is_set(overrides: Mapping[str, Any], key: str) -> bool:
+    """For a numeric key. A flag's value is still text here, and may be `none`."""
+    return schema.convert(key, overrides.get(key), float | None) is not None
+
+
+def _heads_at(flat: Flat, width: int) -> int:
+    """The transfer rules need the head size to stay, so with them a new width changes the number of heads."""
+    heads, remainder = divmod(flat["model.heads"] * width, flat["model.width"])
+    if remainder or heads < 1:
+        console.say_once(f"warning: model.width={width} changes the head size, so the tuned rates may not transfer")
+        return flat["model.heads"]
+    return heads
 
 
 def resolve(flat: Flat) -> Resolved:

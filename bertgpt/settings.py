@@ -112,7 +112,7 @@ class Optim:
     Adafactor has no momentum. The last two kinds take their arguments from `optim.args.*`, and not from `optim.beta1`
     and its like.
     """
-    lr: float = 1e-3  # The peak learning rate.
+    lr: float = 1e-3  # The peak learning rate. With the transfer rules, it is that of the base run.
     weight_decay: float = 0.1
     """Decoupled weight decay, which is multiplied by the learning rate. Norms and biases are not decayed."""
     clip: float = 1.0  # Gradients are clipped to this global norm. 0 turns clipping off.

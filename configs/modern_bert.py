@@ -50,7 +50,8 @@ def get_config(size: str = "tiny") -> ConfigDict:
 def _tuned(config: ConfigDict, depth: int) -> ConfigDict:
     """What helps `speedrun`, as far as ModernBERT can express it."""
     # A first layer that sees only a token's two neighbours need not learn to find them, and ends the plateau.
-    windows = [2] + [0] * (depth - 1) if depth > 1 else [0]
+    # The pattern is too long to repeat at any depth that the user may set.
+    windows = [2] + [0] * (dial.MOST_LAYERS - 1) if depth > 1 else [0]
     rotary_base = 100 if depth <= dial.LAPTOP_LAYERS else 10_000  # Longer rows need slower turns.
     config.model.update(windows=windows, rotary_bases=[rotary_base], tied=False, init_std=None, embedding_std=1.0)
     config.optim.update(lr=0.016, momentum=0.9, beta1=0.8, warmup=20, decay=0.7)

@@ -7,7 +7,7 @@ Each variant adds one change to the variant before it, and is compared with that
 
 from typing import Any
 
-from bertgpt import Experiment, Variant, dial
+from bertgpt import Experiment, Variant
 from bertgpt.config import get_config, to_flat
 from bertgpt.study.scales import scale
 from bertgpt.utils.errors import require
@@ -24,7 +24,8 @@ CHANGES = {
 
 
 def get_experiment(size: str = "tiny") -> Experiment:
-    require(not dial.depth(size), "on the dial the two recipes differ in more than these changes: choose tiny or base")
+    # On the dial, the two recipes differ in more than these changes.
+    require(size in ("tiny", "base"), f"this experiment has no size {size!r}: choose from tiny, base")
     setup = scale(size)
     modern = to_flat(get_config(f"modern_gpt:{setup.decoder}")) | setup.config
     previous = "GPT-2"

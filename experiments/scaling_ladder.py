@@ -44,8 +44,8 @@ def _shape(width: int, layers: int, heads: int) -> dict[str, int]:
 
 
 def get_experiment(size: str = "tiny") -> Experiment:
-    setup = scale(size)
     small_models, large_model, steps = pick(LADDERS, size)
+    setup = scale(size)
     variants = {}
     for width, layers, heads in small_models:
         shape = _shape(width, layers, heads)

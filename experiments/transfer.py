@@ -3,10 +3,10 @@
     bertgpt sweep transfer --workdir runs/transfer
     bertgpt sweep transfer:modern_bert:d2 --workdir runs/transfer-bert
 
-Its size is any CONFIG, and `tiny` and `base` are sizes of `modern_gpt`. docs/transfer.md says how to choose the shapes.
+Its size is any CONFIG, or `tiny`, `base` or `dN` for `modern_gpt`. docs/transfer.md says how to choose the shapes.
 """
 
-from bertgpt import Experiment, transfer_experiment
+from bertgpt import Experiment, dial, transfer_experiment
 
 
 def get_experiment(size: str = "tiny") -> Experiment:
@@ -14,4 +14,4 @@ def get_experiment(size: str = "tiny") -> Experiment:
         return transfer_experiment(
             "modern_gpt:d12", widths=(256, 512, 1024), coordinate_widths=(256, 512, 1024, 2048), tokens=10**9
         )
-    return transfer_experiment("modern_gpt" if size == "tiny" else size)
+    return transfer_experiment(f"modern_gpt:{size}" if size == "tiny" or dial.depth(size) else size)

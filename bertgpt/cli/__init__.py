@@ -213,6 +213,6 @@ def _overview() -> str:
         "usage: bertgpt COMMAND [--help]",
         str(bertgpt.__doc__),
         _listing(sys.modules[__name__]),
-        "example:\n  bertgpt train --config modern_gpt --config.data.train=corpus/ --workdir runs/gpt",
+        "example:\n  bertgpt train --config speedrun:d2 --config.data.train=corpus/ --workdir runs/gpt",
     ]
     return "\n\n".join(paragraphs)

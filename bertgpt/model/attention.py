@@ -7,7 +7,6 @@ import functools
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from bertgpt.model import kernels, kv_cache, partition, sown
@@ -96,6 +95,7 @@ def attend(q_BLHK: Array, k_BSGK: Array, v_BSGK: Array, context: AttentionContex
     if context.value_embeddings_BLV is not None:
         fits = context.value_embeddings_BLV.size == v_BSGK.size
         require(fits, "with model.value_embeddings, attend needs values of model.kv_heads x model.head_size")
+        context.next_use("value_embeddings")
         v_BSGK += context.value_embeddings_BLV.reshape(v_BSGK.shape)
 
     q_BHLK, k_BGSK, v_BGSK = (_heads_first(x.astype(context.compute.dtype)) for x in (q_BLHK, k_BSGK, v_BSGK))
@@ -107,18 +107,15 @@ def attend(q_BLHK: Array, k_BSGK: Array, v_BSGK: Array, context: AttentionContex
 def _run_kernel(qkv: tuple[Array, Array, Array], context: AttentionContext, scale: float, cross: bool) -> Array:
     """Runs the attention kernel with this layer's sliding window, and reports on it if that is asked for."""
     arch = context.arch
-    windows = (kernels.NO_WINDOW,) if cross else arch.windows
+    windows, branch = ([kernels.NO_WINDOW], 0) if cross else context.distinct_windows()
 
     def run(kernel: kernels.Kernel, qkv: tuple[Array, Array, Array], dropout_rate: float = 0.0) -> Array:
         attend = functools.partial(kernels.attend, kernel, context=context, scale=scale, dropout_rate=dropout_rate)
         # A kernel's window must be static, but the index of a scanned layer is traced. So each window is a branch.
-        place = context.layer % len(windows)
-        if isinstance(place, int):
-            return attend(*qkv, window=windows[place])
-        distinct = sorted(set(windows))
-        branch_by_place = jnp.array([distinct.index(window) for window in windows])
-        branches = [functools.partial(attend, window=window) for window in distinct]
-        return jax.lax.switch(branch_by_place[place], branches, *qkv)
+        branches = [functools.partial(attend, window=window) for window in windows]
+        if isinstance(branch, int):
+            return branches[branch](*qkv)
+        return jax.lax.switch(branch, branches, *qkv)
 
     if context.collects(sown.MAXIMA):
         largest_BHL1 = run(kernels.largest_logits, jax.lax.stop_gradient(qkv))

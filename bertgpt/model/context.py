@@ -70,8 +70,15 @@ class AttentionContext:
         """`[B or 1, L, S]`: true where a query may attend to a key in this layer."""
         queries = self.positions_BL.shape[1]
         keys = queries if self.key_segments_BS is None else self.key_segments_BS.shape[1]
-        masks = jnp.stack([self.visible(window, queries, keys) for window in self.arch.windows])
-        return masks[self.layer % len(masks)]
+        windows, index = self.distinct_windows()
+        return jnp.stack([self.visible(window, queries, keys) for window in windows])[index]
+
+    def distinct_windows(self) -> tuple[list[int], int | Array]:
+        """Each size in `model.windows` once, and which of them is this layer's. That is traced in a scanned layer."""
+        windows = sorted(set(self.arch.windows))
+        index_by_place = [windows.index(window) for window in self.arch.windows]
+        place = self.layer % len(index_by_place)
+        return windows, index_by_place[place] if isinstance(place, int) else jnp.array(index_by_place)[place]
 
     @property
     def branch_scale(self) -> float:

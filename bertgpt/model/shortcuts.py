@@ -1,7 +1,7 @@
 """Ways for a layer to learn of nearby tokens without attention. Each costs no matmul, and is off by default.
 
 Bigram and value embeddings and the embedding shortcut come from modded-nanogpt and nanochat. The token shift is a
-Canon layer (Allen-Zhu 2025). The tables and the scales belong to the stack, so they reach a user's block too.
+Canon layer (Allen-Zhu 2025).
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ from bertgpt.model.arch import Filled
 from bertgpt.model.context import AttentionContext
 from bertgpt.model.kv_cache import look_back
 from bertgpt.model.layers import embedding_lookup, normal_param, vector_param
+from bertgpt.utils import console
 
 # Odd multipliers that spread pairs of ids over the rows. They are part of the run format.
 _HASH_MULTIPLIERS = (2_654_435_761, 2_246_822_519)
@@ -29,6 +30,13 @@ def bigram_embeddings(stack: nn.Module, arch: Filled, ids_BL: Array, context: At
     products_BL2 = pairs_BL2.astype(jnp.uint32) * jnp.asarray(_HASH_MULTIPLIERS, jnp.uint32)
     hashes_BL = (products_BL2[..., 0] ^ products_BL2[..., 1]) >> 1
     return embedding_lookup(table_ND, hashes_BL.astype(jnp.int32) % rows, "vocab")
+
+
+def warn_if_unused(context: AttentionContext) -> None:
+    """After a layer has run. A user's own gets two of the options only through the parts that apply them."""
+    for option, part in {"token_shift": "Block.sublayer", "value_embeddings": "bertgpt.attend"}.items():
+        if getattr(context.arch, option) and not context.uses[option]:
+            console.say_once(f"warning: model.{option} has no effect in a layer that does not call {part}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +87,7 @@ class TokenShift(nn.Module):
     def __call__(self, x_BLD: Array, context: AttentionContext) -> Array:
         init = nn.with_logical_partitioning(nn.initializers.zeros, ("table", "stream"))
         shares_WD = self.param("shares", roles.with_role(init, "vectors"), (self.size, x_BLD.shape[-1]))
+        context.next_use("token_shift")
         window_BLWD = look_back(x_BLD, self.size, context)
         mixed_BLD = sum(window_BLWD[:, :, place] * shares_WD[place] for place in range(self.size))
         return (x_BLD + mixed_BLD).astype(x_BLD.dtype)

@@ -106,6 +106,7 @@ class Stack(nn.Module):
             layer_context = dataclasses.replace(layer_context, value_embeddings_BLV=from_input.value_embeddings(index))
             x_BLD = from_input.mix_into_stream(x_BLD, index)
             output_BLD = call(block, x_BLD, layer_context)
+            shortcuts.warn_if_unused(layer_context)
             if layer_context.branch_scale != self.arch.branch_scale:  # The block has not scaled its own branches.
                 output_BLD = x_BLD + self.arch.branch_scale * (output_BLD - x_BLD)
             x_BLD = partition.constrain(output_BLD, "batch", "length", "stream")

@@ -25,6 +25,7 @@ _SIZE_FIELDS = "width heads kv_heads head_size mlp_width encoder_layers decoder_
 _LADDER_KEYS = {
     *(f"model.{name}" for name in _SIZE_FIELDS),
     *config.LENGTH_KEYS,
+    "horizon",
     "branch",
     "seed",
     "data.seed",
@@ -82,6 +83,8 @@ def from_runs(folders: Sequence[str], choice: Choice) -> dict[str | None, Points
         groups[_group_name(choice.by, [entry.settings.get(key) for key in choice.by])].append(entry)
 
     may_vary = {*_LADDER_KEYS, *choice.best_of}
+    if all(entry.settings.get("optim.base_batch") for entry in entries):  # The transfer rules fit the rate to it.
+        may_vary.add("batch_size")
     runs = []
     for group, members in groups.items():
         confounds = [key for key in results.differing_settings(members) if key not in may_vary]

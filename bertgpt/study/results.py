@@ -55,7 +55,8 @@ class Entry:
     def settings(self) -> schema.Flat:
         """Its config keys, and for a trial also its variant, seed and tags."""
         trial_settings = {"variant": self.variant, "seed": self.seed, **self.tags} if self.variant else {}
-        return trial_settings | schema.flatten(self.record.get("config", {}))
+        horizon = {"horizon": self.record["horizon"]} if self.record.get("horizon") else {}
+        return trial_settings | schema.flatten(self.record.get("config", {})) | horizon
 
     @functools.cached_property
     def final_metrics(self) -> dict[str, Any]:

@@ -25,15 +25,15 @@ def transfer_experiment(
 ) -> Experiment:
     """Trains the CONFIG `base` at each rate and each size, and runs a coordinate check.
 
-    The first of `widths` and the first of `depths` are the base shape, and the depths are tried at that width. The head
-    size stays as `base` has it. `rates` default to five around `base`'s own. `settings` are config keys for every run.
+    The depths are tried at the first of `widths`. That width and the first depth are the base shape, unless `base` has
+    one. The head size stays as it is. `rates` default to five around `base`'s own. `settings` are keys for every run.
     """
     settings = dict(settings or {})
     resolved = config.resolve(config.override(config.to_flat(config.get_config(base)), settings)).settings
     arch = resolved.model.filled(vocab_size=1, context=1)
     require(widths or coordinate_widths, "a transfer experiment needs widths or coordinate_widths")
-    base_width = (widths or coordinate_widths)[0]
-    base_depth = depths[0] if depths else arch.depth(arch.stacks[0])
+    first_width = (widths or coordinate_widths)[0]
+    first_depth = depths[0] if depths else arch.depth(arch.stacks[0])
     rates = rates or [factor * resolved.optim.lr for factor in RATE_FACTORS]
 
     def shape(width: int, depth: int) -> dict[str, Any]:
@@ -48,14 +48,14 @@ def transfer_experiment(
             keys["model.kv_heads"] = scaled_kv_heads(arch, keys["model.heads"])
         return keys
 
-    sizes = [(width, base_depth) for width in widths] + [(base_width, depth) for depth in depths]
+    sizes = [(width, first_depth) for width in widths] + [(first_width, depth) for depth in depths]
     short_run = {"steps": coordinates.STEPS, "optim.warmup": 0, "optim.schedule": "constant", "eval.tokens": 1}
     if resolved.optim.base_tokens:  # The check stands for the first steps of a long run, so it keeps that run's rate.
         short_run["optim.base_tokens"] = None
     variants = {}
     for width in coordinate_widths:
         variants[f"coordinates at width {width}"] = Variant(
-            shape(width, base_depth) | short_run,
+            shape(width, first_depth) | short_run,
             then=Probe("coordinates", coordinates.probe),
             tags={"coordinate_width": width},
         )
@@ -66,7 +66,9 @@ def transfer_experiment(
                 shape(width, depth) | {"optim.lr": rate}, tags={"transfer_size": size}
             )
 
-    base_shape: dict[str, Any] = {"model.base_width": base_width, "model.base_depth": base_depth}
+    base_shape: dict[str, Any] = {"model.base_width": first_width, "model.base_depth": first_depth}
+    if arch.base_width:  # So that the best rate is a value for the config's own `optim.lr`.
+        base_shape = {"model.base_width": arch.base_width, "model.base_depth": arch.base_depth}
     if not rules:
         base_shape = dict.fromkeys(base_shape)
     length = {"tokens": tokens, "eval.every": 10**9}

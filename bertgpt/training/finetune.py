@@ -43,9 +43,9 @@ def learning_rate(arch: Filled, adapter: Adapter) -> float:
     return float(f"{min(rate, _HIGHEST_RATE):.2g}")
 
 
-def embedding_rate_scale(arch: Filled) -> float:
+def embedding_rate_scale(arch: Filled, adapter: Adapter) -> float:
     """The dial's untied embeddings are far larger than BERT's, and would hardly move at the other weights' rate."""
-    if arch.base_width and not arch.tied:
+    if arch.base_width and not arch.tied and not adapter.freezes:
         return max(1.0, arch.embedding_std / _BERT_EMBEDDING_STD)
     return 1.0
 
@@ -56,10 +56,11 @@ def recipe(model: str, task: str, overrides: schema.Flat, run: runs.Run, code: C
     if run.exists():
         return generic
     arch = formats.find_model(model, code).arch
+    adapter = schema.build(Adapter, overrides, "adapter.")
     rows_per_device = math.ceil(generic.values["batch_size"] / jax.device_count())
     fitted = {
-        "optim.lr": learning_rate(arch, schema.build(Adapter, overrides, "adapter.")),
-        "optim.groups.embedding.lr_scale": embedding_rate_scale(arch),
+        "optim.lr": learning_rate(arch, adapter),
+        "optim.groups.embedding.lr_scale": embedding_rate_scale(arch, adapter),
         "seq_len": min(generic.values["seq_len"], arch.context),
         "batch_size": rows_per_device * jax.device_count(),
     }

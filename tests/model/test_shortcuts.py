@@ -69,3 +69,22 @@ def test_an_export_for_transformers_is_refused_by_name(tokenizer, tmp_path, opti
     module, params = random_model("modern_gpt:d2", vocab_size=tokenizer.vocab_size, **{option: OPTIONS[option]})
     with pytest.raises(bertgpt.UserError, match=rf"cannot have model\.{option}="):
         bertgpt.Model(module.arch, params, tokenizer).save(tmp_path / "out", "hf")
+
+
+PLAIN_BLOCK = """
+import flax.linen as nn
+
+class Plain(nn.Module):
+    @nn.compact
+    def __call__(self, x, context):
+        return x + nn.Dense(x.shape[-1])(x)
+"""
+
+
+def test_a_block_that_misses_an_option_is_warned_of(tmp_path, capsys):
+    random_model("modern_gpt", **OPTIONS)
+    assert "no effect" not in capsys.readouterr().err
+    (tmp_path / "plain.py").write_text(PLAIN_BLOCK)
+    random_model("modern_gpt", block__name=f"{tmp_path}/plain.py:Plain", **OPTIONS)
+    warnings = capsys.readouterr().err
+    assert "model.token_shift has no effect" in warnings and "model.value_embeddings has no effect" in warnings

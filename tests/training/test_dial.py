@@ -10,6 +10,8 @@ from helpers import PAIRED, RECIPES, flags, labelled, logits, losses, random_mod
 import bertgpt
 from bertgpt import config
 from bertgpt.devices import sharding, tpus
+from bertgpt.model.arch import Adapter
+from bertgpt.study import ladders
 from bertgpt.study.experiment import Source
 from bertgpt.study.trials import make_arms
 from bertgpt.training import finetune, setup
@@ -83,6 +85,16 @@ def test_a_run_that_grows_and_a_branch_keep_the_batch_size_and_the_peak_rate(cli
     assert train("run", 16_000) == train("branch", 24_000, branch=tmp_path / "run") == {rate}
 
 
+def test_a_ladder_on_the_dial_may_differ_in_batch_size_and_repeated_text_is_warned_of(cli, text, tmp_path):
+    def train(name, **keys):
+        return cli("train", *flags("gpt:d1", text, **keys), "--workdir", tmp_path / name).err
+
+    assert "memorise" not in train("short", batch_size=16)
+    assert "memorise" in train("long", steps=None, epochs=4.5, batch_size=64)
+    (points,) = ladders.from_runs([str(tmp_path)], ladders.Choice()).values()
+    assert len(points.loss) == 2
+
+
 @pytest.mark.slow
 def test_speedrun_resumes_and_fine_tunes(cli, text, tmp_path):
     options = flags("speedrun", text)
@@ -101,7 +113,23 @@ def test_speedrun_resumes_and_fine_tunes(cli, text, tmp_path):
 
 def test_only_the_dials_large_embeddings_are_fine_tuned_faster():
     names = "modern_bert:d2", "speedrun:d2", "gpt:d2", "t5:d2", "t5:tiny", "modern_bert:tiny"
-    assert [finetune.embedding_rate_scale(job(name).model.arch) for name in names] == [50, 50, 1, 1, 1, 1]
+    archs = [job(name).model.arch for name in names]
+    assert [finetune.embedding_rate_scale(arch, Adapter()) for arch in archs] == [50, 50, 1, 1, 1, 1]
+    assert finetune.embedding_rate_scale(archs[0], Adapter(rank=2)) == 1
+
+
+def test_a_new_width_keeps_the_head_size_and_a_new_depth_has_one_local_layer(cli):
+    assert job("speedrun:d12", model__width="1536").model.arch.heads == 24
+    assert job("gpt:small", model__width=1536).model.arch.heads == 12
+    assert "changes the head size" in cli("info", "--config=speedrun:d2", "--config.model.width=96").err
+    deeper = job("modern_bert:d2", model__encoder_layers=5).model.arch
+    assert deeper.each_layer(deeper.windows) == [2, 0, 0, 0, 0]
+    assert job("gpt:d2", steps="5", batch_size=8, tokens_per_parameter="none").steps == 5
+
+
+def test_the_dials_optimizer_is_refused_for_a_model_without_the_rules(cli, text, trained, tmp_path):
+    options = flags("modern_gpt:d1", text, init=trained("gpt"))
+    assert "was trained without them" in cli.refusal("train", *options, "--workdir", tmp_path / "run")
 
 
 def test_the_arms_of_a_sweep_share_the_baselines_batch_and_steps():
@@ -116,6 +144,7 @@ def test_the_transfer_experiment_gives_every_size_one_batch_and_checks_coordinat
     experiment = bertgpt.transfer_experiment("modern_gpt:d2", widths=(64,), coordinate_widths=(64, 1024), rates=[0.02])
     narrow, wide, trained = (arm.job for arm in make_arms(Source(experiment, "", "", None), {}, {}))
     assert {each.settings.batch_size for each in (narrow, wide, trained)} == {16}
+    assert (trained.model.arch.base_width, trained.model.arch.base_depth) == (128, 4)
     assert narrow.optim.lr == wide.optim.lr == config.get_config("modern_gpt:d2").optim.lr
 
 

@@ -150,6 +150,12 @@ class Job:
     def optim(self) -> Optim:
         """With the learning rate and the weight decay that the transfer rules give this batch size and length."""
         settings = self.settings
+        if settings.init and (settings.optim.base_batch or settings.optim.base_tokens):
+            require(
+                self.model.arch.base_width,
+                f"this config's optimizer is tuned for the transfer rules, and {settings.init} was trained without "
+                "them: use a size that is not on the dial, or `finetune`",
+            )
         return transfer.for_run(settings.optim, settings.batch_rows * settings.seq_len, self.horizon)
 
     @property

@@ -28,6 +28,8 @@ from bertgpt.training.job.data import Data
 from bertgpt.training.step import Trainer
 from bertgpt.utils.scores import Scores
 
+_HARMLESS_EPOCHS = 4  # Up to here, repeated text is almost as good as new (Muennighoff et al. 2023).
+
 
 @dataclass(frozen=True)
 class TextData(Data):
@@ -136,7 +138,10 @@ class TextData(Data):
             )
         for name, epochs_per_step in self.loader.epochs_per_step.items():
             tokens = self.streams.train[name].tokens
-            lines.append(f"{name}: {tokens:,} tokens, {epochs_per_step * steps:.3g} epochs in {steps:,} steps.")
+            epochs = epochs_per_step * steps
+            lines.append(f"{name}: {tokens:,} tokens, {epochs:.3g} epochs in {steps:,} steps.")
+            if self.settings.tokens_per_parameter and epochs > _HARMLESS_EPOCHS:
+                lines.append(f"warning: past {_HARMLESS_EPOCHS} epochs a model starts to memorise: give it more text")
         return lines
 
     @property
