@@ -54,6 +54,11 @@ def draw_losses():
         yield draw
 
 
+@pytest.fixture(scope="module", autouse=True)
+def few_programs():
+    process.release_old_programs()
+
+
 @pytest.fixture
 def loss_plots(draw_losses, monkeypatch):
     """Makes this test's runs write their `loss.png`."""

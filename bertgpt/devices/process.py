@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import gc
 import importlib.util
 import re
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,6 +16,8 @@ from bertgpt.devices import xla_flags
 from bertgpt.utils import allocator, storage
 from bertgpt.utils.errors import UserError
 
+MOST_MEMORY_MAPS = 30_000  # Linux's default limit is 65,530.
+_MEMORY_MAPS = Path("/proc/self/maps")
 _CORRUPT_ENTRY_WARNING = re.compile(r"Error reading persistent compilation cache entry for '(?P<name>[\w.-]+)'")
 
 
@@ -44,6 +48,16 @@ def _will_use_cpu() -> bool:
     """The allocator must be tuned before JAX starts its threads, so JAX cannot be asked which backend it chooses."""
     has_accelerator = any(importlib.util.find_spec(package) for package in ("libtpu", "jax_plugins"))
     return jax.config.jax_platforms == "cpu" or not has_accelerator  # type: ignore[attr-defined]
+
+
+def release_old_programs() -> None:
+    """Frees JAX's compiled programs once there are very many, as in a long sweep. The cache on disk keeps them.
+
+    On a CPU, each run's programs take hundreds of memory maps, and XLA crashes when Linux allows it no more.
+    """
+    if _MEMORY_MAPS.exists() and _MEMORY_MAPS.read_bytes().count(b"\n") > MOST_MEMORY_MAPS:
+        jax.clear_caches()
+        gc.collect()
 
 
 @contextlib.contextmanager

@@ -63,6 +63,7 @@ def run_job(
 ) -> Model:
     """`inspect` sees the job before anything is compiled or written, and may refuse it."""
     process.prepare()
+    process.release_old_programs()
     hosts.join()
     with hosts.failing_together(), writing(), process.mending_compilation_cache(), contextlib.ExitStack() as held:
         with hosts.first_then_others():  # So the tokenizer and the corpus are made once.
