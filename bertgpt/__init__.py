@@ -25,6 +25,7 @@ _HOMES = {
     "Finetune": "study.experiment",
     "Head": "model.arch",
     "Masked": "tasks.pretraining.masked",
+    "Metric": "utils.metric",
     "Mlp": "model.mlp",
     "Model": "pretrained",
     "Norm": "model.layers",

@@ -232,7 +232,7 @@ def has_same_value(key: str, old: Any, new: Any) -> bool:
 def _with_absolute_paths(flat: Flat) -> Flat:
     """With absolute paths, the stored config works from any folder."""
     flat = parts.rename(flat, lambda role, name: absolute(name))
-    for key in ("data.train", "data.valid"):
+    for key in ("data.train", "data.valid", "data.held_out_of"):
         flat[key] = _absolute_sources(key, flat[key])
     for key in (*PATH_KEYS, "data.tfds_dir"):
         name = schema.convert(key, flat[key], str | None)

@@ -34,6 +34,14 @@ class Data:
     """The training sources: files, folders, globs, prepared corpora, `tfds:NAME` or `builtin`."""
     valid: tuple[str, ...] = ()  # The validation sources. If empty, `data.held_out` of each training source is used.
     held_out: float = 0.02  # The share of each training source that is the validation split, if `data.valid` is empty.
+    held_out_of: tuple[str, ...] = ()
+    """The sources whose held-out share is the validation text, if `data.valid` is empty. If empty, the training
+    sources, or for a branch, those that its trunk validates on.
+    """
+    tuning: bool = False
+    """Validate on a further part of the training data, which is then not trained on, and leave the usual validation
+    data unused. It is for choosing settings without seeing the data that you report.
+    """
     weights: tuple[float, ...] = ()
     """Each training source's share of the tokens, to the nearest 0.01%. If empty, in proportion to the sources' sizes.
     """

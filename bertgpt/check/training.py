@@ -91,6 +91,7 @@ def _small_job(job: Job, overrides: dict[str, Any]) -> Job:
         "model.residual_init": "scaled",  # Zeros would hide attention from the first gradients.
         "data.train": [],
         "data.valid": [],
+        "data.held_out_of": [],
         "data.weights": [],
         "tokenizer.path": None,
         "tokenizer.vocab_size": 512,

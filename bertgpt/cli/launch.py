@@ -130,7 +130,9 @@ def _make_workload(args: Namespace, workdir: Path, shard: "Shard") -> "Workload"
 
     name = args.config or args.experiment
     request = workload.Request(name, args.overrides, workdir, args.allow_code_change, args.dry_run, common.code(args))
-    return workload.of_sweep(request, args.seeds, shard) if args.experiment else workload.of_run(request)
+    if not args.experiment:
+        return workload.of_run(request)
+    return workload.of_sweep(request, workload.Seeds(args.seeds, args.until, args.max_seeds), shard)
 
 
 def _check_jobs(args: Namespace, workload: "Workload", backend: "Backend") -> None:

@@ -35,10 +35,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--plot", metavar="FILE", help="write a plot, as .pdf, .png or .svg")
     parser.add_argument(
+        "--width", type=float, metavar="INCHES", help="the plot's width in print (default: a column's 3.25 for a .pdf)"
+    )
+    parser.add_argument(
         "--x",
         default="tokens",
-        help="the plot's x axis: step, tokens, flops or seconds; a setting; or variant, for confidence intervals "
-        "(default: tokens)",
+        help="the plot's x axis: step, tokens, flops or seconds; a setting; variant, for confidence intervals; "
+        "or tuning (default: tokens)",
     )
     parser.add_argument(
         "--y",
@@ -50,8 +53,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from bertgpt.study import plots
     from bertgpt.study.report import Report
 
+    require(args.width is None or 2 <= args.width <= 20, f"--width must be from 2 to 20 inches, not {args.width}")
     out_paths = [storage.to_path(name) for name in args.out]
     for path in out_paths:
         require(
@@ -66,7 +71,9 @@ def run(args: Namespace) -> None:
     require(args.table != "verdicts" or len(verdicts) == 1, "--table verdicts needs one sweep")
     table = verdicts[0] if report.is_one_sweep and args.table != "runs" else runs
     if args.plot:
-        figures.save(report.plot(args.x, args.y), figures.check(args.plot))
+        path = figures.check(args.plot)
+        width = args.width or (plots.COLUMN_INCHES if path.suffix.lower() == ".pdf" else None)
+        figures.save(report.plot(args.x, args.y, width), path)
     for path in out_paths:
         render = report.page if path.suffix == ".html" else getattr(table, _GRID_METHODS[path.suffix])
         storage.write_whole(path, render().encode(errors="replace"))
@@ -78,16 +85,21 @@ def run(args: Namespace) -> None:
 
 
 def _json_fields(report: "Report") -> dict[str, Any]:
-    from bertgpt.study import results
+    from bertgpt.study import comparable
 
     reason = report.why_not_comparable
     return {
         "results": report.rows(),
         "metric": report.metric,
         "comparable": not reason,
-        "note": reason or next(iter(results.mixed_precision_notes(report.entries)), None),
+        "note": reason or next(iter(comparable.mixed_precision_notes(report.entries)), None),
         "sweeps": [
-            {"sweep": sweep.name, "results": sweep.comparison.rows, "notes": sweep.comparison.notes}
+            {
+                "sweep": sweep.name,
+                "results": sweep.comparison.rows,
+                "notes": sweep.comparison.notes,
+                "tuning": sweep.tunings,
+            }
             for sweep in report.sweeps
         ],
     }

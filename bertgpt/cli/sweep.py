@@ -8,9 +8,11 @@ KEY is train, valid, test, text, label, a config key or a flag of eval, and --th
 examples:
   bertgpt sweep --list
   bertgpt sweep modern_recipe --workdir runs/modern_recipe
+  bertgpt sweep modern_recipe --until 0.02 --workdir runs/modern_recipe
   bertgpt sweep masking_rate --config.data.train=corpus/ --then.train=a.conll --then.valid=b.conll --workdir runs/m
 """
 
+import math
 import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -21,6 +23,7 @@ from bertgpt.utils import console, figures, storage
 from bertgpt.utils.errors import Failed, UserError, require
 
 if TYPE_CHECKING:
+    from bertgpt.study.significance import Until
     from bertgpt.study.trials import Shard, Trial
 
 
@@ -41,18 +44,35 @@ def add_seeds(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--seeds", type=int, metavar="N", help="the number of seeds for each variant (default: the experiment's)"
     )
+    parser.add_argument(
+        "--until",
+        type=float,
+        metavar="DIFFERENCE",
+        help="add seeds until each variant is better, worse, or equivalent to within this much of the first metric",
+    )
+    parser.add_argument(
+        "--max-seeds",
+        type=int,
+        metavar="N",
+        help="the most seeds that --until gives a variant (default: 8, or twice --seeds)",
+    )
     parser.add_argument("--shard", metavar="I/N", help="run only part I of N; number the parts from 0 or from 1")
 
 
 def parse_shard(args: Namespace) -> "Shard":
-    """Checks `--seeds` and `--shard`, and returns the shard. Shard N of N is the same as shard 0."""
+    """Checks the flags of `add_seeds`, and returns the shard. Shard N of N is the same as shard 0."""
     from bertgpt.study.experiment import MOST_SEEDS
     from bertgpt.study.trials import Shard
 
-    require(
-        args.seeds is None or 1 <= args.seeds <= MOST_SEEDS,
-        f"--seeds must be from 1 to {MOST_SEEDS:,}, not {args.seeds}",
-    )
+    for flag, count in {"--seeds": args.seeds, "--max-seeds": args.max_seeds}.items():
+        require(count is None or 1 <= count <= MOST_SEEDS, f"{flag} must be from 1 to {MOST_SEEDS:,}, not {count}")
+    if args.until is None:
+        require(args.max_seeds is None, "--max-seeds needs --until")
+    else:
+        require(0 < args.until < math.inf, f"--until must be a difference above 0, not {args.until:g}")
+        require(
+            not args.shard, "--until needs every variant's results: run the shards first, then --until without --shard"
+        )
     if match := re.fullmatch(r"(\d{1,9})/(\d{1,9})", args.shard or "0/1"):
         number, total = map(int, match.groups())
         if total > 0 and number <= total:
@@ -67,7 +87,7 @@ def run(args: Namespace) -> None:
     require(args.experiment, "name an experiment: `bertgpt sweep --list` shows the built-in ones")
     require(args.workdir or args.dry_run, "sweep needs --workdir DIR")
     from bertgpt.devices import hosts, process
-    from bertgpt.study import experiment, manifest, sweep, trials
+    from bertgpt.study import experiment, manifest, sweep
 
     process.prepare()
     shard = parse_shard(args)
@@ -77,22 +97,29 @@ def run(args: Namespace) -> None:
         source = experiment.find(args.experiment, common.code(args))
         arms = sweep.plan(source, args.overrides, root)
         seeds = args.seeds or source.experiment.seeds
-        shard_trials = trials.make_trials(arms, seeds, root, shard)
+        earlier = manifest.read(root)
+        until = None
+        if args.until:
+            seeds = max(seeds, earlier.get("seeds", 0))
+            until = sweep.plan_looks(source, args.until, seeds, args.max_seeds)
+        shard_trials = sweep.trials_of(arms, earlier, seeds, root, shard)
         if args.dry_run:
-            _show_plan(args, shard_trials)
+            _show_plan(args, shard_trials, until)
             return
         with hosts.first_then_others():
             if hosts.is_first():
                 sweep.check_resume(source, arms, root, args.allow_code_change)
                 unfinished = {trial.arm.name for trial in shard_trials if not manifest.read_result(trial.path)}
                 sweep.check_data([arm for arm in arms if arm.name in unfinished])
-                sweep.write_manifest(source, arms, seeds, root)
-        failures = sweep.run(shard_trials, args.allow_code_change)
+                sweep.write_manifest(source, arms, seeds, until, root)
+        runner = sweep.Runner(arms, root, args.allow_code_change)
+        runner.run(seeds, shard, adds_seeds=until is not None)
+        failures = runner.failures
 
     if hosts.is_first():
         _show_results(args, root, source.question, failures)
     if failures:
-        summary = f"{len(failures)} of {len(shard_trials)} runs failed ({'; '.join(failures)})"
+        summary = f"{len(failures)} of {len(runner.seen)} runs failed ({'; '.join(failures)})"
         raise Failed(f"{summary}. Run the same command again to retry them")
 
 
@@ -105,23 +132,31 @@ def _list_experiments(args: Namespace) -> None:
     common.emit(args, {"results": rows}, [f"{row['experiment']:19}{row['question']}" for row in rows])
 
 
-def _show_plan(args: Namespace, trials: list["Trial"]) -> None:
-    from bertgpt.study import grids, manifest, steps
+def _show_plan(args: Namespace, trials: list["Trial"], until: "Until | None") -> None:
+    from bertgpt.study import grids, manifest, steps, tuning
 
     rows = [
         {
             "variant": trial.arm.name,
             "seed": trial.seed,
             "steps": trial.arm.steps - trial.arm.first_step,
-            "flops": trial.arm.flops,
+            "flops": trial.arm.own_flops,
             "then": ", ".join(map(steps.name_of, trial.arm.then)) or None,
             "state": "finished" if args.workdir and manifest.read_result(trial.path) else None,
         }
         for trial in trials
     ]
-    total_flops = sum(trial.arm.flops for trial in trials)
-    table = grids.Grid(rows, notes=[f"{len(rows)} runs; {total_flops:.3g} FLOPs of pretraining."])
-    common.emit(args, {"results": rows, "flops": total_flops}, [table.text()])
+    total_flops = sum(trial.arm.own_flops for trial in trials)
+    notes = [f"{len(rows)} runs; {total_flops:.3g} FLOPs of pretraining."]
+    arms = {trial.arm.name: trial.arm for trial in trials}.values()
+    tuning_flops = sum(tuning.least_pretraining_runs(arm) * arm.flops for arm in arms)
+    if any(arm.tune for arm in arms):
+        notes.append(f"Tuning adds at least {tuning_flops:.3g} FLOPs of pretraining, and more where a search widens.")
+    if until:
+        most_flops = until.looks[-1] * sum(arm.own_flops for arm in arms)
+        notes.append(f"If every variant needs {until.looks[-1]} seeds, the runs take {most_flops:.3g} FLOPs.")
+    fields = {"results": rows, "flops": total_flops, "tuning_flops": tuning_flops}
+    common.emit(args, fields, [grids.Grid(rows, notes).text()])
 
 
 def _show_results(args: Namespace, root: Path, question: str, failures: dict[str, str]) -> None:

@@ -26,7 +26,8 @@ def check_job(job: Job, workdir: Path) -> None:
     bucket_name, _, _folder = str(workdir).removeprefix("gs://").partition("/")
     bucket = f"gs://{bucket_name}"
 
-    for key, names in {"data.train": data.train, "data.valid": data.valid}.items():
+    sources = {"data.train": data.train, "data.valid": data.valid, "data.held_out_of": data.held_out_of}
+    for key, names in sources.items():
         if isinstance(job.task, Labelled):
             _check_labelled_files(key, names, settings, bucket)
         else:

@@ -61,11 +61,24 @@ def of_run(request: Request) -> Workload:
     return Workload(files, {"": job}, is_finished)
 
 
-def of_sweep(request: Request, seeds: int | None, shard: trials.Shard) -> Workload:
+class Seeds(NamedTuple):
+    """The flags that say how many seeds a sweep runs."""
+
+    seeds: int | None
+    until: float | None
+    max_seeds: int | None
+
+
+def of_sweep(request: Request, asked: Seeds, shard: trials.Shard) -> Workload:
     source = experiment.find(request.name, request.code)
     root = request.workdir
     arms = sweep.plan(source, request.overrides, None if request.dry_run else root)
-    shard_trials = trials.make_trials(arms, seeds or source.experiment.seeds, root, shard)
+    earlier = {} if request.dry_run else manifest.read(root)
+    seeds = asked.seeds or source.experiment.seeds
+    until = None
+    if asked.until:
+        until = sweep.plan_looks(source, asked.until, max(seeds, earlier.get("seeds", 0)), asked.max_seeds)
+    shard_trials = sweep.trials_of(arms, earlier, seeds, root, shard)
     shard_arms = {trial.arm.name: trial.arm for trial in shard_trials}.values()
     jobs = {arm.name: arm.job for arm in shard_arms if arm.recipe and not arm.trunk}
     for job in jobs.values():
@@ -77,11 +90,14 @@ def of_sweep(request: Request, seeds: int | None, shard: trials.Shard) -> Worklo
         sweep.check_resume(source, arms, root, request.allow_code_change)
         # Without a recipe, only the downstream steps' data is checked. `check` does the pretraining's.
         sweep.check_data([dataclasses.replace(arm, recipe=None) for arm in shard_arms])
+        if until and (until != manifest.until(earlier) or sweep.seeds_wanted(root)):
+            return False
         return all(manifest.read_result(trial.path) for trial in shard_trials)
 
     flags = bundle.code_flags(request.code)
-    if seeds:
-        flags.append(f"--seeds={seeds}")
+    for name, value in asked._asdict().items():
+        if value:
+            flags.append(f"--{name.replace('_', '-')}={value}")
     if shard.total > 1:
         flags.append(f"--shard={shard.number}/{shard.total}")
     user_files = sweep.user_files(source, arms)

@@ -1,6 +1,7 @@
 """The corpus store: tokens in flat, write-once shard files, and a manifest of their sizes."""
 
 import hashlib
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -64,6 +65,11 @@ class Stream:
         pending = [self._request(start, min(start + length, self.tokens)) for start in map(int, starts)]
         return [np.frombuffer(b"".join(map(self._receive, futures)), self._dtype) for futures in pending]
 
+    def decoded(self, tokenizer: tokenizers.Tokenizer) -> list[str]:
+        """Its documents as text. It reads the whole stream at once."""
+        (ids,) = self.read([0], self.tokens)
+        return [tokenizer.decode(document.tolist()) for document in split(ids, tokenizer.special.end)]
+
     def _request(self, start: int, end: int) -> list[Any]:
         """Starts one range read for each shard that holds some of these tokens."""
         futures = []
@@ -85,6 +91,24 @@ class Stream:
         advice = "run again to rebuild it, or run its `bertgpt prepare` again"
         require(not fault and future.result().value, f"a shard in {self._directory} is missing or short: {advice}")
         return future.result().value
+
+
+class Excerpt(Stream):
+    """The tokens of another stream from `start` up to `stop`. Its documents and bytes are estimates."""
+
+    def __init__(self, whole: Stream, start: int, stop: int) -> None:
+        self._whole = whole
+        self._start = start
+        self.fingerprint = storage.fingerprint([whole.fingerprint, start, stop])
+        self.tokens = stop - start
+        share = self.tokens / whole.tokens
+        self.documents = math.ceil(share * whole.documents)
+        self.bytes = math.ceil(share * whole.bytes)
+
+    def read(self, starts: Iterable[int], length: int) -> list[np.ndarray]:
+        starts = [int(start) for start in starts]
+        windows = self._whole.read([self._start + start for start in starts], length)
+        return [window[: max(0, self.tokens - start)] for start, window in zip(starts, windows, strict=True)]
 
 
 class Corpus:

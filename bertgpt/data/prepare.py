@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.settings import Data, TokenizerSettings
 from bertgpt.utils import console, storage
 from bertgpt.utils.errors import require
+
+_MOST_FOR_TUNING = 0.1  # As a share of the training text.
 
 
 class Streams(NamedTuple):
@@ -27,7 +30,10 @@ class Text:
         held_out = 0.0 if data.valid else data.held_out
         self._train = [Source(name, data.text, data.encoding, held_out, data.tfds_dir) for name in data.train]
         self._valid = [Source(name, data.text, data.encoding, 0.0, data.tfds_dir) for name in data.valid]
-        self._sources = self._train + self._valid
+        held_out_of = () if data.valid else data.held_out_of
+        self._held_out = [Source(name, data.text, data.encoding, held_out, data.tfds_dir) for name in held_out_of]
+        self._sources = self._train + self._valid + self._held_out
+        self._is_tuning = data.tuning
         self._cache = _cache_folder(data, shared_cache)
 
     @property
@@ -76,10 +82,10 @@ class Text:
         """Every source, tokenized."""
         self.check(tokenizer)
         corpora = {source: self._open(source, tokenizer) for source in self._sources}
-        return Streams(
-            train=self._streams_of("train", self._train, corpora),
-            valid=self._streams_of("valid", self._valid or self._train, corpora),
-        )
+        train = self._streams_of("train", self._train, corpora)
+        valid = self._streams_of("valid", self._valid or self._held_out or self._train, corpora)
+        streams = Streams(train, valid)
+        return _for_tuning(streams) if self._is_tuning else streams
 
     def _streams_of(
         self, side: str, sources: list[Source], corpora: dict[Source, corpus.Corpus]
@@ -112,6 +118,19 @@ class Text:
         if not storage.exists(directory / corpus.MANIFEST):
             _make_cache_folder(directory)
         return writing.write(directory, [source], tokenizer)
+
+
+def _for_tuning(streams: Streams) -> Streams:
+    """The ends of the training streams take the place of the validation text, and have about its size."""
+    train_tokens = sum(stream.tokens for stream in streams.train.values())
+    valid_tokens = sum(stream.tokens for stream in streams.valid.values())
+    share = min(valid_tokens / train_tokens, _MOST_FOR_TUNING)
+    tuning = Streams(train={}, valid={})
+    for name, stream in streams.train.items():
+        cut = stream.tokens - math.ceil(share * stream.tokens)
+        tuning.train[name] = corpus.Excerpt(stream, 0, cut)
+        tuning.valid[name] = corpus.Excerpt(stream, cut, stream.tokens)
+    return tuning
 
 
 def _cache_folder(data: Data, shared_cache: Path | None) -> Path:

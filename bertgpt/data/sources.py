@@ -119,7 +119,7 @@ def held_out_text(data: Data) -> Iterator[str]:
         for name in data.valid:
             yield from Source(name, data.text, data.encoding, 0, data.tfds_dir, trim=False).documents()
     else:
-        for name in data.train:
+        for name in data.held_out_of or data.train:
             yield from _text_of_side(Source(name, data.text, data.encoding, data.held_out, data.tfds_dir), "valid")
 
 

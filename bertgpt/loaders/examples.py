@@ -49,15 +49,16 @@ def wanted(files: Sequence[str], data: Data) -> Wanted:
 
 
 def read(task: Labelled, data: Data) -> Sets:
-    """Reads both splits. With no `data.valid`, a share of the training examples is held out.
-
-    A hash of its text decides an example's split, so no seed changes the split and duplicates stay together.
-    """
+    """Reads both splits. With no `data.valid`, a share of the training examples is held out."""
     require(data.train, "data.train is not set: name a labelled file")
     examples = task.read(wanted(data.train, data))
     if data.valid:
         return Sets(train=examples, valid=task.read(wanted(data.valid, data)))
+    return hold_out(examples, task, data)
 
+
+def hold_out(examples: list[Example], task: Labelled, data: Data) -> Sets:
+    """A hash of its text decides an example's split, so no seed changes the split and duplicates stay together."""
     ranks = np.array([validation_split.rank(task.group(example)) for example in examples])
     require(np.ptp(ranks) > 0, f"{data.train[0]} has too few examples to hold some out: add some, or give --valid")
     second_highest = np.unique(ranks)[-2]  # At least one group stays for training.

@@ -1,6 +1,7 @@
 """The classes that an experiment's file is written with, and the loading of such a file."""
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from bertgpt.utils import storage, usercode
 from bertgpt.utils.errors import UserError, nearest, require
+from bertgpt.utils.metric import Metric, name_of
 
 Keys = Mapping[str, Any]
 MOST_SEEDS = 10_000
@@ -59,6 +61,10 @@ class Variant:
     """One of the things that an experiment compares. In `variants`, a plain dict stands for `Variant(config=...)`."""
 
     config: Keys = field(default_factory=dict)
+    """Config keys for its pretraining, and `then.KEY` for its downstream steps, as the flag `--then.KEY` sets them.
+
+    With any of the latter, it shares the runs of the first variant that is pretrained alike.
+    """
     base: str | None = None  # A CONFIG to use in place of the experiment's.
     length: float = 1.0  # Its training length, as a multiple of the budget that all variants share.
     branch: str | None = None  # An earlier variant. This one branches from its run, and trains only its decay phase.
@@ -80,8 +86,11 @@ class Experiment:
     """The variant that the others are compared with. The default is the first."""
     then: Step | Sequence[Step] = ()
     """The downstream steps to run on each trained model."""
-    metric: str | Sequence[str] = "valid/loss"
-    """What is compared, from `metrics.jsonl` or from a step: `f1`, or `tag/f1` where two steps have one."""
+    metric: str | Metric | Sequence[str | Metric] = "valid/loss"
+    """What is compared, from `metrics.jsonl` or from a step: `f1`, or `tag/f1` where two steps have one.
+
+    Give a metric of your own as a `Metric`, which says which way is better.
+    """
     seeds: int = 3
     equal: Literal["steps", "tokens", "flops"] | None = "steps"
     """The budget that every variant shares with the baseline, unless it sets its own length."""
@@ -94,9 +103,14 @@ class Experiment:
     question: str = ""
     """The default is the first line of the file's docstring."""
     lower_is_better: bool | None = None
-    """Applies to the first metric. By default it is true of a loss, a perplexity, bits per byte and RMSE."""
+    """Sets the direction of the first metric, as a `Metric` would."""
     verdicts: bool = True
     """False turns off the significance tests, for variants that are not rivals, as on a scaling ladder."""
+    tune: Mapping[str, float | Sequence[Any] | None] = field(default_factory=dict)
+    """Keys whose best value is found for each variant, such as `optim.lr`, or `then.optim.lr` for fine-tuning.
+
+    A number is where the search starts, and None is the config's own value. A list gives the only values to try.
+    """
 
     def __post_init__(self) -> None:
         require(self.equal in ("steps", "tokens", "flops", None), "equal must be steps, tokens, flops or None")
@@ -104,6 +118,9 @@ class Experiment:
         for key, values in self.grid.items():
             is_list = isinstance(values, Collection) and not isinstance(values, str)
             require(is_list, f"grid[{key!r}] must list its values")
+        for key, start in self.tune.items():
+            _check_tuned_key(key, start)
+            require(key not in self.grid, f"{key} is in both grid and tune: keep one")
         declared = self.variants.values() if isinstance(self.variants, Mapping) else self.variants
         for variant in declared:
             require(isinstance(variant, Variant | Mapping), "each variant must be a dict of keys, or a Variant")
@@ -160,7 +177,25 @@ class Experiment:
 
     @property
     def metrics(self) -> list[str]:
-        return [self.metric] if isinstance(self.metric, str) else list(self.metric)
+        return [name_of(metric) for metric in self._listed_metrics]
+
+    @property
+    def declared_metrics(self) -> list[Metric]:
+        return [metric for metric in self._listed_metrics if isinstance(metric, Metric)]
+
+    @property
+    def _listed_metrics(self) -> list[str | Metric]:
+        return [self.metric] if isinstance(self.metric, str | Metric) else list(self.metric)
+
+
+def _check_tuned_key(key: str, start: Any) -> None:
+    require(key.split(".")[-1] != "seed", f"{key} cannot be tuned: a lucky seed is not a setting")
+    is_number = isinstance(start, int | float) and not isinstance(start, bool) and 0 < start < math.inf
+    is_list = isinstance(start, list | tuple) and len(start) > 1
+    require(
+        start is None or is_number or is_list,
+        f"tune[{key!r}] must be a number above 0, None, or a list of two or more values, not {start!r}",
+    )
 
 
 def _as_variant(variant: Variant | Keys) -> Variant:

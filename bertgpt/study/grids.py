@@ -1,6 +1,8 @@
 """A table of results, rendered as text, CSV, Markdown, LaTeX or HTML. Each format escapes the cells' text."""
 
 import html
+import itertools
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,10 +35,15 @@ class Grid:
     notes: Sequence[str] = ()
 
     @property
-    def cells(self) -> list[list[str]]:
-        """The header, then the rows. An empty column is left out."""
+    def _columns(self) -> list[str]:
+        """An empty column is left out."""
         all_columns = dict.fromkeys(column for row in self.rows for column in row)
-        columns = [column for column in all_columns if any(row.get(column) is not None for row in self.rows)]
+        return [column for column in all_columns if any(row.get(column) is not None for row in self.rows)]
+
+    @property
+    def cells(self) -> list[list[str]]:
+        """The header, then the rows."""
+        columns = self._columns
         header = [format_value(column) for column in columns]
         body = [[format_value(row.get(column)) for column in columns] for row in self.rows]
         return [header, *body]
@@ -62,12 +69,23 @@ class Grid:
         return "\n".join(lines) + "\n"
 
     def latex(self) -> str:
-        cells = self.cells
-        alignment = "l" * len(cells[0])
-        header, *body = [" & ".join(map(_escape_latex, row)) + r" \\" for row in cells]
-        lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}"]
+        """For the booktabs package. An interval joins the column before it, as a mean ± its margin."""
+        columns = [column for column in self._columns if not self._holds(column, Interval)]
+        next_column = dict(itertools.pairwise(self._columns))
+        alignment = "".join("r" if self._holds(column, int | float) else "l" for column in columns)
+        header = [_escape_latex(format_value(column)) for column in columns]
+        body = [
+            [_latex_cell(row.get(column), row.get(next_column.get(column, ""))) for column in columns]
+            for row in self.rows
+        ]
+        header_line, *body_lines = [" & ".join(cells) + r" \\" for cells in (header, *body)]
+        lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header_line, r"\midrule", *body_lines]
+        lines += [r"\bottomrule", r"\end{tabular}", r"% Needs \usepackage{booktabs}."]
         lines += [f"% {format_value(note)}" for note in self.notes]
         return "\n".join(lines) + "\n"
+
+    def _holds(self, column: str, kind: Any) -> bool:
+        return all(isinstance(row.get(column), kind | None) for row in self.rows)
 
     def html(self) -> str:
         header, *body = self.cells
@@ -88,6 +106,25 @@ def _csv_row(row: dict[str, Any]) -> dict[str, Any]:
 
 def _escape_markdown(text: str) -> str:
     return _MARKDOWN_INLINE.sub(r"\\\1", text)
+
+
+def _latex_cell(value: Any, next_value: Any) -> str:
+    if isinstance(next_value, Interval) and isinstance(value, float):
+        return _with_margin(value, *next_value)
+    if isinstance(value, float):
+        mantissa, _, exponent = format_value(value).partition("e")
+        return rf"${mantissa} \times 10^{{{int(exponent)}}}$" if exponent else f"${mantissa}$"
+    return _escape_latex(format_value(value))
+
+
+def _with_margin(mean: float, low: float, high: float) -> str:
+    """To two significant digits of the margin. The two sides differ where the metric's range cut the interval."""
+    margin = max(mean - low, high - mean)
+    decimals = max(0, 1 - math.floor(math.log10(margin))) if margin > 0 else 3
+    centre, below, above = (f"{number:.{decimals}f}" for number in (mean, mean - low, high - mean))
+    if math.isclose(mean - low, high - mean, rel_tol=1e-6):
+        return rf"${centre} \pm {above}$"
+    return f"${centre}^{{+{above}}}_{{-{below}}}$"
 
 
 def _escape_latex(text: str) -> str:
@@ -113,7 +150,7 @@ def format_value(value: Any) -> str:
 
 
 def of_verdicts(rows: Sequence[dict[str, Any]], baseline: str | None, notes: Sequence[str]) -> Grid:
-    """The table of the rows from `significance.compare_to_baseline`."""
+    """The table of the rows from `verdicts.judge`."""
     has_other_baselines = any(row.get("against", baseline) != baseline for row in rows)
     table_rows = [
         {
@@ -126,6 +163,7 @@ def of_verdicts(rows: Sequence[dict[str, Any]], baseline: str | None, notes: Seq
             "from": row.get("against") if has_other_baselines else None,
             "verdict": _verdict_cell(row, baseline),
             "diverged": row.get("diverged") or None,
+            **row.get("tuned", {}),
         }
         for row in rows
     ]

@@ -13,9 +13,9 @@ from bertgpt.data.tables import columns
 from bertgpt.data.tables.columns import Columns, Wanted
 from bertgpt.model import cost
 from bertgpt.model.transformer import Transformer
-from bertgpt.study import results, scaling
+from bertgpt.study import comparable, results, scaling
+from bertgpt.study.entries import Entry, differing_settings, full_metric_name
 from bertgpt.study.grids import format_value
-from bertgpt.study.results import Entry
 from bertgpt.study.scaling import Points
 from bertgpt.utils import console
 from bertgpt.utils.errors import UserError, nearest, require
@@ -73,7 +73,7 @@ def _group_name(keys: Sequence[str], values: Sequence[Any]) -> str | None:
 def from_runs(folders: Sequence[str], choice: Choice) -> dict[str | None, Points]:
     """The points of each `--by` group, from the pretraining runs at or below the folders."""
     entries = _finished_pretraining_runs(folders)
-    metric = results.full_metric_name(choice.metric or "valid/loss", entries)
+    metric = full_metric_name(choice.metric or "valid/loss", entries)
     settings = {key for entry in entries for key in entry.settings}
     for key in (*choice.by, *choice.best_of):
         require(key in settings, f"no run has the setting {key}: the nearest is {nearest(key, settings)}")
@@ -87,9 +87,9 @@ def from_runs(folders: Sequence[str], choice: Choice) -> dict[str | None, Points
         may_vary.add("batch_size")
     runs = []
     for group, members in groups.items():
-        confounds = [key for key in results.differing_settings(members) if key not in may_vary]
+        confounds = [key for key in differing_settings(members) if key not in may_vary]
         require(not confounds, f"the runs also differ in {', '.join(confounds)}: {_CONFOUND_ADVICE}")
-        if reason := results.why_not_comparable(metric, members):
+        if reason := comparable.why_not_comparable(metric, members):
             raise UserError(reason)
         runs += [_read_run(entry, group, metric, choice) for entry in members]
     return _to_points(runs, choice)

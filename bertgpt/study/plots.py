@@ -2,8 +2,9 @@
 
 import collections
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import matplotlib.ticker
@@ -21,14 +22,28 @@ GREEN = "#009e73"
 GREY = "#888888"
 COLOURS = (BLUE, VERMILION, GREEN, "#cc79a7", "#e69f00", "#56b4e9", "#000000", GREY)
 DASHES = ("solid", "dashed", "dotted")
-_VERDICT_COLOURS = {"better": GREEN, "worse": VERMILION}
+_VERDICT_COLOURS = {"better": GREEN, "worse": VERMILION, "equivalent": BLUE, "within noise": GREY}
 _AXIS_LABELS = {"seconds": "seconds of training", "flops": "FLOPs"}
 _MAX_LABEL_LENGTH = 50
 _MIN_POINTS_WITHOUT_MARKERS = 12
 _MAX_PANELS_ACROSS = 3
 
-Groups = Mapping[str, Sequence[Sequence[metrics.Line]]]
-"""For each entry of a legend, the logged metrics of each of its runs."""
+COLUMN_INCHES = 3.25  # A column of an ICML paper. ACL's are a little narrower, and NeurIPS's text is 5.5.
+_INCHES_PER_CHARACTER = 0.06  # In a legend.
+
+History = Sequence[metrics.Line]
+Groups = Mapping[str, Sequence[Sequence[History]]]
+"""For each entry of a legend, its sets of runs that differ only in their seed."""
+
+
+class TuningCurve(NamedTuple):
+    variant: str
+    key: str
+    metric: str
+    values: Sequence[Any]
+    scores: Sequence[float | None]
+    """None where the run diverged."""
+    best: Any
 
 
 def line_style(index: int) -> dict[str, Any]:
@@ -57,97 +72,201 @@ def _label(name: str) -> str:
     return format_value(name)[:_MAX_LABEL_LENGTH]
 
 
-def curves(groups: Groups, x: str, y: str, title: str = "", small: bool = False) -> Figure:
-    """Training curves: one line for each run, coloured by its group. A `small` figure has no legend."""
-    with styled():
-        figure = Figure(figsize=(3.6, 2.7) if small else (7.5, 4), layout="constrained")
+def _add_legend(figure: Figure, handles: Mapping[str, Any]) -> None:
+    """Puts it below the panels, in as many columns as fit, and makes the figure taller by as much."""
+    width, height = figure.get_size_inches()
+    column_width = 0.5 + _INCHES_PER_CHARACTER * max(map(len, handles))
+    columns = max(1, min(len(handles), int(width / column_width)))
+    figure.set_size_inches(width, height + 0.17 * math.ceil(len(handles) / columns))
+    figure.legend(
+        list(handles.values()), list(handles), loc="outside lower center", ncols=columns, frameon=False, fontsize=8
+    )
+
+
+def _finish(panel: Any, x: str, y: str, title: str = "") -> None:
+    panel.set(xlabel=_AXIS_LABELS.get(x, x), ylabel=y)
+    panel.set_title(title, fontsize=9, wrap=True)
+    panel.grid(alpha=0.25)
+    panel.tick_params(labelsize=matplotlib.rcParams["font.size"])
+
+
+def curves(groups: Groups, x: str, y: str, title: str = "", width: float | None = None, small: bool = False) -> Figure:
+    """Training curves, coloured by group: the mean over seeds, in a band from the lowest to the highest.
+
+    A `small` figure has no legend.
+    """
+    size = (width, 0.7 * width) if width else (3.6, 2.7) if small else (7.5, 4)
+    with styled(for_print=bool(width)):
+        figure = Figure(figsize=size, layout="constrained")
         panel = figure.subplots()
         handles = {}
-        for index, (name, histories) in enumerate(groups.items()):
-            for history in histories:
-                lines = [line for line in history if line.get(x) is not None and line.get(y) is not None]
-                if not lines:
-                    continue
-                xs = [line[x] for line in lines]
-                ys = [line[y] for line in lines]
-                marker = "o" if len(lines) < _MIN_POINTS_WITHOUT_MARKERS else None
-                (curve,) = panel.plot(xs, ys, linewidth=1.2, marker=marker, markersize=3, **line_style(index))
-                handles[_label(name)] = curve
-        panel.set(xlabel=_AXIS_LABELS.get(x, x), ylabel=y)
-        panel.set_title(title, fontsize=9, wrap=True)
-        panel.grid(alpha=0.25)
+        for index, (name, replicate_sets) in enumerate(groups.items()):
+            for histories in replicate_sets:
+                if curve := _draw_band(panel, histories, x, y, line_style(index)):
+                    handles[_label(name)] = curve
+        _finish(panel, x, y, title)
         if handles and not small:
-            figure.legend(list(handles.values()), list(handles), loc="outside right center", frameon=False, fontsize=8)
+            _add_legend(figure, handles)
     return figure
 
 
-def trends(groups: Mapping[str, Sequence[tuple[float, float]]], x: str, y: str, title: str) -> Figure:
+def _draw_band(panel: Any, histories: Sequence[History], x: str, y: str, style: dict[str, Any]) -> Any:
+    """It ends with the shortest run, since a mean over fewer seeds would jump there."""
+    runs = [
+        {line["step"]: (line[x], line[y]) for line in history if line.get(x) is not None and line.get(y) is not None}
+        for history in histories
+    ]
+    runs = [run for run in runs if run]
+    steps = sorted(set.intersection(*map(set, runs))) if runs else []
+    if not steps:
+        return None
+    xs_RT, ys_RT = np.array([[run[step] for step in steps] for run in runs], float).transpose(2, 0, 1)
+    xs_T = xs_RT.mean(axis=0)
+    marker = "o" if len(steps) < _MIN_POINTS_WITHOUT_MARKERS else None
+    (curve,) = panel.plot(xs_T, ys_RT.mean(axis=0), linewidth=1.2, marker=marker, markersize=3, **style)
+    if len(runs) > 1:
+        panel.fill_between(xs_T, ys_RT.min(axis=0), ys_RT.max(axis=0), color=style["color"], alpha=0.2, linewidth=0)
+    return curve
+
+
+def trends(
+    groups: Mapping[str, Sequence[tuple[float, float]]], x: str, y: str, title: str, width: float | None = None
+) -> Figure:
     """Each group's (x, y) points, and a line through the mean y at each x."""
-    with styled():
-        figure = Figure(figsize=(6, 3.8), layout="constrained")
+    with styled(for_print=bool(width)):
+        figure = Figure(figsize=(width, 0.7 * width) if width else (6, 3.8), layout="constrained")
         panel = figure.subplots()
+        handles = {}
         for index, (name, points) in enumerate(groups.items()):
             style = line_style(index)
             xs, ys = np.array(points).T
             distinct_xs = np.unique(xs)
             means = [ys[xs == value].mean() for value in distinct_xs]
-            panel.plot(xs, ys, "o", color=style["color"], markersize=4)
-            panel.plot(distinct_xs, means, label=f" {format_value(name)}", **style)
+            panel.plot(xs, ys, "o", color=style["color"], markersize=3)
+            (handles[_label(name)],) = panel.plot(distinct_xs, means, **style)
 
         all_xs = sorted({value for points in groups.values() for value, _ in points})
-        least_positive = min((value for value in all_xs if value > 0), default=1)
-        if max(all_xs) > 20 * least_positive:
-            panel.set_xscale("symlog", linthresh=least_positive)  # Logarithmic, with a place for 0.
-            panel.minorticks_off()
-            tick_stride = len(all_xs) // 9 + 1
-            ticks = all_xs[::tick_stride]
-            panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
-        panel.set(xlabel=x, ylabel=y)
-        panel.set_title(title, fontsize=9, wrap=True)
-        panel.grid(alpha=0.25)
+        _scale_for_setting(panel, x, all_xs)
+        _finish(panel, x, y, title)
         if any(groups):
-            panel.legend(frameon=False, fontsize=8)
+            _add_legend(figure, handles)
     return figure
 
 
-def intervals(rows: Sequence[dict[str, Any]], samples: Mapping[tuple[str, str], Sequence[float]], title: str) -> Figure:
+def _scale_for_setting(panel: Any, key: str, values: Sequence[float]) -> None:
+    """The axis is logarithmic for a rate, and for values that span a wide range. `values` are in order."""
+    least_positive = min((value for value in values if value > 0), default=1)
+    if not key.endswith((".lr", ".lr_scale")) and max(values) <= 20 * least_positive:
+        return
+    if min(values) > 0:
+        panel.set_xscale("log")
+    else:
+        panel.set_xscale("symlog", linthresh=least_positive)  # It has a place for 0.
+    panel.minorticks_off()
+    most_ticks = int(1.5 * panel.figure.get_figwidth() / panel.get_gridspec().ncols)
+    ticks = values[:: math.ceil(len(values) / max(2, most_ticks))]
+    panel.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
+
+
+def _panels(
+    count: int, width: float | None, inches_each: float, height_each: float, **options: Any
+) -> tuple[Figure, Any]:
+    """A figure with `count` panels, as many across as its width allows."""
+    across = min(count, max(1, int(width / 2.5)) if width else _MAX_PANELS_ACROSS)
+    down = math.ceil(count / across)
+    figure = Figure(
+        figsize=(width or max(6.5, 2 + inches_each * across), 0.3 + down * height_each), layout="constrained"
+    )
+    panels = figure.subplots(down, across, squeeze=False, **options).ravel()
+    for unused in panels[count:]:
+        unused.set_axis_off()
+    return figure, panels[:count]
+
+
+def tuning(all_curves: Sequence[TuningCurve], title: str, width: float | None = None) -> Figure:
+    """A panel for each tuned key. A ring marks each variant's best value, and a cross at the top one that diverged."""
+    panel_keys = list(dict.fromkeys((curve.key, curve.metric) for curve in all_curves))
+    variants = list(dict.fromkeys(curve.variant for curve in all_curves))
+    with styled(for_print=bool(width)):
+        figure, panels = _panels(len(panel_keys), width, 3.5, 2.0 if width else 3.3)
+        handles = {}
+        for panel, (key, metric) in zip(panels, panel_keys, strict=True):
+            shown = [curve for curve in all_curves if (curve.key, curve.metric) == (key, metric)]
+            values = [value for curve in shown for value in curve.values]
+            are_numbers = all(isinstance(value, int | float) and not isinstance(value, bool) for value in values)
+            for curve in shown:
+                xs = list(curve.values if are_numbers else map(_label, curve.values))
+                style = line_style(variants.index(curve.variant))
+                handles[_label(curve.variant)] = _draw_search(panel, curve, xs, style)
+            if are_numbers:
+                _scale_for_setting(panel, key, sorted(set(values)))
+            _finish(panel, key, metric)
+        figure.suptitle(title, fontsize=9)
+        _add_legend(figure, handles)
+    return figure
+
+
+def _draw_search(panel: Any, curve: TuningCurve, xs: list[Any], style: dict[str, Any]) -> Any:
+    scores = np.array(curve.scores, float)
+    (line,) = panel.plot(xs, scores, marker="o", markersize=3, linewidth=1.2, **style)
+    for x, value, score in zip(xs, curve.values, scores, strict=True):
+        if np.isnan(score):
+            panel.plot([x], [0.97], "x", color=style["color"], transform=panel.get_xaxis_transform())
+        elif value == curve.best:
+            panel.plot([x], [score], "o", color=style["color"], markersize=8, markerfacecolor="none")
+    return line
+
+
+def intervals(rows: Sequence[dict[str, Any]], title: str, width: float | None = None) -> Figure:
     """A forest plot for each metric: every variant's mean, its 95% confidence interval, and its value at each seed.
 
-    `rows` are from `significance.compare_to_baseline`, and `samples` holds those values by metric and variant.
+    `rows` are from `verdicts.judge`, each with its `sweep` and its `values`. The colours show the verdicts, or if
+    there are several sweeps, the sweep.
     """
     rows = [row for row in rows if row["seeds"]]
     # A metric that only one variant has compares nothing.
     variant_counts = collections.Counter(row["metric"] for row in rows)
     rows = [row for row in rows if variant_counts[row["metric"]] > 1] or rows
-    metric_names = list(dict.fromkeys(row["metric"] for row in rows))
-    variants = list(dict.fromkeys(row["variant"] for row in rows))
+    metric_names, variants, sweeps = (
+        list(dict.fromkeys(row[key] for row in rows)) for key in ("metric", "variant", "sweep")
+    )
     require(metric_names, "no run has finished, so there is nothing to plot")
 
-    panels_across = min(len(metric_names), _MAX_PANELS_ACROSS)
-    panels_down = math.ceil(len(metric_names) / panels_across)
-    width = max(6.5, 2.2 + 3 * panels_across)
-    height = 0.5 + panels_down * (0.7 + 0.3 * len(variants))
-    with styled():
-        figure = Figure(figsize=(width, height), layout="constrained")
-        panels = figure.subplots(panels_down, panels_across, sharey=True, squeeze=False).ravel()
-        for panel, metric in zip(panels, metric_names, strict=False):
+    row_height = (0.2 if width else 0.3) * max(1, 0.7 * len(sweeps))
+    with styled(for_print=bool(width)):
+        figure, panels = _panels(len(metric_names), width, 3, 0.6 + row_height * len(variants), sharey=True)
+        handles = {}
+        for panel, metric in zip(panels, metric_names, strict=True):
             for row in rows:
-                if row["metric"] == metric:
-                    _draw_interval(panel, row, samples[metric, row["variant"]], y=variants.index(row["variant"]))
-            panel.set(xlabel=metric, yticks=range(len(variants)), ylim=(len(variants) - 0.4, -0.6))
+                if row["metric"] != metric:
+                    continue
+                sweep_index = sweeps.index(row["sweep"])
+                y = variants.index(row["variant"]) + 0.8 * ((sweep_index + 0.5) / len(sweeps) - 0.5)
+                if len(sweeps) > 1:
+                    name = row["sweep"]
+                    colour = line_style(sweep_index)["color"]
+                else:
+                    name = row["verdict"] or "baseline or untested"
+                    colour = _VERDICT_COLOURS.get(row["verdict"], "black")
+                handles[_label(name)] = _draw_interval(panel, row, y, colour, offset=0.25 / len(sweeps))
+            panel.set(xlabel=metric, ylim=(len(variants) - 0.4, -0.6))
+            panel.set_yticks(range(len(variants)), [_wrapped(name, figure) for name in variants])
             panel.grid(axis="x", alpha=0.25)
-        panels[0].set_yticklabels([_label(name) for name in variants])
-        for unused_panel in panels[len(metric_names) :]:
-            unused_panel.set_axis_off()
         figure.suptitle(format_value(title), fontsize=10, wrap=True)
+        if len(handles) > 1:
+            _add_legend(figure, handles)
     return figure
 
 
-def _draw_interval(panel: Any, row: dict[str, Any], sample: Sequence[float], y: int) -> None:
-    margin = None
+def _wrapped(name: str, figure: Figure) -> str:
+    """On lines that take under half of the figure's width."""
+    return textwrap.fill(_label(name), max(12, int(0.42 * figure.get_figwidth() / _INCHES_PER_CHARACTER)))
+
+
+def _draw_interval(panel: Any, row: dict[str, Any], y: float, colour: str, offset: float) -> Any:
     if row["interval"]:
-        _low, high = row["interval"]
-        margin = high - row["mean"]
-    panel.errorbar(row["mean"], y, xerr=margin, fmt="o", color=_VERDICT_COLOURS.get(row["verdict"], BLUE), capsize=3)
-    if len(sample) > 1:
-        panel.plot(sample, np.full(len(sample), y + 0.25), "|", color=GREY, markersize=5)
+        panel.plot(row["interval"], [y, y], color=colour, marker="|", linewidth=1.2)
+    if len(row["values"]) > 1:
+        panel.plot(row["values"], np.full(len(row["values"]), y + offset), "|", color=GREY, markersize=4)
+    (point,) = panel.plot([row["mean"]], [y], "o", color=colour, markersize=5)
+    return point

@@ -9,11 +9,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from bertgpt.study import layer_plots, plots, results
+from bertgpt.study import comparable, layer_plots, plots, results
+from bertgpt.study.entries import Entry, differing_settings, full_metric_name, is_named, short_names
 from bertgpt.study.grids import Grid, format_value
-from bertgpt.study.results import Entry, Sweep
+from bertgpt.study.results import Sweep
 from bertgpt.study.transfer_findings import Findings
-from bertgpt.utils import figures, scores
+from bertgpt.utils import figures
+from bertgpt.utils import metric as declarations
 from bertgpt.utils.errors import nearest, require
 
 X_AXES = ("step", "tokens", "flops", "seconds")
@@ -52,12 +54,12 @@ class Report:
             require(by in settings, f"--by {by}: no run has that setting; the nearest is {nearest(by, settings)}")
         if metric is None or metric == "layers":
             return cls(entries, sweeps, _default_metric(entries, sweeps), by)
-        metric = results.full_metric_name(metric, entries)
+        metric = full_metric_name(metric, entries)
         return cls(entries, sweeps, metric, by)
 
     @property
     def why_not_comparable(self) -> str | None:
-        return results.why_not_comparable(self.metric, self.entries)
+        return comparable.why_not_comparable(self.metric, self.entries)
 
     @property
     def is_one_sweep(self) -> bool:
@@ -69,12 +71,12 @@ class Report:
         ranks = {entry.path: rank for rank, entry in enumerate(ranked, 1)}
         unranked = [entry for entry in self.entries if entry.path not in ranks]
         paths = [entry.path for entry in self.entries]
-        short_names = dict(zip(paths, results.short_names(self.entries), strict=True))
-        differing = results.differing_settings(self.entries)
+        names = dict(zip(paths, short_names(self.entries), strict=True))
+        differing = differing_settings(self.entries)
         return [
             {
                 "run": entry.name,
-                "name": short_names[entry.path],
+                "name": names[entry.path],
                 "settings": {key: entry.settings.get(key) for key in differing},
                 "metrics": entry.final_metrics,
                 "state": entry.state,
@@ -87,9 +89,13 @@ class Report:
         """The finished runs, best first. None is ranked unless the metric is comparable across all."""
         if self.why_not_comparable:
             return []
-        lower_is_better = self.sweeps[0].lower_is_better if self.sweeps else scores.lower_is_better
-        sign = 1 if lower_is_better(self.metric) else -1
+        sign = 1 if self._lower_is_better else -1
         return sorted(self._scored(), key=lambda entry: sign * entry.final_metrics[self.metric])
+
+    @property
+    def _lower_is_better(self) -> bool:
+        declared = self.sweeps[0].metric(self.metric) if self.sweeps else declarations.of(self.metric)
+        return declared.lower_is_better
 
     def _scored(self) -> list[Entry]:
         """The finished runs that have a number for the metric."""
@@ -111,9 +117,10 @@ class Report:
                     "state": None if state == "finished" else state,
                 }
             )
-        notes = [self.why_not_comparable or f"Ranked by {self.metric}."]
+        order = "lowest" if self._lower_is_better else "highest"
+        notes = [self.why_not_comparable or f"Ranked by {self.metric}, {order} first."]
         if not self.is_one_sweep:  # A sweep's table of verdicts has this note already.
-            notes += results.mixed_precision_notes(self.entries)
+            notes += comparable.mixed_precision_notes(self.entries)
         return Grid(table_rows, notes)
 
     def verdicts(self) -> list[Grid]:
@@ -121,28 +128,38 @@ class Report:
         return [sweep.grid() for sweep in self.sweeps]
 
     def groups(self) -> plots.Groups:
-        """The runs' curves, grouped by the setting `by`. Without it, a variant's runs are a group, as is a lone run."""
-        histories = collections.defaultdict(list)
-        for entry, short_name in zip(self.entries, results.short_names(self.entries), strict=True):
-            histories[self._group_name(entry, short_name)].append(entry.history)
-        return {name: group for name, group in histories.items() if any(group)}
+        """The runs' curves, grouped by the setting `by`. Without it, a group is a variant, or runs that are alike."""
+        names = dict(zip((entry.path for entry in self.entries), short_names(self.entries), strict=True))
+        groups = collections.defaultdict(list)
+        for replicates in _replicates(self.entries):
+            first = replicates[0]
+            histories = [entry.history for entry in replicates if entry.history]
+            if histories:
+                groups[self._group_name(first, [names[entry.path] for entry in replicates])].append(histories)
+        return groups
 
-    def _group_name(self, entry: Entry, short_name: str) -> str:
+    def _group_name(self, entry: Entry, run_names: Sequence[str]) -> str:
         if self.by:
             return f"{self.by}={format_value(entry.settings.get(self.by))}"
         if not entry.variant:
-            return short_name
+            return ", ".join(run_names)
         if len(self.sweeps) > 1:
-            sweep_and_variant, _, _seed = short_name.rpartition("/")
+            sweep_and_variant, _, _seed = run_names[0].rpartition("/")
             return sweep_and_variant
         return entry.variant
 
-    def plot(self, x: str, y: str | None) -> Figure:
-        """The figure for `--x` and `--y`: confidence intervals, a metric against a setting, or training curves."""
+    def plot(self, x: str, y: str | None, width: float | None = None) -> Figure:
+        """The figure for `--x` and `--y`: intervals, tuning curves, a metric against a setting, or training curves.
+
+        `width` is in inches, for print. Such a figure has no title, unless that is a warning.
+        """
         if x == "variant":
-            require(len(self.sweeps) == 1, "--x variant needs one sweep")
-            (sweep,) = self.sweeps
-            return _plot_intervals(sweep, sweep.record["question"])
+            require(self.sweeps, "--x variant needs a sweep")
+            has_title = len(self.sweeps) == 1 and not width
+            return _plot_intervals(self.sweeps, self.sweeps[0].record["question"] if has_title else "", width)
+        if x == "tuning":
+            require(any(sweep.tunings for sweep in self.sweeps), "--x tuning needs a sweep that has tuned a variant")
+            return _plot_tuning(self.sweeps, width)
 
         x = _X_AXIS_SYNONYMS.get(x, x)
         if y == "layers":
@@ -151,23 +168,25 @@ class Report:
             return layer_plots.draw(measured[0].history)
         logged = self._logged_metrics()
         if x not in logged and any(x in entry.settings for entry in self.entries):
-            return self._plot_against_setting(x)
+            return self._plot_against_setting(x, width)
 
         y = self.metric if y or self.metric in logged else "valid/loss"
         for name in (x, y):
             require(name in logged, f"no run logs {name} as it trains: choose from {', '.join(logged)}")
-        return plots.curves(self.groups(), x, y, results.why_not_comparable(y, self.entries) or "")
+        return plots.curves(self.groups(), x, y, comparable.why_not_comparable(y, self.entries) or "", width)
 
-    def _plot_against_setting(self, key: str) -> Figure:
-        """The final metric of each finished run, and a line through the means."""
+    def _plot_against_setting(self, key: str, width: float | None) -> Figure:
+        """The final metric of each finished run. A line joins the runs that differ only in `key` and the seed."""
+        scored = [entry for entry in self._scored() if isinstance(entry.settings.get(key), int | float)]
+        require(scored, f"--x {key}: no finished run has a number for both that and {self.metric}")
+        ignored = ("variant", self.by, *_following(key, scored))
+        named_by = [other for other in _differing_beyond_seed(scored) if other not in ignored]
         points: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
-        for entry in self._scored():
-            setting = entry.settings.get(key)
-            if isinstance(setting, int | float):
-                group = format_value(entry.settings.get(self.by)) if self.by else ""
-                points[group].append((setting, entry.final_metrics[self.metric]))
-        require(points, f"--x {key}: no finished run has a number for both that and {self.metric}")
-        return plots.trends(points, key, self.metric, self.why_not_comparable or "")
+        for entry in scored:
+            parts = [format_value(entry.settings.get(self.by))] if self.by else []
+            parts += [f"{other}={entry.settings.get(other)}" for other in named_by]
+            points[", ".join(parts)].append((entry.settings[key], entry.final_metrics[self.metric]))
+        return plots.trends(points, key, self.metric, self.why_not_comparable or "", width)
 
     def _logged_metrics(self) -> list[str]:
         lines = [line for entry in self.entries for line in entry.history]
@@ -186,7 +205,10 @@ class Report:
             if findings := Findings(sweep.entries):
                 yield _inline_svg(findings.figure())
             elif any(row["seeds"] for row in grid.rows):
-                yield _inline_svg(_plot_intervals(sweep, title=""))
+                yield _inline_svg(_plot_intervals([sweep], title=""))
+            if any(tuning["searches"] for tuning in sweep.tunings.values()):
+                yield "<h3>Tuning</h3>"
+                yield _inline_svg(_plot_tuning([sweep]))
 
     def _curves_html(self) -> Iterator[str]:
         groups = self.groups()
@@ -196,7 +218,7 @@ class Report:
         for metric in usual:
             if metric not in logged:
                 continue
-            note = results.why_not_comparable(metric, self.entries)
+            note = comparable.why_not_comparable(metric, self.entries)
             curves = "".join(_inline_svg(plots.curves(groups, x, metric, small=True)) for x in X_AXES)
             yield f"<h2>{html.escape(metric)}</h2>"
             yield f'<p class="note">{html.escape(note)}</p>' if note else ""
@@ -210,7 +232,7 @@ class Report:
 
     def _layers_html(self) -> Iterator[str]:
         """A figure for each run with `log.layers`. Of a sweep's, it takes the first seed's and those that diverged."""
-        for entry, name in zip(self.entries, results.short_names(self.entries), strict=True):
+        for entry, name in zip(self.entries, short_names(self.entries), strict=True):
             if layer_plots.quantities(entry.history) and (not entry.seed or entry.has_diverged):
                 yield f"<h2>Layers of {html.escape(format_value(name))}</h2>"
                 yield _inline_svg(layer_plots.draw(entry.history))
@@ -221,18 +243,70 @@ def _default_metric(entries: Sequence[Entry], sweeps: Sequence[Sweep]) -> str:
     name = sweeps[0].primary_metric if sweeps else f"valid/{entries[0].settings.get('eval.best') or 'loss'}"
     for entry in entries:
         for metric in entry.final_metrics:
-            if results.is_named(metric, name):
+            if is_named(metric, name):
                 return metric
     return "valid/loss"
 
 
-def _plot_intervals(sweep: Sweep, title: str) -> Figure:
-    rows = sweep.comparison.rows
-    samples = {}
-    for row in rows:
-        values = [entry.final_metrics.get(row["metric"]) for entry in sweep.finished if entry.variant == row["variant"]]
-        samples[row["metric"], row["variant"]] = [value for value in values if value is not None]
-    return plots.intervals(rows, samples, title)
+def _differing_beyond_seed(entries: Sequence[Entry]) -> list[str]:
+    seed_keys = ["seed", "data.seed"]
+    if all(entry.variant for entry in entries):  # A trial's `branch` names its trunk at its own seed.
+        seed_keys.append("branch")
+    return [key for key in differing_settings(entries) if key not in seed_keys]
+
+
+def _replicates(entries: Sequence[Entry]) -> list[list[Entry]]:
+    """The entries, in sets that differ only in their seed. Only such runs may be averaged."""
+    keys = _differing_beyond_seed(entries)
+    sets = collections.defaultdict(list)
+    for entry in entries:
+        if entry.variant:
+            sets[str(entry.path.parent)].append(entry)
+        else:  # Runs of different code or on different text can have the same settings.
+            sets[repr([*map(entry.settings.get, keys), entry.record.get("code"), entry.record.get("data")])].append(
+                entry
+            )
+    return list(sets.values())
+
+
+def _following(key: str, entries: Sequence[Entry]) -> list[str]:
+    """The settings that have one value at each value of `key`, as the steps have at each width under equal FLOPs."""
+    key_values = {entry.settings[key] for entry in entries}
+    following = []
+    for other in differing_settings(entries):
+        pairs = {(entry.settings[key], repr(entry.settings.get(other))) for entry in entries}
+        if len(pairs) == len(key_values):
+            following.append(other)
+    return following
+
+
+def _prefix(sweep: Sweep, sweeps: Sequence[Sweep]) -> str:
+    return f"{sweep.name}/" if len(sweeps) > 1 else ""
+
+
+def _plot_intervals(sweeps: Sequence[Sweep], title: str, width: float | None = None) -> Figure:
+    rows = []
+    for sweep in sweeps:
+        for row in sweep.comparison.rows:
+            trials = [entry for entry in sweep.finished if entry.variant == row["variant"]]
+            values = [entry.final_metrics.get(row["metric"]) for entry in trials]
+            rows.append(row | {"sweep": sweep.name, "values": [value for value in values if value is not None]})
+    return plots.intervals(rows, title, width)
+
+
+def _plot_tuning(sweeps: Sequence[Sweep], width: float | None = None) -> Figure:
+    curves = []
+    for sweep in sweeps:
+        for variant, tuning in sweep.tunings.items():
+            for search in tuning["searches"]:
+                name = _prefix(sweep, sweeps) + variant
+                best = tuning["chosen"].get(search["key"])
+                curves.append(
+                    plots.TuningCurve(name, search["key"], search["metric"], search["values"], search["scores"], best)
+                )
+    costs = [sweep.tuning_cost for sweep in sweeps]
+    total = results.TuningCost(*map(sum, zip(*costs, strict=True)))
+    return plots.tuning(curves, "" if width else str(total), width)
 
 
 def _legend_entry(index: int, name: str) -> str:

@@ -1,111 +1,50 @@
-"""Reads runs and sweeps back, decides which of their metrics are comparable, and tests a sweep's variants."""
+"""Finds runs and sweeps, reads them back, and judges a sweep's variants."""
 
 import collections
-import contextlib
+import dataclasses
 import functools
-import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertgpt.checkpoints import runs
-from bertgpt.data import tokenizers
-from bertgpt.evaluate import during_training
-from bertgpt.settings import FREE_KEYS
-from bertgpt.study import grids, manifest, significance
+from bertgpt.study import grids, manifest, verdicts
+from bertgpt.study.comparable import mixed_precision_notes, why_not_comparable
+from bertgpt.study.entries import Entry, full_metric_name, is_named
 from bertgpt.study.transfer_findings import Findings
-from bertgpt.study.trials import trial_path
-from bertgpt.training import metrics
-from bertgpt.utils import schema, scores, storage
-from bertgpt.utils.errors import UserError, nearest, require
+from bertgpt.study.trials import TUNING_SEED, trial_path, tuning_path
+from bertgpt.utils import metric as declarations
+from bertgpt.utils import storage
+from bertgpt.utils.errors import UserError, require
+from bertgpt.utils.metric import Metric
 
 _MAX_SEARCH_DEPTH = 4  # Folders below the one that the user names.
-_BITS_PER_BYTE = "valid/bits_per_byte"
-
-
-@dataclass
-class Entry:
-    """A run, or a sweep's trial, which may have pretrained nothing. Its files are read when first needed."""
-
-    name: str
-    path: Path
-    variant: str | None = None
-    seed: int | None = None
-    tags: dict[str, Any] = field(default_factory=dict)
-
-    @functools.cached_property
-    def record(self) -> dict[str, Any]:
-        """Its `run.json`, or an empty dict."""
-        run = runs.Run(self.path)
-        return run.record() if run.exists() else {}
-
-    @functools.cached_property
-    def history(self) -> list[metrics.Line]:
-        """The lines of its `metrics.jsonl`."""
-        return metrics.read(self.path)
-
-    @functools.cached_property
-    def result(self) -> dict[str, Any] | None:
-        """A finished trial's `result.json`."""
-        return manifest.read_result(self.path)
-
-    @functools.cached_property
-    def settings(self) -> schema.Flat:
-        """Its config keys, and for a trial also its variant, seed and tags."""
-        trial_settings = {"variant": self.variant, "seed": self.seed, **self.tags} if self.variant else {}
-        horizon = {"horizon": self.record["horizon"]} if self.record.get("horizon") else {}
-        return trial_settings | schema.flatten(self.record.get("config", {})) | horizon
-
-    @functools.cached_property
-    def final_metrics(self) -> dict[str, Any]:
-        """The latest value of each metric. For a run that keeps its best checkpoint, the latest at that step."""
-        best_step = None
-        if self.settings.get("eval.best") and self.is_trained:
-            best_step = runs.best_step(self.path / "checkpoints")
-        latest: dict[str, Any] = {}
-        for line in self.history:
-            if best_step is None or line["step"] <= best_step:
-                latest.update(line)
-        if self.result:
-            latest.update(self.result["metrics"])
-        return latest
-
-    def conditions(self, step_name: str) -> dict[str, Any]:
-        """What `steps.conditions` recorded for a downstream step."""
-        return (self.result or {}).get("steps", {}).get(step_name, {})
-
-    @property
-    def is_trained(self) -> bool:
-        return bool(self.history) and self.history[-1]["step"] >= self.record["steps"]
-
-    @property
-    def has_diverged(self) -> bool:
-        """Whether its training ended far worse than it began."""
-        return self.is_trained and metrics.has_diverged(self.history)
-
-    @property
-    def state(self) -> str:
-        """`finished`, `diverged`, `unfinished`, or `failed: ` and the error message."""
-        if self.result or (self.variant is None and self.is_trained):
-            return "diverged" if self.has_diverged else "finished"
-        failure = storage.read(self.path / manifest.FAILURE)
-        return f"failed: {failure.decode(errors='replace')}" if failure else "unfinished"
 
 
 class Comparison(NamedTuple):
     """The outcome of a sweep's significance tests."""
 
-    rows: list[significance.Row]  # One for each metric and variant.
+    rows: list[verdicts.Row]  # One for each metric and variant.
     notes: list[str]
+
+
+class TuningCost(NamedTuple):
+    runs: int
+    flops: float
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"Tuning took {self.runs} runs, {self.flops:.3g} FLOPs and {self.seconds / 60:.1f} minutes."
 
 
 @dataclass
 class Sweep:
     name: str
+    root: Path
     record: dict[str, Any]  # Its manifest.
     entries: list[Entry]
+    tunings: dict[str, dict[str, Any]]  # The `tuning.json` of each variant that has been tuned.
 
     @property
     def finished(self) -> list[Entry]:
@@ -120,25 +59,51 @@ class Sweep:
     def comparison(self) -> Comparison:
         return _compare_variants(self)
 
+    @functools.cached_property
+    def tuning_cost(self) -> TuningCost:
+        folders = [tuning_path(self.root, variant) for variant in self.tunings]
+        candidates = [(folder, name) for folder in folders for name in storage.names(folder) if name != manifest.TUNING]
+        trials = [Entry(name, trial_path(folder, name, TUNING_SEED)) for folder, name in candidates]
+        finetunings = [
+            Entry(name, trial.path / "then" / name) for trial in trials for name in storage.names(trial.path / "then")
+        ]
+        flops = sum(run.history[-1].get("flops") or 0 for run in (*trials, *finetunings) if run.history)
+        seconds = sum(trial.result["seconds"] for trial in trials if trial.result)
+        return TuningCost(len(trials), flops, seconds)
+
     def grid(self) -> grids.Grid:
         return grids.of_verdicts(self.comparison.rows, self.record["baseline"], self.comparison.notes)
 
-    def lower_is_better(self, metric: str) -> bool:
-        declared = self.record["lower_is_better"]
-        if declared is not None and is_named(metric, self.primary_metric):
-            return declared
-        return scores.lower_is_better(metric)
+    def metric(self, name: str) -> Metric:
+        return declared_metric(self.record, name) or declarations.of(name)
+
+
+def declared_metric(record: dict[str, Any], name: str) -> Metric | None:
+    """The metric of this full name, if the sweep's manifest declares it or it is a standard one."""
+    declared = declarations.standard(name)
+    for own in manifest.declared_metrics(record):
+        if is_named(name, own.name):
+            declared = dataclasses.replace(own, name=name)
+    if record["lower_is_better"] is not None and is_named(name, record["metrics"][0]):
+        declared = dataclasses.replace(declared or declarations.of(name), lower_is_better=record["lower_is_better"])
+    return declared
 
 
 def read_sweep(root: Path, name: str) -> Sweep:
     record = manifest.read(root)
     entries = []
-    for variant in record["variants"]:
-        for seed in range(record["seeds"]):
+    tunings = {}
+    for variant, described in record["variants"].items():
+        tags = record["tags"][variant]
+        if tuning := manifest.read_tuning(tuning_path(root, variant)):
+            tunings[variant] = tuning
+            tags = tags | {key: value for key, value in tuning["chosen"].items() if key.startswith("then.")}
+        owner = described.get("pretrained_by")
+        for seed in range(manifest.seeds_of(record, variant)):
             path = trial_path(root, variant, seed)
-            entry_name = f"{name}/{path.parent.name}/{path.name}"
-            entries.append(Entry(entry_name, path, variant, seed, record["tags"][variant]))
-    return Sweep(name, record, entries)
+            shared_run = trial_path(root, str(owner), seed) if owner else None
+            entries.append(Entry(f"{name}/{path.parent.name}/{path.name}", path, variant, seed, tags, shared_run))
+    return Sweep(name, root, record, entries, tunings)
 
 
 def gather(folders: Sequence[str]) -> tuple[list[Entry], list[Sweep]]:
@@ -172,135 +137,6 @@ def _walk(path: Path, name: str, depth: int) -> Iterator[Entry | Sweep]:
                 yield from _walk(path / child, f"{name}/{child}", depth + 1)
 
 
-def short_names(entries: Sequence[Entry]) -> list[str]:
-    """The entries' names, without the leading folders that all of them share."""
-    all_parts = [entry.name.split("/") for entry in entries]
-    shared_count = len(os.path.commonprefix(all_parts))  # noqa: RUF071
-    shortest = min(len(parts) for parts in all_parts)
-    dropped = min(shared_count, shortest - 1)
-    return ["/".join(parts[dropped:]) for parts in all_parts]
-
-
-def differing_settings(entries: Sequence[Entry]) -> list[str]:
-    """The settings that vary among the entries and can change a result. A key that a run lacks is no difference."""
-    values_by_key = collections.defaultdict(set)
-    for entry in entries:
-        for key, value in entry.settings.items():
-            if not key.startswith(FREE_KEYS):
-                values_by_key[key].add(repr(value))
-    return [key for key, values in values_by_key.items() if len(values) > 1]
-
-
-def is_named(metric: str, name: str) -> bool:
-    """Whether `name` is the metric's full name or its last parts, as `f1` is of `tag/f1`."""
-    return metric == name or metric.endswith(f"/{name}")
-
-
-def full_metric_name(name: str, entries: Sequence[Entry]) -> str:
-    """Expands `f1` to `tag/f1`, if no other metric of the entries ends that way."""
-    known = list(dict.fromkeys(metric for entry in entries for metric in entry.final_metrics))
-    if not known or name in known:
-        return name
-    matches = [metric for metric in known if is_named(metric, name)]
-    if not matches:
-        raise UserError(f"no run has {name}: the nearest is {nearest(name, known)}")
-    if len(matches) > 1 and "train/loss" in matches:
-        matches.remove("train/loss")
-    require(len(matches) == 1, f"{name} could be {' or '.join(matches)}")
-    return matches[0]
-
-
-def why_not_comparable(metric: str, entries: Sequence[Entry]) -> str | None:
-    """A note for the user if the entries' values of the metric do not measure the same thing, or else None."""
-    entries = [entry for entry in entries if entry.final_metrics.get(metric) is not None]
-    confounds = _confounds(metric, entries)
-    if not confounds:
-        return None
-    all_have_bits_per_byte = all(entry.final_metrics.get(_BITS_PER_BYTE) for entry in entries)
-    if metric != _BITS_PER_BYTE and all_have_bits_per_byte and not _confounds(_BITS_PER_BYTE, entries):
-        remedy = f"{_BITS_PER_BYTE}, which is comparable here"
-    else:
-        remedy = "a downstream score, or bits per byte on one text (for decoders with lossless tokenizers)"
-    differences = " and ".join(confounds)
-    return f"{metric} is not comparable, so it is not ranked: the runs differ in {differences}. Compare {remedy}."
-
-
-def _confounds(metric: str, entries: Sequence[Entry]) -> list[str]:
-    """The conditions of measurement that the metric depends on, and that vary among the entries."""
-
-    def varies(condition: Callable[[Entry], Any]) -> bool:
-        return len({repr(condition(entry)) for entry in entries}) > 1
-
-    confounds = []
-    prefix, _, quantity = metric.partition("/")
-    if prefix == "eval":
-        name, _, _ = quantity.partition("/")
-        if varies(lambda entry: during_training.parse(entry.settings.get("eval.tasks", ())).get(name)):
-            confounds.append("eval.tasks")
-        if quantity.endswith(("/loss", "/perplexity")) and varies(lambda entry: entry.record["tokenizer"]):
-            confounds.append("tokenizer")
-        return confounds
-    if prefix not in ("train", "valid"):  # Then it names a downstream step.
-        if varies(lambda entry: entry.conditions(prefix).get("data")):
-            confounds.append("the data scored")
-        if quantity in ("loss", "perplexity") and varies(lambda entry: entry.conditions(prefix).get("tokenizer")):
-            confounds.append("tokenizer")
-        return confounds
-
-    split = prefix
-    tokenizer_varies = varies(lambda entry: entry.record["tokenizer"])
-    is_per_byte = "bits_per_byte" in quantity and all(_has_lossless_tokenizer(entry) for entry in entries)
-    if scores.lower_is_better(quantity):
-        if tokenizer_varies and not is_per_byte:
-            confounds.append("tokenizer")
-        if varies(lambda entry: _objective(entry, split)):
-            confounds.append("objective")
-    if varies(lambda entry: _data_identity(entry, split, tokenizer_varies)):
-        confounds.append("validation set" if split == "valid" else "training set")
-    return confounds
-
-
-def _has_lossless_tokenizer(entry: Entry) -> bool:
-    return tokenizers.load(runs.Run(entry.path).tokenizer).lossless
-
-
-def _objective(entry: Entry, split: str) -> Any:
-    task = {key: value for key, value in entry.settings.items() if key.startswith("task.")}
-    task.pop("task.z_loss", None)  # It is logged apart.
-    if split == "valid":
-        task = entry.record.get("validation_task", task)
-    return entry.record["arch"]["causal"], task
-
-
-def _data_identity(entry: Entry, split: str, tokenizer_varies: bool) -> Any:
-    """A corpus's fingerprint is of its token ids, so across tokenizers its size must identify it."""
-    corpora = []
-    for corpus in entry.record["data"][split]:
-        if tokenizer_varies and "bytes" in corpus:
-            corpora.append((corpus["documents"], corpus["bytes"]))
-        else:
-            corpora.append(corpus["fingerprint"])
-    token_limit = entry.settings["eval.tokens"] if split == "valid" else None
-    return corpora, token_limit
-
-
-def mixed_precision_notes(entries: Sequence[Entry]) -> list[str]:
-    """One note if `precision=auto` chose two precisions for the same stage of training, as it can on two machines."""
-    precisions_by_stage = collections.defaultdict(set)
-    for entry in entries:
-        finetunings = [f"then/{name}" for name in storage.names(entry.path / "then")]
-        for stage in ("", *finetunings):
-            with contextlib.suppress(UserError):  # A trial that pretrains nothing has no record of its own.
-                record = runs.Run(entry.path / stage).record()
-                if record["config"].get("precision") == "auto":
-                    precisions_by_stage[stage].add(record["precision"])
-    if any(len(precisions) > 1 for precisions in precisions_by_stage.values()):
-        return [
-            "precision=auto chose bfloat16 for some runs and float32 for others, which may account for a difference."
-        ]
-    return []
-
-
 def check_primary_metric(sweep: Sweep) -> None:
     """Refuses a sweep whose finished trials lack its primary metric."""
     try:
@@ -312,31 +148,49 @@ def check_primary_metric(sweep: Sweep) -> None:
 def _compare_variants(sweep: Sweep) -> Comparison:
     finished = sweep.finished
     metric_names, notes = _full_metric_names(sweep)
-    values = {metric: _values_by_variant(sweep, metric) for metric in metric_names}
-    incomparable = {}
-    for metric in metric_names:
-        if reason := why_not_comparable(metric, finished):
-            incomparable[metric] = reason
+    measured = []
+    for name in metric_names:
+        controls, reasons = _controls(sweep, name)
+        measured.append(verdicts.Measured(sweep.metric(name), _samples(sweep, name), controls))
+        notes += reasons
+        if controls and finished and not declared_metric(sweep.record, name):
+            direction = "lower" if sweep.metric(name).lower_is_better else "higher"
+            notes.append(f"{name} declares no direction, so {direction} is taken to be better: give it as a Metric.")
 
-    rows = significance.compare_to_baseline(
-        values,
-        baseline=sweep.record["baseline"],
-        lower_is_better={metric: sweep.lower_is_better(metric) for metric in metric_names},
-        incomparable=list(incomparable),
-        against=sweep.record.get("against"),
-    )
+    rows = verdicts.judge(measured, manifest.until(sweep.record))
     primary_metric = metric_names[0]
     rows = [row for row in rows if row["seeds"] or row["metric"] == primary_metric]
     for row in rows:
-        row["diverged"] = sum(entry.has_diverged for entry in finished if entry.variant == row["variant"])
+        tuning = sweep.tunings.get(row["variant"], {})
+        row["tuned"] = tuning.get("chosen", {})
+        row["tuned_at_edge"] = any(search["at_edge"] for search in tuning.get("searches", ()))
 
-    notes += incomparable.values()
     notes += Findings(sweep.entries).notes()
     notes += mixed_precision_notes(finished)
     notes += _mixed_code_notes(finished)
+    notes += _tuning_notes(sweep)
+    notes += _lost_seed_notes(sweep, metric_names)
     notes += _missing_verdict_notes(sweep, rows)
     notes += _text_metric_notes(finished)
     return Comparison(rows, notes)
+
+
+def _controls(sweep: Sweep, metric: str) -> tuple[dict[str, str], list[str]]:
+    """What each variant is compared with, and a note for those whose values do not compare with their control's."""
+    controls = {}
+    variants_by_reason = collections.defaultdict(list)
+    for variant in sweep.record["variants"]:
+        control = sweep.record["against"].get(variant, sweep.record["baseline"])
+        if control == variant:
+            continue
+        pair = [entry for entry in sweep.finished if control is None or entry.variant in (variant, control)]
+        if reason := why_not_comparable(metric, pair):
+            variants_by_reason[reason].append(variant)
+        elif control in sweep.record["variants"]:
+            controls[variant] = control
+    if sweep.record["baseline"] is None:
+        return controls, list(variants_by_reason)
+    return controls, [f"For {'; '.join(variants)}: {reason}" for reason, variants in variants_by_reason.items()]
 
 
 def _full_metric_names(sweep: Sweep) -> tuple[list[str], list[str]]:
@@ -353,28 +207,72 @@ def _full_metric_names(sweep: Sweep) -> tuple[list[str], list[str]]:
     return names, notes
 
 
-def _values_by_variant(sweep: Sweep, metric: str) -> dict[str, dict[int, float]]:
-    """The metric's finite values, by variant and seed."""
-    values: dict[str, dict[int, float]] = {variant: {} for variant in sweep.record["variants"]}
-    for entry in sweep.finished:
-        value = entry.final_metrics.get(metric)
-        if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
-            values[str(entry.variant)][entry.seed or 0] = float(value)
-    return values
+def _samples(sweep: Sweep, metric: str) -> dict[str, verdicts.Sample]:
+    samples = {}
+    for variant in sweep.record["variants"]:
+        values = {}
+        diverged = set()
+        for entry in sweep.entries:
+            if entry.variant != variant:
+                continue
+            seed = entry.seed or 0
+            if entry.result and _is_finite(entry.final_metrics.get(metric)):
+                values[seed] = float(entry.final_metrics[metric])
+            if entry.state == "diverged" or entry.has_blown_up or _is_not_a_number(entry, metric):
+                diverged.add(seed)
+        samples[variant] = verdicts.Sample(values, frozenset(diverged))
+    return samples
 
 
-def _missing_verdict_notes(sweep: Sweep, rows: Sequence[significance.Row]) -> Iterator[str]:
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) <= sys.float_info.max
+
+
+def _is_not_a_number(entry: Entry, metric: str) -> bool:
+    """Whether a finished trial has the metric, but with a value that is not finite."""
+    if not entry.result or metric not in entry.final_metrics:
+        return False
+    value = entry.final_metrics[metric]
+    return not isinstance(value, str) and not _is_finite(value)
+
+
+def _tuning_notes(sweep: Sweep) -> Iterator[str]:
+    for variant, tuning in sweep.tunings.items():
+        for search in tuning["searches"]:
+            if search["at_edge"]:
+                yield f"{variant}: the best {search['key']} is the last one tried, so it may be undertuned."
+    if sweep.tunings:
+        yield str(sweep.tuning_cost)
+
+
+def _lost_seed_notes(sweep: Sweep, metric_names: Sequence[str]) -> Iterator[str]:
     for entry in sweep.entries:
+        trial = f"{entry.variant}, seed {entry.seed}"
         if entry.state.startswith("failed"):
-            yield f"{entry.variant}, seed {entry.seed} {entry.state}"
+            yield f"{trial} {entry.state}"
         if entry.state == "diverged":
-            yield f"{entry.variant}, seed {entry.seed} diverged: it ended far worse than it began, and counts as it is."
+            yield f"{trial} diverged: it ended far worse than it began, and counts as it is."
+        for metric in metric_names:
+            if _is_not_a_number(entry, metric):
+                yield f"{trial}: {metric} is not a number, so it is left out of the mean and counts as diverged."
     if unfinished := sum(entry.state == "unfinished" for entry in sweep.entries):
         yield f"{unfinished} of {len(sweep.entries)} runs are unfinished, and are left out."
+
+
+def _missing_verdict_notes(sweep: Sweep, rows: Sequence[verdicts.Row]) -> Iterator[str]:
     if sweep.record["baseline"] is not None and sweep.record["seeds"] == 1:
         yield "One seed gives no verdict: it shows nothing of the noise."
-    if any(row.get("difference_interval") and not row["verdict"] for row in rows):
+    for row in rows:
+        if "withheld" in row:
+            yield (
+                f"{row['variant']} would be {row['withheld']} in {row['metric']}, but gets no verdict: "
+                f"it and {row['against']} did not diverge equally often."
+            )
+    if any(row.get("is_noiseless") for row in rows):
         yield "Where every seed gives the same difference there is no verdict: `eval` has intervals over examples."
+    if until := manifest.until(sweep.record):
+        looks = ", ".join(map(str, until.looks))
+        yield f"Tested at {looks} seeds, as far as needed. `equivalent` means within {until.margin:g}."
 
 
 def _mixed_code_notes(entries: Sequence[Entry]) -> Iterator[str]:

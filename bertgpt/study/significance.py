@@ -1,19 +1,19 @@
-"""Whether variants differ from a baseline: a paired t-test over seeds, with Holm's correction for multiple comparisons.
+"""The statistics behind a verdict: the paired t-test, the test of equivalence, Holm's correction and repeated looks.
 
 A bootstrap would not do: over three seeds, it finds a difference between equal variants about a quarter of the time.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
 # The significance level. It bounds the family-wise error rate: the chance of any false positive in a sweep.
 ALPHA = 0.05
-BySeed = Mapping[int, float]
-Row = dict[str, Any]
+_MOST_STEPS = 10_000  # A finer step than 1 / this is too small to matter.
+_ROUNDING = 1e-7  # The relative error of a float32.
 
 
 class SampleMean(NamedTuple):
@@ -34,7 +34,7 @@ class SampleMean(NamedTuple):
 
     @property
     def confidence_interval(self) -> list[float] | None:
-        if self.sample_size < 2:
+        if math.isnan(self.standard_error):
             return None
         margin = self.margin_of_error()
         return [self.value - margin, self.value + margin]
@@ -47,6 +47,13 @@ class SampleMean(NamedTuple):
         t_statistic = self.value / self.standard_error
         return float(2 * special.stdtr(self.degrees_of_freedom, -abs(t_statistic)))
 
+    def equivalence_p_value(self, margin: float) -> float:
+        """Of two one-sided t-tests (TOST), whose null hypothesis is that the true mean is `margin` or more from 0."""
+        if self.standard_error == 0:
+            return 0.0 if abs(self.value) < margin else 1.0
+        t_statistic = (abs(self.value) - margin) / self.standard_error
+        return float(special.stdtr(self.degrees_of_freedom, t_statistic))
+
 
 def sample_mean(values: Sequence[float]) -> SampleMean:
     size = len(values)
@@ -54,9 +61,32 @@ def sample_mean(values: Sequence[float]) -> SampleMean:
     return SampleMean(float(np.mean(values)), standard_error, size)
 
 
-def paired_differences(variant: BySeed, baseline: BySeed) -> list[float]:
-    """The variant's value minus the baseline's, for each seed that both have."""
-    return [variant[seed] - baseline[seed] for seed in variant if seed in baseline]
+def resolution(values: Sequence[float]) -> float:
+    """The step that the values move in, as 1 / N for an accuracy over N examples. It is 0 if they show none."""
+    denominators = np.arange(1, _MOST_STEPS + 1)
+    for value in values:
+        multiples = value * denominators
+        is_whole = np.abs(multiples - np.rint(multiples)) <= _ROUNDING * np.abs(multiples)
+        denominators = denominators[is_whole]
+        if not denominators.size:
+            return 0.0
+    return 1 / int(denominators[0])
+
+
+def paired_difference(values: Sequence[float], controls: Sequence[float]) -> SampleMean:
+    """The mean of `values - controls`. Its standard error is NaN if the pairs show nothing of the noise."""
+    difference = sample_mean(np.subtract(values, controls).tolist())
+    if difference.sample_size < 2:
+        return difference
+    both = [*values, *controls]
+    rounding = _ROUNDING * max(map(abs, both))
+    seeds_matter = max(values) - min(values) > rounding or max(controls) - min(controls) > rounding
+    # Differences that are rounded to a step can all be equal by chance, which would make the test certain.
+    least_deviation = resolution(both) if seeds_matter or difference.value == 0 else 0.0
+    standard_error = max(difference.standard_error, least_deviation / math.sqrt(difference.sample_size))
+    if standard_error <= rounding and difference.value != 0:
+        standard_error = math.nan
+    return difference._replace(standard_error=standard_error)
 
 
 def holm_correction(p_values: Sequence[float]) -> list[float]:
@@ -69,79 +99,23 @@ def holm_correction(p_values: Sequence[float]) -> list[float]:
     return adjusted.tolist()
 
 
-class _PairedTest(NamedTuple):
-    row: Row
-    mean_difference: SampleMean
+class Until(NamedTuple):
+    """A group-sequential design: each comparison is tested whenever its seeds reach one of the `looks`."""
 
+    margin: float
+    """A difference smaller than this makes two variants equivalent."""
+    looks: Sequence[int]
 
-def compare_to_baseline(
-    values: Mapping[str, Mapping[str, BySeed]],
-    baseline: str | None,
-    lower_is_better: Mapping[str, bool],
-    incomparable: Sequence[str] = (),
-    against: Mapping[str, str] | None = None,
-) -> list[Row]:
-    """Tests `values[metric][variant][seed]` against the baseline, and returns a row for each metric and variant.
+    @classmethod
+    def planned(cls, margin: float, first_seeds: int, most_seeds: int) -> "Until":
+        """Each look has half as many seeds again as the one before: 3, 5, 8, 12."""
+        looks = [first_seeds]
+        while looks[-1] < most_seeds:
+            looks.append(min(math.ceil(1.5 * looks[-1]), most_seeds))
+        return cls(margin, looks)
 
-    All the tests, over all the metrics, are one family for Holm's correction. The metrics in `incomparable` get their
-    means but no test. `against` gives some variants another baseline.
-    """
-    against = against or {}
-    rows = []
-    tests = []
-    for metric, by_variant in values.items():
-        for variant, by_seed in by_variant.items():
-            row = _summary_row(variant, metric, by_seed)
-            rows.append(row)
-
-            control = against.get(variant, baseline)
-            if control is None or control == variant or metric in incomparable:
-                continue
-            differences = paired_differences(by_seed, by_variant.get(control, {}))
-            if not differences:
-                continue
-            mean_difference = sample_mean(differences)
-            row["difference"] = mean_difference.value
-            row["difference_interval"] = mean_difference.confidence_interval
-            row["against"] = control
-            if _is_testable(differences):
-                tests.append(_PairedTest(row, mean_difference))
-
-    _add_verdicts(tests, lower_is_better)
-    return rows
-
-
-def _summary_row(variant: str, metric: str, by_seed: BySeed) -> Row:
-    mean = sample_mean(list(by_seed.values())) if by_seed else None
-    return {
-        "variant": variant,
-        "metric": metric,
-        "seeds": len(by_seed),
-        "mean": mean.value if mean else None,
-        "interval": mean.confidence_interval if mean else None,
-        "difference": None,
-        "verdict": None,
-    }
-
-
-def _is_testable(differences: Sequence[float]) -> bool:
-    if len(differences) < 2:
-        return False
-    # The same nonzero difference at every seed shows that the seed changes nothing, not that there is no noise.
-    has_variance = len(set(differences)) > 1
-    return has_variance or differences[0] == 0
-
-
-def _add_verdicts(tests: Sequence[_PairedTest], lower_is_better: Mapping[str, bool]) -> None:
-    """Writes each test's adjusted p-value and verdict into its row."""
-    adjusted_p_values = holm_correction([test.mean_difference.p_value for test in tests])
-    not_rejected = sum(p_value >= ALPHA for p_value in adjusted_p_values)
-    for (row, mean_difference), p_value in zip(tests, adjusted_p_values, strict=True):
-        row["p"] = p_value
-        if p_value < ALPHA:
-            is_lower = mean_difference.value < 0
-            row["verdict"] = "better" if is_lower == lower_is_better[row["metric"]] else "worse"
-        else:
-            row["verdict"] = "within noise"
-            # The critical difference: at this standard error, Holm's next step would reject a larger one.
-            row["detectable"] = mean_difference.margin_of_error(ALPHA / not_rejected)
+    @property
+    def alpha_shares(self) -> dict[int, float]:
+        """How the looks divide the significance level. By n of N seeds, (n / N)² is spent (Kim and DeMets 1987)."""
+        spent = [0.0] + [(seeds / self.looks[-1]) ** 2 for seeds in self.looks]
+        return dict(zip(self.looks, np.diff(spent).tolist(), strict=True))

@@ -13,9 +13,11 @@ from bertgpt.devices import sharding
 from bertgpt.loaders import examples
 from bertgpt.pretrained import Model
 from bertgpt.study.experiment import Evaluate, Finetune, Keys, Probe, Step, folder_name
-from bertgpt.training.finetune import finetune
-from bertgpt.utils import schema, storage
+from bertgpt.training.finetune import finetune, fitted_recipe
+from bertgpt.utils import metric, schema, storage
 from bertgpt.utils.errors import nearest, require
+from bertgpt.utils.metric import Metric
+from bertgpt.utils.usercode import Code
 
 # The training and validation splits of a step that names no data.
 DEFAULT_DATA = {
@@ -49,6 +51,19 @@ def takes(step: Step, key: str) -> bool:
     if isinstance(step, Evaluate):
         return key in _DATA_FIELDS or key in schema.field_types(evaluate.Options)
     return False
+
+
+def accepts(step: Step, key: str) -> bool:
+    """Whether the step has a field, option or config key of this name, which may begin with the step's own."""
+    if isinstance(step, Finetune) and key.removeprefix(f"{name_of(step)}.") in config_of(step):
+        return True
+    return takes(step, key)
+
+
+def config_of(step: Finetune) -> schema.Flat:
+    """All its config keys, with the values that do not depend on the model."""
+    defaults = config.to_flat(config.get_config(f"finetune:{step.task}"))
+    return config.override(defaults, {"init": "hf:any", **_finetune_overrides(step, seed=0)})
 
 
 def resolve(then: Step | Sequence[Step], overrides: Keys, shared_config: Keys) -> tuple[Step, ...]:
@@ -137,6 +152,19 @@ def _evaluate_options(step: Evaluate, seed: int) -> evaluate.Options:
     return schema.build(evaluate.Options, {"seed": seed, **options, "task": step.task, "data": step.data})
 
 
+def metrics_of(step: Finetune) -> list[Metric]:
+    """The task's metrics, beginning with its main one."""
+    task = config.resolve(config_of(step)).task
+    return [metric.of(each) for each in (task.metrics if isinstance(task, tasks.Labelled) else ("loss",))]
+
+
+def starting_value(step: Finetune, key: str, model: str, code: Code) -> Any:
+    """The value that the key has when the step fine-tunes this model."""
+    overrides = _finetune_overrides(step, seed=0)
+    recipe = fitted_recipe(model, step.task, overrides, code)
+    return config.resolve(config.override(recipe.values, {"init": model, **overrides})).flat[key]
+
+
 def files(step: Step) -> list[str]:
     """Every file and TFDS split that the step reads."""
     if isinstance(step, Finetune):
@@ -181,8 +209,7 @@ def _check_evaluate(step: Evaluate, read_data: bool) -> None:
 
 
 def _check_finetune(step: Finetune, read_data: bool) -> None:
-    defaults = config.to_flat(config.get_config(f"finetune:{step.task}"))
-    resolved = config.resolve(config.override(defaults, {"init": "hf:any", **_finetune_overrides(step, seed=0)}))
+    resolved = config.resolve(config_of(step))
     if not read_data:
         return
     for split in filter(None, (step.train, step.valid, step.test)):

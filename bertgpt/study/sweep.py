@@ -1,26 +1,27 @@
 """Runs a sweep: plans its arms, checks them against the workdir, writes the manifest, and runs the trials."""
 
-import functools
-import json
-import time
+import dataclasses
 import traceback
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from bertgpt import config
-from bertgpt.checkpoints import formats, runs
+from bertgpt.checkpoints import runs
 from bertgpt.devices import hosts
 from bertgpt.evaluate import during_training
-from bertgpt.pretrained import Model, load
-from bertgpt.study import manifest, results, steps, trials
-from bertgpt.study.experiment import Source, Step
-from bertgpt.study.trials import Arm, Trial
-from bertgpt.training import loop, metrics, setup
+from bertgpt.study import manifest, results, running, steps, trials, verdicts
+from bertgpt.study.experiment import MOST_SEEDS, Source, Step, Variant
+from bertgpt.study.significance import Until
+from bertgpt.study.trials import Arm, Shard, Trial
+from bertgpt.study.tuning import Tuner
+from bertgpt.training import setup
 from bertgpt.utils import console, records, schema, storage, usercode
 from bertgpt.utils.errors import Diverged, Failed, UserError, as_text, naming, require
 
+_DEFAULT_MOST_SEEDS = 8
 _MAX_CHANGES_SHOWN = 4
 
 
@@ -72,7 +73,7 @@ def check_resume(source: Source, arms: list[Arm], root: Path, allow_code_change:
             "pass --allow-code-change to resume",
         )
     for arm in begun:
-        changes = _changes(recorded_variants[arm.name], _as_stored(arm.describe()))
+        changes = _changes(recorded_variants[arm.name], manifest.as_stored(arm.describe()))
         listing = ", ".join(changes[:_MAX_CHANGES_SHOWN])
         require(not changes, f"{root} holds a different sweep: in variant {arm.name}, {listing}. Use a new workdir")
 
@@ -86,22 +87,18 @@ def _by_name(files: list[Path]) -> dict[str, Path]:
 
 
 def _has_begun(root: Path, variant: str, seeds: int) -> bool:
-    return not all(storage.is_vacant(trials.trial_path(root, variant, seed)) for seed in range(seeds))
+    paths = [trials.tuning_path(root, variant), *(trials.trial_path(root, variant, seed) for seed in range(seeds))]
+    return not all(map(storage.is_vacant, paths))
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """A config key that the record lacks is no change, but a new downstream step is one."""
+    """A config key that the record lacks is no change, but a new downstream step or search is one."""
     changes = []
     for key in new | old:
-        is_compared = key in old or key.startswith("then.")
+        is_compared = key in old or key.startswith(("then.", "tune.", "pretrained_by"))
         if is_compared and not config.has_same_value(key, old.get(key), new.get(key)):
             changes.append(f"{key} (was {old.get(key)}, now {new.get(key)})")
     return changes
-
-
-def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
-    """The values as they would be read back from JSON."""
-    return json.loads(metrics.to_json(values))
 
 
 def check_data(arms: list[Arm]) -> None:
@@ -123,7 +120,16 @@ def check_data(arms: list[Arm]) -> None:
             raise UserError(f"{error}. {advice}") from None
 
 
-def write_manifest(source: Source, arms: list[Arm], seeds: int, root: Path) -> None:
+def plan_looks(source: Source, margin: float, seeds: int, most_seeds: int | None) -> Until:
+    """The design that `--until` and `--max-seeds` ask for."""
+    require(source.experiment.verdicts, "--until has nothing to decide: this experiment has verdicts=False")
+    require(seeds >= 2, "--until must start from 2 seeds or more: pass --seeds 3")
+    most_seeds = most_seeds or max(_DEFAULT_MOST_SEEDS, 2 * seeds)
+    require(most_seeds >= seeds, f"--max-seeds is {most_seeds}, but the sweep starts with {seeds} seeds")
+    return Until.planned(margin, seeds, min(most_seeds, MOST_SEEDS))
+
+
+def write_manifest(source: Source, arms: list[Arm], seeds: int, until: Until | None, root: Path) -> None:
     """Writes `sweep.json`, and copies the user's files to `code/`."""
     experiment = source.experiment
     variants = experiment.each
@@ -139,11 +145,14 @@ def write_manifest(source: Source, arms: list[Arm], seeds: int, root: Path) -> N
         "baseline": baseline if experiment.verdicts else None,
         "metrics": experiment.metrics,
         "lower_is_better": experiment.lower_is_better,
+        "declared_metrics": [manifest.as_stored(vars(metric)) for metric in experiment.declared_metrics],
         "seeds": max(seeds, earlier.get("seeds", 0)),
-        "variants": {arm.name: _as_stored(arm.describe()) for arm in arms},
+        "until": until._asdict() if until else earlier.get("until"),  # Seeds that were added by it are judged by it.
+        "added_seeds": earlier.get("added_seeds", {}),
+        "variants": {arm.name: manifest.as_stored(arm.describe()) for arm in arms},
         "removed": {name: keys for name, keys in manifest.all_variants(earlier).items() if name not in variants},
         "against": {name: variant.against for name, variant in variants.items() if variant.against},
-        "tags": {name: dict(variant.tags) for name, variant in variants.items()},
+        "tags": {name: _tags(variant) for name, variant in variants.items()},
         "recipes": earlier.get("recipes", {})
         | {recipe.name: schema.nest(recipe.values) for recipe in built_in_recipes},
         "code": {name: usercode.digest(file) for name, file in files.items()},
@@ -153,6 +162,12 @@ def write_manifest(source: Source, arms: list[Arm], seeds: int, root: Path) -> N
         _copy_code(root / "code" / name, content)
 
 
+def _tags(variant: Variant) -> dict[str, Any]:
+    """What a report shows beside the settings of its pretraining."""
+    then_keys = {key: value for key, value in variant.config.items() if key.startswith("then.")}
+    return manifest.as_stored(then_keys) | dict(variant.tags)
+
+
 def _copy_code(copy: Path, content: bytes) -> None:
     """A file that has changed goes beside its first copy, under a name that starts with its digest."""
     if storage.read(copy) not in (None, content):
@@ -160,33 +175,77 @@ def _copy_code(copy: Path, content: bytes) -> None:
     storage.write_whole(copy, content)
 
 
-def run(all_trials: list[Trial], allow_code_change: bool) -> dict[str, str]:
-    """Runs the unfinished trials, carrying on past failures. Returns the error message of each trial that failed."""
-    failures = {}
-    metric_is_checked = False
-    for number, trial in enumerate(all_trials, 1):
-        is_finished = hosts.broadcast(storage.exists(trial.path / manifest.RESULT))
-        if is_finished:
-            continue
+def trials_of(arms: list[Arm], record: dict[str, Any], seeds: int, root: Path, shard: Shard) -> list[Trial]:
+    """The shard's trials: `seeds` of each arm, and those that `--until` has added to the manifest `record`."""
+    added = record.get("added_seeds") or {}
+    counts = {arm.name: max(seeds, added.get(arm.name, 0)) for arm in arms}
+    for arm in reversed(arms):
+        if arm.trunk:
+            counts[arm.trunk] = max(counts[arm.trunk], counts[arm.name])
+    return trials.make_trials(arms, counts, root, shard)
+
+
+def seeds_wanted(root: Path) -> dict[str, int]:
+    """The variants that need more seeds for a comparison that is still open, with how many in all."""
+    sweep = results.read_sweep(root, "")
+    wanted = verdicts.seeds_wanted(sweep.comparison.rows)
+    return {name: count for name, count in wanted.items() if count > manifest.seeds_of(sweep.record, name)}
+
+
+def _add_seeds(root: Path) -> bool:
+    """Writes the seeds that are wanted into the manifest, and returns whether there are any."""
+    wanted = seeds_wanted(root)
+    if wanted:
+        record = manifest.read(root)
+        record["added_seeds"] = (record.get("added_seeds") or {}) | wanted
+        records.write(root / manifest.MANIFEST, manifest.FORMAT, record)
+    return bool(wanted)
+
+
+@dataclass
+class Runner:
+    """Runs a sweep whose manifest is written, carrying on past failures."""
+
+    arms: list[Arm]
+    root: Path
+    allow_code_change: bool
+    failures: dict[str, str] = field(default_factory=dict)
+    """The error message of each trial that failed."""
+    seen: set[Path] = field(default_factory=set)
+    _metric_is_checked: bool = False
+
+    def run(self, seeds: int, shard: Shard, adds_seeds: bool) -> None:
+        tuner = Tuner(self.arms, self.root, self.allow_code_change)
+        while True:
+            planned = trials_of(self.arms, manifest.read(self.root), seeds, self.root, shard)
+            for number, trial in enumerate(planned, 1):
+                if trial.path not in self.seen and not running.is_finished(trial):
+                    self._attempt(trial, tuner, f"[{number}/{len(planned)}]")
+                self.seen.add(trial.path)
+            if not adds_seeds or not hosts.broadcast(hosts.is_first() and _add_seeds(self.root)):
+                return
+            console.say("\nAdding seeds to the comparisons that are still open.")
+
+    def _attempt(self, trial: Trial, tuner: Tuner, position: str) -> None:
         title = f"{trial.arm.name}, seed {trial.seed}"
-        console.say(f"\n[{number}/{len(all_trials)}] {title}")
         try:
-            _run_trial(trial, allow_code_change)
+            tuned = dataclasses.replace(trial, arm=tuner.tuned(trial.arm))
+            console.say(f"\n{position} {title}")
+            running.run(tuned, self.allow_code_change)
         except Exception as error:
             # Only a divergence is sure to have reached every host at the same point.
             if jax.process_count() > 1 and not isinstance(error, Diverged):
                 raise
             if not isinstance(error, UserError | Failed):
                 traceback.print_exc()
-            failures[title] = as_text(error)
-            console.warn(f"{title} failed: {failures[title]}")
+            self.failures[title] = as_text(error)
+            console.warn(f"{title} failed: {self.failures[title]}")
             if hosts.is_first():
-                storage.write_whole(trial.path / manifest.FAILURE, failures[title].encode(errors="replace"))
-            continue
-        if hosts.is_first() and not metric_is_checked:
-            _warn_of_unknown_metric(trial.root)
-            metric_is_checked = True
-    return failures
+                storage.write_whole(trial.path / manifest.FAILURE, self.failures[title].encode(errors="replace"))
+            return
+        if hosts.is_first() and not self._metric_is_checked:
+            _warn_of_unknown_metric(self.root)
+            self._metric_is_checked = True
 
 
 def _warn_of_unknown_metric(root: Path) -> None:
@@ -195,35 +254,3 @@ def _warn_of_unknown_metric(root: Path) -> None:
         results.check_primary_metric(results.read_sweep(root, ""))
     except UserError as error:
         console.warn(f"so far, {error}")
-
-
-def _run_trial(trial: Trial, allow_code_change: bool) -> None:
-    """Pretrains if the arm has a recipe, runs the downstream steps, and writes `result.json`."""
-    arm = trial.arm
-    start_time = time.monotonic()
-    scores: dict[str, Any] = {}
-    if arm.recipe:
-        trial_run = runs.Run(trial.path)
-        pretrained = loop.run_job(trial.config, trial_run, arm.recipe, allow_code_change, code=arm.code)
-        hosts.gather()
-        if problem := metrics.lost_end(trial.path, trial_run.record()["steps"]):
-            raise UserError(problem)
-        scores = metrics.read(trial.path)[-1]
-
-    @functools.cache
-    def load_model() -> Model:
-        return load(arm.model, code=arm.code) if arm.model else pretrained
-
-    model_name = arm.model or str(trial.path)
-    for step in arm.then:
-        for metric, value in steps.run(step, model_name, load_model, trial).items():
-            scores[f"{steps.name_of(step)}/{metric}"] = value
-
-    if hosts.is_first():
-        tokenizer = formats.find_tokenizer(model_name).fingerprint
-        result = {
-            "metrics": _as_stored(scores),
-            "seconds": time.monotonic() - start_time,
-            "steps": {steps.name_of(step): steps.conditions(step, tokenizer) for step in arm.then},
-        }
-        records.write(trial.path / manifest.RESULT, manifest.FORMAT, result)

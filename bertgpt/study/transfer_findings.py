@@ -11,7 +11,7 @@ from bertgpt.study import coordinates, plots
 from bertgpt.utils.figures import styled
 
 if TYPE_CHECKING:
-    from bertgpt.study.results import Entry
+    from bertgpt.study.entries import Entry
 
 TOLERANCE = 0.02  # In nats: what the smallest model's best rate may cost at another size, and still have stayed put.
 _CHANGE = "coordinates/"

@@ -1,23 +1,26 @@
 """Expands an experiment into arms (resolved variants) and trials (an arm at a seed), without training or writing."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bertgpt import config, parts
-from bertgpt.data.sources import held_out_text
+from bertgpt.checkpoints import runs
 from bertgpt.settings import FREE_KEYS
 from bertgpt.study import steps
-from bertgpt.study.experiment import Experiment, Finetune, Keys, Source, Step, Variant, folder_name
+from bertgpt.study.experiment import MOST_SEEDS, Experiment, Finetune, Keys, Source, Step, Variant, folder_name
 from bertgpt.training import record
 from bertgpt.training.job import Job
 from bertgpt.utils import console, schema
 from bertgpt.utils.errors import UserError, naming, nearest, require
 from bertgpt.utils.usercode import Code
 
+TUNING_SEED = MOST_SEEDS  # The reported seeds are all below it.
 _INHERITED_KEYS = ("data.tfds_dir", "data.cache")  # Fine-tuning takes these from the pretraining config.
+_DEFINING_THE_LOSS = ("tokenizer.", "seq_len", "target_len", "data.", "task.", "eval.", *config.LENGTH_KEYS)
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,10 @@ class Arm:
     """The files that `--code` names."""
     reads_buckets: bool = True
     """False in a launch's dry run, where `tokenizer.vocab_size` stands for a tokenizer that is in a bucket."""
+    pretrained_by: str | None = None
+    """The arm whose pretraining runs this one shares."""
+    tune: Keys = field(default_factory=dict)
+    """Where each search starts, or the values that it tries. A downstream step's key is `then.NAME.KEY`."""
 
     @property
     def code_files(self) -> Code:
@@ -54,10 +61,17 @@ class Arm:
         """The FLOPs of its pretraining."""
         return (self.steps - self.first_step) * self.flops_per_step
 
+    @property
+    def own_flops(self) -> float:
+        return 0 if self.pretrained_by else self.flops
+
     def describe(self) -> dict[str, Any]:
         """Everything that decides its results, for `sweep.json`."""
         keys = {key: value for key, value in self.flat.items() if not key.startswith((*FREE_KEYS, "seed"))}
         then = schema.flatten({f"then.{steps.name_of(step)}": steps.describe(step) for step in self.then})
+        keys |= {f"tune.{key}": start for key, start in self.tune.items()}
+        if self.pretrained_by:
+            keys["pretrained_by"] = self.pretrained_by
         return {**keys, **then, "model": self.model, "branch": self.trunk}
 
 
@@ -74,6 +88,11 @@ class Trial:
         return trial_path(self.root, self.arm.name, self.seed)
 
     @property
+    def run_path(self) -> Path:
+        """Where its pretraining run is."""
+        return trial_path(self.root, self.arm.pretrained_by or self.arm.name, self.seed)
+
+    @property
     def config(self) -> config.Resolved:
         overrides: schema.Flat = {"seed": self.seed}
         if self.arm.trunk:
@@ -84,7 +103,8 @@ class Trial:
     def held_out(self) -> Iterator[str]:
         """The documents of the pretraining run's validation split."""
         require(self.arm.recipe, f"{self.arm.name} is not pretrained here, so it has no validation text")
-        return held_out_text(self.config.settings.data)
+        job = Job(self.config, runs.Run(self.run_path), code=self.arm.code)
+        return iter(job.data.test_set(files=()))
 
 
 class Shard(NamedTuple):
@@ -98,23 +118,28 @@ def trial_path(root: Path, variant: str, seed: int) -> Path:
     return root / folder_name(variant) / f"seed-{seed}"
 
 
-def make_trials(arms: Sequence[Arm], seeds: int, root: Path, shard: Shard) -> list[Trial]:
+def tuning_path(root: Path, variant: str) -> Path:
+    return root / "tuning" / folder_name(variant)
+
+
+def make_trials(arms: Sequence[Arm], seeds: Mapping[str, int], root: Path, shard: Shard) -> list[Trial]:
     """The shard's trials, seed by seed, so that an unfinished sweep has complete pairs to test."""
-    # A branch needs its trunk's checkpoint, so the two form a group, which goes to one shard.
+    # An arm that needs another's run forms a group with it, which goes to one shard.
     group_of: dict[str, int] = {}
     group_count = 0
     for arm in arms:
-        if arm.trunk:
-            group_of[arm.name] = group_of[arm.trunk]
+        if needed := arm.trunk or arm.pretrained_by:
+            group_of[arm.name] = group_of[needed]
         else:
             group_of[arm.name] = group_count
             group_count += 1
 
+    is_tuned = any(arm.tune for arm in arms)  # Then all of a group's seeds go to the shard that tunes it.
     trials = []
-    for seed in range(seeds):
+    for seed in range(max(seeds.values())):
         for arm in arms:
-            position = seed * group_count + group_of[arm.name]
-            if position % shard.total == shard.number:
+            position = group_of[arm.name] if is_tuned else seed * group_count + group_of[arm.name]
+            if seed < seeds[arm.name] and position % shard.total == shard.number:
                 trials.append(Trial(arm, seed, root))
     return trials
 
@@ -136,11 +161,16 @@ def make_arms(
     arms = {}
     for name, variant in experiment.each.items():
         with naming(f"variant {name}"):
+            own = _split_overrides(dict(variant.config))
+            variant = dataclasses.replace(variant, config=own.config)
+            given = command_line._replace(then=command_line.then | own.then)
             if _is_pretrained(experiment, variant):
-                arm = _pretrained_arm(source, name, variant, command_line, recipes)
+                arm = _pretrained_arm(source, name, variant, given, recipes)
             else:
-                arm = _existing_model_arm(experiment, name, variant, command_line)
-            arm = dataclasses.replace(arm, code=source.code, reads_buckets=reads_buckets)
+                arm = _existing_model_arm(experiment, name, variant, given)
+            arm = _with_own_steps(arm, own.then)
+            tune = _searches(experiment, arm, chosen_keys={*given.config, *own.config})
+            arm = dataclasses.replace(arm, code=source.code, reads_buckets=reads_buckets, tune=tune)
             arms[name] = _with_cost(arm) if arm.recipe else arm
     variants_keys = {key for arm in arms.values() for key in arm.flat}
     for key in filter(_is_key_of_part, schema.flatten(experiment.config) | command_line.config):
@@ -150,12 +180,81 @@ def make_arms(
     for key in command_line.then:
         require(any(steps.takes(step, key) for step in all_steps), f"no step of this experiment takes --then.{key}")
 
+    for key in experiment.tune:
+        is_searched = any(_tuned_keys(arm, key) for arm in arms.values())
+        require(is_searched, f"tune: no variant has {key}, as a config key or a key of a fine-tuning step")
+
     baseline = arms[experiment.baseline or next(iter(arms))]
     arms = {name: _match_budget(experiment, arm, baseline) for name, arm in arms.items()}
     for name, variant in experiment.each.items():
         if variant.branch:
             arms[name], arms[variant.branch] = _link_branch(arms[name], arms[variant.branch])
+    for name, variant in experiment.each.items():
+        if any(key.startswith("then.") for key in variant.config):
+            arms[name] = _sharing_runs(arms[name], arms)
     return list(arms.values())
+
+
+def _with_own_steps(arm: Arm, then_keys: Keys) -> Arm:
+    """A variant's own `then.KEY` also wins over a flag that names the step."""
+    for key in then_keys:
+        require(any(steps.accepts(step, key) for step in arm.then), f"none of its steps takes then.{key}")
+    return dataclasses.replace(arm, then=steps.resolve(arm.then, then_keys, {})) if then_keys else arm
+
+
+def _sharing_runs(arm: Arm, arms: Mapping[str, Arm]) -> Arm:
+    first_alike = next(other for other in arms.values() if (other.flat, other.trunk) == (arm.flat, arm.trunk))
+    if not arm.recipe or first_alike.name == arm.name:
+        return arm
+    return dataclasses.replace(arm, pretrained_by=first_alike.name)
+
+
+def _tuned_keys(arm: Arm, key: str) -> list[str]:
+    """What a key of `tune` means for the arm: itself, or `then.NAME.KEY` for each fine-tuning that it applies to."""
+    if key in arm.flat:
+        return [key]
+    if arm.recipe and not key.startswith("then."):
+        return []
+    key = key.removeprefix("then.")  # With nothing to pretrain, a config key is the fine-tuning's.
+    keys = []
+    for step in arm.then:
+        prefix = f"{steps.name_of(step)}."
+        if isinstance(step, Finetune) and key.removeprefix(prefix) in steps.config_of(step):
+            keys.append(f"then.{prefix}{key.removeprefix(prefix)}")
+    return keys
+
+
+def _searches(experiment: Experiment, arm: Arm, chosen_keys: set[str]) -> dict[str, Any]:
+    """Pretraining's keys come first. A number that the variant or a flag gives a key is where its search starts."""
+    searches = {}
+    for key in sorted(experiment.tune, key=lambda key: key.startswith("then.")):
+        for full_key in _tuned_keys(arm, key):
+            start = experiment.tune[key]
+            if full_key in arm.flat:
+                require(
+                    not key.startswith(_DEFINING_THE_LOSS),
+                    f"{key} cannot be tuned, since its values give losses that do not compare: put it in `grid`",
+                )
+                if start is None or (key in chosen_keys and not isinstance(start, list | tuple)):
+                    start = arm.flat[key]
+                    require(isinstance(start, int | float) and start > 0, f"tune cannot start from {key}={start}")
+            searches[full_key] = start
+    return searches
+
+
+def with_keys(arm: Arm, keys: Keys) -> Arm:
+    """The arm with these tuned values. If they change the cost of a step, its length changes to keep its FLOPs."""
+    split = _split_overrides(dict(keys))
+    changed = dataclasses.replace(arm, then=steps.resolve(arm.then, split.then, {}) if split.then else arm.then)
+    if not split.config:
+        return changed
+    flat = config.resolve(config.override(arm.flat, split.config)).flat
+    changed = _with_cost(dataclasses.replace(changed, flat=flat))
+    if math.isclose(changed.flops, arm.flops, rel_tol=0.01):
+        return changed
+    require(not arm.trunk, f"variant {arm.name}: a branch cannot take tuned values that change the cost of a step")
+    length = {"steps": max(1, round(arm.flops / changed.flops_per_step))}
+    return _with_cost(dataclasses.replace(changed, flat=config.override(flat, length)))
 
 
 def _split_overrides(overrides: schema.Flat) -> _Overrides:

@@ -142,7 +142,7 @@ class Validation:
         line = data.validate(trainer, progress.params)
         if state.ema:
             of_average = data.validate(trainer, lora.merge(trainer.adapter, state.ema, state.frozen))
-            line |= {f"valid/ema_{name}": of_average[f"valid/{name}"] for name in data.metric_names}
+            line |= {f"valid/ema_{name}": of_average[f"valid/{name}"] for name in data.valid_metrics}
         return line
 
 

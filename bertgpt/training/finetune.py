@@ -52,9 +52,13 @@ def embedding_rate_scale(arch: Filled, adapter: Adapter) -> float:
 
 def recipe(model: str, task: str, overrides: schema.Flat, run: runs.Run, code: Code = ()) -> record.Recipe:
     """A resume takes the values that the run began with, and so does not need the model."""
-    generic = record.recipe(f"finetune:{task}", run, code)
     if run.exists():
-        return generic
+        return record.recipe(f"finetune:{task}", run, code)
+    return fitted_recipe(model, task, overrides, code)
+
+
+def fitted_recipe(model: str, task: str, overrides: schema.Flat, code: Code = ()) -> record.Recipe:
+    generic = record.recipe(f"finetune:{task}", None, code)
     arch = formats.find_model(model, code).arch
     adapter = schema.build(Adapter, overrides, "adapter.")
     rows_per_device = math.ceil(generic.values["batch_size"] / jax.device_count())

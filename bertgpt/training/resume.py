@@ -19,6 +19,7 @@ from bertgpt.utils.errors import UserError, require
 _COMPARED_BY_EFFECT = {
     "data.train",
     "data.valid",
+    "data.held_out_of",
     "data.text",
     "data.encoding",
     "data.tfds_dir",

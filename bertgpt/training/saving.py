@@ -13,7 +13,7 @@ from bertgpt.training import metrics
 from bertgpt.training.job import Job
 from bertgpt.training.schedule import is_due
 from bertgpt.training.step import State
-from bertgpt.utils.scores import lower_is_better
+from bertgpt.utils.metric import Metric
 
 _STEPS_BETWEEN_CLOCK_BROADCASTS = 8
 
@@ -23,7 +23,7 @@ class Checkpoints:
 
     def __init__(self, job: Job, run: runs.Run, first_step: int) -> None:
         self._settings = job.settings.checkpoint
-        self._best_metric = job.settings.eval.best
+        self._best_metric = job.data.valid_metrics.get(job.settings.eval.best or "")
         self._last_step = job.steps
         self._saver = checkpoint.Saver(run.checkpoints, self._settings, first_step, bool(self._best_metric))
         saved_scores = runs.checkpoint_scores(run.checkpoints).values()
@@ -63,9 +63,9 @@ class Checkpoints:
         return is_overdue
 
 
-def _score(line: metrics.Line, metric: str) -> float:
+def _score(line: metrics.Line, metric: Metric) -> float:
     """Higher is better. A correlation of constant predictions is not a number, and the worst of all."""
-    value = line[f"valid/{metric}"]
-    if lower_is_better(metric):
+    value = line[f"valid/{metric.name}"]
+    if metric.lower_is_better:
         value = -value
     return float(np.nan_to_num(value, nan=-1e300))

@@ -88,7 +88,7 @@ def check_schedule(job: Job) -> None:
     first_step = job.start.first_step
     require(job.steps > first_step, f"the run's length, {job.steps} steps, must be past the branch point, {first_step}")
     best = job.settings.eval.best
-    names = job.data.metric_names
+    names = job.data.valid_metrics
     require(best is None or best in names, f"eval.best must be one of {', '.join(names)}, not {best!r}")
     learning_rate(job.optim, job.steps, np.linspace(0, job.steps - 1, _RATES_TRIED, dtype=int))
     during_training.check_files(job.settings.eval.tasks)

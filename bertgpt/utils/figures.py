@@ -16,11 +16,11 @@ _STYLE: Any = {
 }
 
 
-def styled() -> Any:
-    """Returns a context in which figures take the shared style."""
+def styled(for_print: bool = False) -> Any:
+    """Returns a context in which figures take the shared style. In print, text has the size of a caption's."""
     import matplotlib
 
-    return matplotlib.rc_context(_STYLE)
+    return matplotlib.rc_context(_STYLE | {"font.size": 8} if for_print else _STYLE)
 
 
 def check(name: str) -> Path:

@@ -10,10 +10,6 @@ RESAMPLES = 1000
 _PERCENTILES = [2.5, 97.5]
 
 
-def lower_is_better(metric: str) -> bool:
-    return any(word in metric for word in ("loss", "perplexity", "bits_per_byte", "rmse"))
-
-
 class Scores(NamedTuple):
     stats: np.ndarray
     """One row for each example, with all that `summarise` needs to know of it."""

@@ -87,7 +87,7 @@ def test_text_in_the_tables_stays_text(monkeypatch):
 def test_a_prefix_chooses_the_keys(cli):
     assert cli("config", "optim.lr").out.splitlines() == [
         "optim.lr  (float; default 0.001)",
-        "    The peak learning rate.",
+        "    The peak learning rate. With the transfer rules, it is that of the base run.",
         "",
         "A recipe overrides many of these defaults. Add --config CONFIG to see its values.",
     ]

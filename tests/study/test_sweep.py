@@ -46,7 +46,7 @@ def test_a_sweep_judges_its_variants_and_carries_on_past_a_failure(cli, swept):
         ("usual", None),
         (ODD, "worse"),
         ("same", "within noise"),
-        ("wild", None),
+        ("wild", "worse"),
     ]
     assert results(out / "usual/seed-1") == results(out / "same/seed-1") != results(out / "same/seed-2")
     assert rows[0]["mean"] == pytest.approx(
@@ -102,7 +102,7 @@ def test_it_is_said_when_auto_chose_two_precisions(cli, swept, tmp_path, asked):
         run.write_record(record | {"precision": chosen, "config": record["config"] | {"precision": asked}})
     for folders in ([out], [out / "usual", out / "same"]):
         assert cli("report", *folders).out.count("auto chose") == (asked == "auto")
-        assert ("auto chose" in str(cli.json("report", *folders)["note"])) == (asked == "auto")
+        assert "bfloat16 for some runs" in cli.json("report", *folders)["note"]
 
 
 @pytest.mark.slow

@@ -37,6 +37,8 @@ def test_every_layout_gives_the_one_device_losses_and_splits_the_state(cli, text
         fixed = {"steps": 20, "batch_size": 16, "log__every": 1, "eval__every": 10, "checkpoint__every": 10}
         if recipe == "t5":  # Rounding can put a unit on the other side of ReLU's kink, and then the runs drift apart.
             overrides["model__activation"] = "gelu_tanh"
+        if recipe == "speedrun":  # Its layout splits the heads four ways.
+            overrides["model__heads"] = 4
         options = flags(recipe, text, model__dropout=0.1, optim__warmup=10, **fixed, **overrides)
         return ["train", *options, "--workdir", str(tmp_path / name)]
 

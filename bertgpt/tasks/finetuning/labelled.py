@@ -22,6 +22,7 @@ from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
 from bertgpt.tasks.finetuning.spec import Example, Row, TaskSpec
 from bertgpt.tasks.task import Task
+from bertgpt.utils.metric import Metric
 from bertgpt.utils.scores import Scores
 
 Predictions = list[dict[str, Any]]
@@ -42,8 +43,8 @@ class Labelled(Task):
 
     target: ClassVar[str]
     """The name of its target, and of its head if it has one."""
-    metrics: ClassVar[tuple[str, ...]]
-    """The metrics that can choose the best checkpoint. The first is the default."""
+    metrics: ClassVar[tuple[str | Metric, ...]]
+    """The metrics that can choose the best checkpoint. The first is the default. Declare your own as a `Metric`."""
     per_row: ClassVar[int] = 0
     """How many labels a row has, if they belong to the whole row and not to its positions."""
     real_valued: ClassVar[bool] = False

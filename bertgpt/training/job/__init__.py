@@ -188,10 +188,10 @@ class Job:
         """For planning with no cloud account: `tokenizer.vocab_size` stands for a tokenizer that is in a bucket."""
         flat = dict(self.config.flat)
         settings = self.config.settings
-        sources = settings.data.train + settings.data.valid
+        sources = settings.data.train + settings.data.valid + settings.data.held_out_of
         if any(storage.is_remote(source) for source in sources):
             require(not self.counts_epochs, "a length in epochs depends on the corpus, which a dry run does not read")
-            flat |= {"data.train": [], "data.valid": [], "data.weights": []}
+            flat |= {"data.train": [], "data.valid": [], "data.held_out_of": [], "data.weights": []}
         if storage.is_remote(settings.tokenizer.path or ""):
             flat["tokenizer.path"] = None
         return Job(resolve(flat), code=self.code)

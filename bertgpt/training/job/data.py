@@ -26,6 +26,7 @@ from bertgpt.training.job.start import Start
 from bertgpt.training.step import Trainer
 from bertgpt.utils import console, schema
 from bertgpt.utils.errors import require
+from bertgpt.utils.metric import Metric
 from bertgpt.utils.scores import Scores
 
 
@@ -91,7 +92,7 @@ class Data(abc.ABC):
     def tokenizer(self) -> Tokenizer: ...
 
     def overridden_keys(self) -> schema.Flat:
-        """The config keys whose place a given tokenizer takes, with its values."""
+        """The config keys whose place a given tokenizer or a trunk takes, with their values."""
         if self.settings.init or self.settings.tokenizer.path or self.corpus_tokenizer:
             return {f"tokenizer.{name}": value for name, value in self.tokenizer.settings.items()}
         return {}
@@ -158,7 +159,7 @@ class Data(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def metric_names(self) -> tuple[str, ...]:
+    def valid_metrics(self) -> dict[str, Metric]:
         """The `valid/` metrics that `eval.best` may name."""
 
     @abc.abstractmethod

@@ -28,7 +28,9 @@ from bertgpt.training import metrics, validation
 from bertgpt.training.job.architecture import resolve_arch
 from bertgpt.training.job.data import Data
 from bertgpt.training.step import Trainer
+from bertgpt.utils import metric
 from bertgpt.utils.errors import UserError, require
+from bertgpt.utils.metric import Metric
 from bertgpt.utils.scores import Scores
 
 _LABELS_SHOWN = 20
@@ -58,9 +60,15 @@ class LabelledData(Data):
         return self.given_tokenizer
 
     @functools.cached_property
+    def _untuned_splits(self) -> examples.Sets:
+        return examples.read(self.task, self.settings.data)
+
+    @functools.cached_property
     def splits(self) -> examples.Sets:
         """As the files spell them."""
-        return examples.read(self.task, self.settings.data)
+        if self.settings.data.tuning:
+            return examples.hold_out(self._untuned_splits.train, self.task, self.settings.data)
+        return self._untuned_splits
 
     @functools.cached_property
     def train(self) -> list[Example]:
@@ -74,8 +82,8 @@ class LabelledData(Data):
     def _training_files(self) -> list[Example]:
         """All of their examples, so that a rare label does not depend on which rows are used."""
         if self.settings.data.valid:
-            return self.splits.train
-        return self.splits.train + self.splits.valid
+            return self._untuned_splits.train
+        return self._untuned_splits.train + self._untuned_splits.valid
 
     @functools.cached_property
     def spec(self) -> TaskSpec:
@@ -151,8 +159,8 @@ class LabelledData(Data):
         return self.task.generation(self.spec, self.loader.rows)
 
     @property
-    def metric_names(self) -> tuple[str, ...]:
-        return self.task.metrics
+    def valid_metrics(self) -> dict[str, Metric]:
+        return metric.by_name(*self.task.metrics)
 
     def validate(self, trainer: Trainer, params: Params) -> metrics.Line:
         """`eval.tokens` goes by the training examples' length."""

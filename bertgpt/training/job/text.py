@@ -11,7 +11,7 @@ from bertgpt import evaluate
 from bertgpt.data import tokenizers
 from bertgpt.data.order import Origin
 from bertgpt.data.prepare import Streams, Text
-from bertgpt.data.sources import held_out_text
+from bertgpt.data.sources import Source, held_out_text
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.evaluate import corpus
@@ -21,11 +21,16 @@ from bertgpt.model import cost
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
 from bertgpt.pretrained import Model
+from bertgpt.settings import Data as DataSettings
 from bertgpt.tasks import Layout
 from bertgpt.training import metrics, validation
 from bertgpt.training.job.architecture import check_fits_task, resolve_arch
 from bertgpt.training.job.data import Data
+from bertgpt.training.job.start import Start
 from bertgpt.training.step import Trainer
+from bertgpt.utils import console, metric
+from bertgpt.utils.errors import UserError
+from bertgpt.utils.metric import Metric
 from bertgpt.utils.scores import Scores
 
 _HARMLESS_EPOCHS = 4  # Up to here, repeated text is almost as good as new (Muennighoff et al. 2023).
@@ -37,7 +42,19 @@ class TextData(Data):
 
     @functools.cached_property
     def text(self) -> Text:
-        return Text(self.settings.data, self.shared_cache)
+        return Text(self._sources, self.shared_cache)
+
+    @functools.cached_property
+    def _inherited(self) -> dict[str, Any]:
+        return _trunk_validation(self.settings.data, self.start) if self.settings.branch else {}
+
+    @property
+    def _sources(self) -> DataSettings:
+        return dataclasses.replace(self.settings.data, **self._inherited)
+
+    def overridden_keys(self) -> dict[str, Any]:
+        inherited = {f"data.{field}": list(sources) for field, sources in self._inherited.items()}
+        return super().overridden_keys() | inherited
 
     @property
     def corpus_tokenizer(self) -> Tokenizer | None:
@@ -106,17 +123,19 @@ class TextData(Data):
         return Generation()
 
     @property
-    def metric_names(self) -> tuple[str, ...]:
+    def valid_metrics(self) -> dict[str, Metric]:
         if self.config.task.for_validation().scores_all_text:
-            return "loss", "bits_per_byte"
-        return ("loss",)
+            return metric.by_name("loss", "bits_per_byte")
+        return metric.by_name("loss")
 
     def validate(self, trainer: Trainer, params: Params) -> metrics.Line:
         return validation.on_text(trainer, params, self.streams.valid, self.layout, self.settings)
 
     def test_set(self, files: Sequence[str]) -> Iterable[Any]:
+        if not files and self.settings.data.tuning:
+            return [text for stream in self.streams.valid.values() for text in stream.decoded(self.tokenizer)]
         if not files:
-            return held_out_text(self.settings.data)
+            return held_out_text(self._sources)
         return list(held_out_text(dataclasses.replace(self.settings.data, valid=tuple(files))))
 
     def score(self, model: Model, test_set: Iterable[Any]) -> Scores:
@@ -170,3 +189,25 @@ class TextData(Data):
     def order_facts(self) -> dict[str, Any]:
         order = self.loader.order
         return {"block": order.block, "origin": order.origin, "pace": self.pace}
+
+
+def _trunk_validation(data: DataSettings, start: Start) -> dict[str, tuple[str, ...]]:
+    """The fields of `data` that keep a branch on its trunk's validation text, so that their losses compare."""
+    earlier = start.run or start.trunk
+    if data.valid or data.held_out_of or not earlier:
+        return {}
+    earlier_config = earlier.config()
+    inherited = {field: tuple(earlier_config.get(f"data.{field}", ())) for field in ("valid", "held_out_of")}
+    if start.run:
+        return inherited
+
+    trunk_sources = tuple(earlier_config["data.train"])
+    if not any(inherited.values()) and trunk_sources != data.train:
+        inherited["held_out_of"] = trunk_sources
+    try:
+        for name in (*inherited["valid"], *inherited["held_out_of"]):
+            Source(name, data.text, data.encoding, tfds_dir=data.tfds_dir).checked()
+    except UserError as error:
+        console.warn(f"the branch validates on its own sources, since its trunk's cannot be read: {error}")
+        return {}
+    return inherited

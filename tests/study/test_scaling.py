@@ -2,57 +2,10 @@ import json
 
 import numpy as np
 import pytest
-from scipy import stats
 
-from bertgpt.study import scaling, significance
+from bertgpt.study import scaling
 
 TRUE = scaling.Law(1.8, 480, 2100, 0.35, 0.37)
-
-
-def judge(values, lower=True):
-    by_variant = {str(n): dict(enumerate(row)) for n, row in enumerate(values)}
-    return significance.compare_to_baseline({"m": by_variant}, "0", {"m": lower})
-
-
-def test_identical_variants_are_told_apart_in_under_six_percent_of_sweeps():
-    draws = np.random.default_rng(0).standard_normal((10_000, 5, 3))
-    wrong = np.mean([any(row["verdict"] in ("better", "worse") for row in judge(x[1:] + 5 * x[0])) for x in draws])
-    assert 0.03 < wrong < 0.06, wrong
-
-
-def test_a_shift_of_three_deviations_is_found_with_five_seeds():
-    draws = np.random.default_rng(0).standard_normal((2000, 4, 5)) + [[0], [3 * 2**0.5], [0], [0]]  # noqa: RUF005
-    found = np.mean([judge(x)[1]["verdict"] == "worse" for x in draws])
-    assert found >= 0.9, found
-
-
-def test_the_figures_are_those_of_a_paired_t_test_under_holm():
-    values = np.array([[1.0, 2.0, 3.0], [0.5, 1.52, 2.49], [1.1, 1.9, 3.2]])
-    base, clear, unclear = judge(values)
-    assert base["interval"] == pytest.approx(list(stats.ttest_1samp(values[0], 0).confidence_interval()))
-    assert clear["p"] == pytest.approx(2 * stats.ttest_rel(values[1], values[0]).pvalue)
-    assert [row["verdict"] for row in (base, clear, unclear, judge(values, False)[1])] == [
-        None,
-        "better",
-        "within noise",
-        "worse",
-    ]
-    for factor, verdict in ((0.99, "within noise"), (1.01, "worse")):
-        shifted = values[2] - unclear["difference"] + factor * unclear["detectable"]
-        assert judge([*values[:2], shifted])[2]["verdict"] == verdict
-
-
-def test_one_seed_gives_no_verdict_and_a_missing_one_is_left_out_of_its_pair():
-    assert [(row["verdict"], row["interval"], row["difference"]) for row in judge([[1], [9]])] == [
-        (None, None, None),
-        (None, None, 8),
-    ]
-    rows = significance.compare_to_baseline({"m": {"a": {0: 1, 1: 50, 2: 3}, "b": {0: 2, 2: 4.01}}}, "a", {"m": True})
-    assert rows[1]["difference"] == pytest.approx(1.005)
-
-
-def test_a_difference_that_no_seed_moves_gets_no_verdict():
-    assert judge([[3, 3, 3], [2.9, 2.9, 2.9]])[1]["verdict"] is None
 
 
 def table(path, points, header="Params;Tokens;Val Loss"):

@@ -1,0 +1,133 @@
+"""A run or a sweep's trial as it is read back, and the names of its settings and metrics."""
+
+import collections
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bertgpt.checkpoints import runs
+from bertgpt.settings import FREE_KEYS
+from bertgpt.study import manifest
+from bertgpt.training import metrics
+from bertgpt.utils import schema, storage
+from bertgpt.utils.errors import UserError, nearest, require
+
+
+@dataclass
+class Entry:
+    """A run, or a sweep's trial, which may have pretrained nothing. Its files are read when first needed."""
+
+    name: str
+    path: Path
+    variant: str | None = None
+    seed: int | None = None
+    tags: dict[str, Any] = field(default_factory=dict)
+    shared_run: Path | None = None
+    """Another variant's pretraining run, if the trial shares it."""
+
+    @property
+    def run(self) -> runs.Run:
+        return runs.Run(self.shared_run or self.path)
+
+    @functools.cached_property
+    def record(self) -> dict[str, Any]:
+        """Its `run.json`, or an empty dict."""
+        return self.run.record() if self.run.exists() else {}
+
+    @functools.cached_property
+    def history(self) -> list[metrics.Line]:
+        """The lines of its `metrics.jsonl`."""
+        return metrics.read(self.run.path)
+
+    @functools.cached_property
+    def result(self) -> dict[str, Any] | None:
+        """A finished trial's `result.json`."""
+        return manifest.read_result(self.path)
+
+    @functools.cached_property
+    def settings(self) -> schema.Flat:
+        """Its config keys, and for a trial also its variant, seed and tags."""
+        trial_settings = {"variant": self.variant, "seed": self.seed, **self.tags} if self.variant else {}
+        horizon = {"horizon": self.record["horizon"]} if self.record.get("horizon") else {}
+        return trial_settings | schema.flatten(self.record.get("config", {})) | horizon
+
+    @functools.cached_property
+    def final_metrics(self) -> dict[str, Any]:
+        """The latest value of each metric. For a run that keeps its best checkpoint, the latest at that step."""
+        best_step = None
+        if self.settings.get("eval.best") and self.is_trained:
+            best_step = runs.best_step(self.run.checkpoints)
+        latest: dict[str, Any] = {}
+        for line in self.history:
+            if best_step is None or line["step"] <= best_step:
+                latest.update(line)
+        if self.result:
+            latest.update(self.result["metrics"])
+        return latest
+
+    def conditions(self, step_name: str) -> dict[str, Any]:
+        """What `steps.conditions` recorded for a downstream step."""
+        return (self.result or {}).get("steps", {}).get(step_name, {})
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(self.history) and self.history[-1]["step"] >= self.record["steps"]
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether its training ended far worse than it began."""
+        return self.is_trained and metrics.has_diverged(self.history)
+
+    @property
+    def has_blown_up(self) -> bool:
+        """Whether the trial failed because its loss stopped being finite."""
+        return not self.result and storage.exists(self.path / manifest.DIVERGED)
+
+    @property
+    def state(self) -> str:
+        """`finished`, `diverged`, `unfinished`, or `failed: ` and the error message."""
+        if self.result or (self.variant is None and self.is_trained):
+            return "diverged" if self.has_diverged else "finished"
+        failure = storage.read(self.path / manifest.FAILURE)
+        return f"failed: {failure.decode(errors='replace')}" if failure else "unfinished"
+
+
+def short_names(entries: Sequence[Entry]) -> list[str]:
+    """The entries' names, without the leading folders that all of them share."""
+    all_parts = [entry.name.split("/") for entry in entries]
+    shared_count = len(os.path.commonprefix(all_parts))  # noqa: RUF071
+    shortest = min(len(parts) for parts in all_parts)
+    dropped = min(shared_count, shortest - 1)
+    return ["/".join(parts[dropped:]) for parts in all_parts]
+
+
+def differing_settings(entries: Sequence[Entry]) -> list[str]:
+    """The settings that vary among the entries and can change a result. A key that a run lacks is no difference."""
+    values_by_key = collections.defaultdict(set)
+    for entry in entries:
+        for key, value in entry.settings.items():
+            if not key.startswith(FREE_KEYS):
+                values_by_key[key].add(repr(value))
+    return [key for key, values in values_by_key.items() if len(values) > 1]
+
+
+def is_named(metric: str, name: str) -> bool:
+    """Whether `name` is the metric's full name or its last parts, as `f1` is of `tag/f1`."""
+    return metric == name or metric.endswith(f"/{name}")
+
+
+def full_metric_name(name: str, entries: Sequence[Entry]) -> str:
+    """Expands `f1` to `tag/f1`, if no other metric of the entries ends that way."""
+    known = list(dict.fromkeys(metric for entry in entries for metric in entry.final_metrics))
+    if not known or name in known:
+        return name
+    matches = [metric for metric in known if is_named(metric, name)]
+    if not matches:
+        raise UserError(f"no run has {name}: the nearest is {nearest(name, known)}")
+    if len(matches) > 1 and "train/loss" in matches:
+        matches.remove("train/loss")
+    require(len(matches) == 1, f"{name} could be {' or '.join(matches)}")
+    return matches[0]
