@@ -21,7 +21,13 @@ class Tokens(NamedTuple):
     segments: Array = None
     """Segment ids. A token attends only within its segment, and 0 is padding. None makes each row one segment."""
     types: Array | None = None
-    """Token type ids: BERT's sentence A (0) and sentence B (1). None is all 0."""
+    """Token type ids: BERT's sentence A (0) and sentence B (1). None is all 0.
+
+    For a decoder with `model.bidirectional`, 1 marks the prefix: the tokens that all of their segment may see.
+    """
+
+    def with_prefix(self, is_prefix_BL: Array) -> "Tokens":
+        return self._replace(types=is_prefix_BL.astype("int32"))
 
 
 class Target(NamedTuple):

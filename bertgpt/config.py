@@ -43,6 +43,12 @@ class Resolved(NamedTuple):
     """Every key, with its value."""
 
 
+def with_task(config: ConfigDict, task: str) -> ConfigDict:
+    """The config with another task, at that task's defaults, for a recipe that builds on another."""
+    others = {key: value for key, value in to_flat(config).items() if not key.startswith("task.")}
+    return _to_config(_defaults(task) | others)
+
+
 def defaults(task: str) -> ConfigDict:
     """Every key at its default, for a recipe to start from."""
     return _to_config(_defaults(task))

@@ -119,7 +119,7 @@ class Model:
         generation = generate.settle(defaults, {"max_new_tokens": max_new_tokens, **settings})
 
         texts = _as_list(texts)
-        if self.arch.encoder_layers:
+        if self.arch.encoder_layers or self.framing.sentinels:
             texts = [self._spell_gaps(text) for text in texts]
         prompts = [self._add_special_tokens(self._tokenizer.encode_prompt(text)) for text in texts]
         self._require_fit(prompts)
@@ -132,7 +132,7 @@ class Model:
     def fill(self, texts: Texts, top: int = 5) -> Results:
         """`{masks}`: for each `[MASK]` in a text, the likeliest `{token, id, probability}`."""
         require(
-            self.arch.encoder_layers,
+            self.arch.encoder_layers or self.arch.bidirectional == "rows",
             "this model is a decoder: it sees only the text before a position and was never shown a mask, "
             "so it cannot fill one. Use generate",
         )

@@ -42,7 +42,9 @@ def _describe_row(batch: "Batch", row: int, tokenizer: "Tokenizer") -> dict[str,
     for name, target in batch.targets.items():
         is_scored = target.weights[row] > 0
         labels = target.labels[row][is_scored].tolist()
-        if name != "tokens":
+        if name == "replaced":  # The generator decides its labels, on the device.
+            continue
+        if name not in ("tokens", "generator"):
             fields[name] = labels
             continue
         fields["targets"] = tokenizer.decode(labels, specials=True)

@@ -58,6 +58,11 @@ def pad_rows(rows: Sequence[Sequence[int]], pad: int, left: bool = False, multip
     return _as_tokens(ids_BL, positions_BL, segments_BL=real_BL)
 
 
+def with_prompts(tokens: Tokens, last_positions: Sequence[int]) -> Tokens:
+    """For a prefix LM: each row is read both ways up to this position, which is the first that predicts a token."""
+    return tokens.with_prefix(tokens.positions <= np.array(last_positions)[:, None])
+
+
 def share_rows(lengths: Sequence[int], most: int, size: int = 64) -> list[list[int]]:
     """For each row, the indices of up to `most` texts that fill it: the longest left, then the longest that fit."""
     length_of = lengths.__getitem__

@@ -1,5 +1,6 @@
 """Reads the windows of tokens that a task turns into rows."""
 
+import dataclasses
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,6 +29,13 @@ class Windows:
     """The index of each row's source."""
     block_keys_B: np.ndarray | None = None
     """In a large corpus, random keys that stay the same for as many steps as a row stays in one block."""
+    step: int = 0
+    """The training step, for an objective that changes during a run."""
+
+    def take(self, rows: np.ndarray) -> "Windows":
+        """Some of the rows."""
+        by_row = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return dataclasses.replace(self, **by_row)
 
     @property
     def real_BW(self) -> np.ndarray:

@@ -141,6 +141,8 @@ def _why_unusable(kernel: str, arch: Filled, lengths: tuple[int, int], device: A
     has_one_stack = len(arch.stacks) == 1
     if arch.attention_dropout > 0:
         return "it has no attention dropout"
+    if arch.bidirectional != "never":
+        return "its causal mask cannot differ between rows, as model.bidirectional needs"
     multiple = 128 if kernel == "splash" else 2
     if any(length % multiple for length in lengths):
         keys = "seq_len" if has_one_stack else "seq_len and target_len"

@@ -12,6 +12,7 @@ from bertgpt.data.packing import pad_rows
 from bertgpt.devices import sharding
 from bertgpt.inference import data_parallel
 from bertgpt.model import sown
+from bertgpt.model.context import read_both_ways
 from bertgpt.model.stacking import Params
 from bertgpt.model.transformer import Transformer
 
@@ -57,7 +58,7 @@ def _run(model: Transformer, with_maps: bool, params: Params, tokens: list[Token
     stack = model.arch.stacks[len(tokens) - 1]
     bound = model.bind({"params": params}, mutable=[sown.ATTENTION_MAPS] if with_maps else [])
     memory = bound.encode(tokens[0]) if len(tokens) == 2 else None
-    states_NBLD = bound.run(stack, tokens[-1], memory=memory, all_layers=True)
+    states_NBLD = bound.run(stack, read_both_ways(tokens[-1], model.arch), memory=memory, all_layers=True)
     maps: dict[tuple[int, str], list[jax.Array]] = {}
     for found in sown.by_layer(bound.variables, sown.ATTENTION_MAPS):
         if found.stack == stack:

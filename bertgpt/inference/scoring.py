@@ -11,11 +11,12 @@ import jax
 import numpy as np
 
 from bertgpt.batch import Batch, Target
-from bertgpt.data.packing import bucket, pad_rows
+from bertgpt.data.packing import bucket, pad_rows, with_prompts
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.devices import sharding
 from bertgpt.inference import data_parallel
+from bertgpt.model.context import read_both_ways
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
 
@@ -107,6 +108,8 @@ def _to_batch(model: Transformer, cases: Sequence[Case]) -> Batch:
     inputs = {}
     for index, stack in enumerate(model.arch.stacks):
         inputs[stack] = pad_rows([case.rows[index] for case in cases], 0)
+    if model.arch.bidirectional == "prefix":
+        inputs["decoder"] = with_prompts(inputs["decoder"], [min(case.at) for case in cases])
     at_BP = pad_rows([case.at for case in cases], 0).ids
     labels_BP = pad_rows([case.labels for case in cases], 0).ids
     if max(len(case.at) for case in cases) <= _FEW_PREDICTIONS:
@@ -165,6 +168,9 @@ class Scorer:
         most_masks = max(len(positions) for positions in mask_positions)
         P = _FEW_PREDICTIONS if most_masks <= _FEW_PREDICTIONS else bucket(most_masks)
         at_BP = np.stack([np.resize(positions, P) for positions in mask_positions])
+        if self.model.arch.bidirectional == "rows":  # GPT-BERT predicts a token at the position before it.
+            batch = Batch(decoder=read_both_ways(pad_rows(rows, 0), self.model.arch))
+            at_BP -= 1
 
         top_tokens = _top_tokens(self.model, self.tokenizer.vocab_size, top, self.params, batch, at_BP)
         probabilities, ids = sharding.to_host(top_tokens)

@@ -10,6 +10,7 @@ from bertgpt.batch import Tokens
 from bertgpt.data.packing import pack_rows, share_rows
 from bertgpt.devices import sharding
 from bertgpt.inference import data_parallel
+from bertgpt.model.context import read_both_ways
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer, pool_parts
 
@@ -42,7 +43,7 @@ def embed(model: Transformer, params: Params, rows: Sequence[list[int]], how: st
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _embed_segments(model: Transformer, how: str, until: int | None, params: Params, tokens: Tokens) -> jax.Array:
     """`[B, N, D]`: a vector for each of a row's N possible segments."""
-    x_BLD = model.bind({"params": params}).run(model.arch.stacks[0], tokens, until=until)
+    x_BLD = model.bind({"params": params}).run(model.arch.stacks[0], read_both_ways(tokens, model.arch), until=until)
     segment_ids_N = np.arange(1, _MAX_TEXTS_PER_ROW + 1)
     inside_BNL = tokens.segments[:, None] == segment_ids_N[:, None]
     return pool_parts(x_BLD, inside_BNL, how)

@@ -107,6 +107,7 @@ class TrainLoader(_WindowLoader):
         static_keys_B = mix(seed, _DRAW_STATIC_KEYS, sources_B, indices_B)
         reader = self._reader_for(round_)
         windows = reader.read(sources_B, self._starts(sources_B, indices_B), self.sizes, keys_B, static_keys_B)
+        windows = dataclasses.replace(windows, step=step)
         if reader.spans:
             block_keys_B = mix(seed, _DRAW_BLOCK_KEYS, round_, rows // 2)
             windows = dataclasses.replace(windows, block_keys_B=block_keys_B)
@@ -116,8 +117,12 @@ class TrainLoader(_WindowLoader):
 class ValidationLoader(_WindowLoader):
     """About `tokens` tokens, spread evenly over the stream. Neither seed nor batch size changes a row."""
 
-    def __init__(self, stream: Stream, task: Task, layout: Layout, tokens: float, batch_size: int) -> None:
-        task = task.for_validation()
+    def __init__(
+        self, stream: Stream, task: Task, layout: Layout, tokens: float, batch_size: int, as_trained: bool = False
+    ) -> None:
+        """`as_trained` keeps the task's own settings, such as its mask rate, where validation has standard ones."""
+        standard = task.for_validation()
+        task = task if as_trained and type(standard) is type(task) else standard
         super().__init__([stream], task, layout._replace(target_len=task.target_len(layout.seq_len)))
         (window_size,) = self.sizes
         (available,) = self.counts

@@ -105,7 +105,7 @@ class Arch:
     scale_output: bool = False  # Divide the LM head's input by sqrt(width).
     output_bias: bool = False  # Add a learned bias to the LM head's logits.
     token_head: bool = True  # Whether the model has an LM head. A fine-tuned checkpoint may have none.
-    pooler: Literal["tanh", "relu"] | None = None
+    pooler: Literal["tanh", "relu", "gelu"] | None = None
     """The activation of the pooler, a dense layer before the heads that classify a whole sequence. If unset, there is
     no pooler.
     """
@@ -147,12 +147,42 @@ class Arch:
     value_embeddings: bool = False  # Add a second embedding of the tokens to the values of every self-attention.
     embedding_shortcut: bool = False  # Mix the stack's input into each layer's, by two learned scalars.
 
+    bidirectional: Literal["never", "prefix", "rows"] = "never"
+    """Where a decoder with no encoder also attends ahead. `prefix` is a prefix LM, which reads a prompt both ways.
+    `rows` is GPT-BERT, which reads whole rows both ways, and a prompt from left to right. Either reads both ways to
+    classify, tag or embed.
+    """
+    share_stacks: bool = False  # Give the decoder the encoder's layers. Only its cross-attention is its own.
+    generator_share: float = 0.0
+    """The width of ELECTRA's generator, as a share of `model.width`. 0 means no generator. Fine-tuning drops it."""
+    feature_layers: tuple[int, ...] = ()
+    """The layers of the last stack that the heads read, each normalised. 0 is the embeddings, and -1 the last. If
+    empty, the last, or with `model.mix_layers`, all.
+    """
+    concatenate_features: bool = False  # Concatenate `model.feature_layers`, instead of taking their mean.
+
     def __post_init__(self) -> None:
         self._check_ranges()
         self._check_heads()
         self._check_patterns()
+        self._check_stacks()
         require(self.base_width or not self.base_depth, "model.base_depth needs model.base_width")
         require(not (self.base_width and self.scale_embedding), "model.base_width cannot go with model.scale_embedding")
+
+    def _check_stacks(self) -> None:
+        if self.bidirectional != "never":
+            require(not self.encoder_layers, "model.bidirectional is for a decoder with no encoder")
+            require(not self.token_types, "model.bidirectional cannot go with model.token_types")
+        if self.share_stacks and self.decoder_layers:
+            require(self.encoder_layers == self.decoder_layers, "model.share_stacks needs two stacks of equal depth")
+        require(0 <= self.generator_share <= 1, "model.generator_share must be from 0 to 1")
+        require(not (self.generator_share and self.decoder_layers), "model.generator_share is for an encoder")
+        depth = self.decoder_layers or self.encoder_layers
+        are_layers = all(-depth - 1 <= layer <= depth for layer in self.feature_layers)
+        require(are_layers or not depth, f"model.feature_layers must be from 0 (the embeddings) to {depth}")
+        if self.concatenate_features:
+            require(self.feature_layers, "model.concatenate_features needs model.feature_layers")
+            require(not self.mix_layers, "model.concatenate_features cannot go with model.mix_layers")
 
     def _check_patterns(self) -> None:
         for name in PARTS:
@@ -224,6 +254,11 @@ class Arch:
 
     def is_causal(self, stack: str) -> bool:
         return bool(self.causal) and stack == self.stacks[-1]
+
+    @property
+    def reads_both_ways(self) -> bool:
+        """Whether a token's vector, for a task head, depends on the tokens after it."""
+        return not self.causal or self.bidirectional != "never"
 
     def depth(self, stack: str) -> int:
         return getattr(self, f"{stack}_layers")
@@ -304,6 +339,7 @@ class Head:
 
 
 NEXT_SENTENCE = Head("next_sentence", 2, through="pooler")
+REPLACED = Head("replaced", 1, pooling="token", through="pooler")  # ELECTRA's discriminator.
 
 
 @dataclass(frozen=True)

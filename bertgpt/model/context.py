@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bertgpt.batch import Tokens
 from bertgpt.model import dropout
 from bertgpt.model.arch import Compute, Filled
 from bertgpt.model.positions import apply_rope, toeplitz
@@ -54,6 +55,8 @@ class AttentionContext:
     uses: collections.Counter[str] = flax.struct.field(pytree_node=False, default_factory=collections.Counter)
     value_embeddings_BLV: Array | None = None
     """With `model.value_embeddings`, what `attend` adds to the values of all the heads."""
+    prefix_BS: Array | None = None
+    """True for the keys that a causal mask does not hide, as in a prefix LM."""
 
     @property
     def positions(self) -> Array:
@@ -115,6 +118,7 @@ class AttentionContext:
             self,
             key_segments_BS=self.memory.segments_BS,
             causal=False,
+            prefix_BS=None,
             offset=0,
             bias_HR=None,
             dropout_keys_B=dropout.fold_in(self.dropout_keys_B, dropout.CROSS_ATTENTION),
@@ -158,6 +162,8 @@ class AttentionContext:
         """The attention mask, `[B or 1, L, S]`: true where a query may attend to a key."""
         distance = self.distances(queries, keys)[None]
         mask = distance >= 0 if self.causal else jnp.ones_like(distance, bool)
+        if self.prefix_BS is not None:
+            mask |= self.prefix_BS[:, None]
         if window:
             mask &= jnp.abs(distance) < window
         if self.key_segments_BS is not None:
@@ -179,3 +185,8 @@ def self_attention_context(
     if segments_BS is not None:
         segments_BL = jax.lax.dynamic_slice_in_dim(segments_BS, offset, L, axis=1)
     return AttentionContext(positions_BL, segments_BL, segments_BS, causal, offset=offset)
+
+
+def read_both_ways(tokens: Tokens, arch: Filled) -> Tokens:
+    """Makes each text one prefix, if the model is a decoder that can attend ahead."""
+    return tokens if arch.bidirectional == "never" else tokens.with_prefix(tokens.segments > 0)

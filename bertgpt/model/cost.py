@@ -7,7 +7,7 @@ import math
 import flax.linen as nn
 from flax.traverse_util import flatten_dict
 
-from bertgpt.model import flops
+from bertgpt.model import flops, generator
 from bertgpt.model.arch import Filled
 from bertgpt.model.stacking import Path, inside_block, is_stacked, layer_indices
 from bertgpt.model.transformer import Transformer
@@ -58,7 +58,7 @@ def _routed_layers(arch: Filled) -> list[flops.Count]:
 
 
 def parameters_per_layer(model: Transformer) -> int:
-    in_layers = sum(size for path, size in _sizes(model).items() if is_stacked(path))
+    in_layers = sum(size for path, size in _sizes(model).items() if is_stacked(path) and path[0] != "generator")
     return in_layers // model.arch.layers
 
 
@@ -86,6 +86,16 @@ def flops_per_token(model: Transformer, seq_len: int, predicted: float, target_l
     return flops.FLOPS_PER_MULTIPLY_ADD * multiply_adds / seq_len
 
 
+def generator_flops_per_token(arch: Filled, seq_len: int, predicted: float) -> float:
+    """The same for ELECTRA's generator, which predicts that share of the positions."""
+    narrow = generator.stack_arch(arch)
+    layers = flops_per_token(Transformer(narrow), seq_len, predicted=0)
+    projection = arch.width * narrow.width
+    return layers + flops.FLOPS_PER_MULTIPLY_ADD * (
+        projection + predicted * (projection + arch.vocab_size * arch.width)
+    )
+
+
 def _of_layer(arch: Filled, stack: str, layer: int, lengths: dict[str, int]) -> flops.Count:
     encoder_length = 0 if stack == arch.stacks[0] else lengths["encoder"]
     return flops.of_layer(arch.at_layer(layer), arch.is_causal(stack), lengths[stack], encoder_length)
@@ -96,7 +106,8 @@ def _mean_visible_keys(arch: Filled, stack: str, layer: int, length: int) -> flo
     window = arch.windows[layer % len(arch.windows)]
     reach = min(window or length, length)
     on_one_side = reach - reach**2 / (2 * length)  # With no window, this is length / 2.
-    return on_one_side if arch.is_causal(stack) else 2 * on_one_side
+    is_one_way = arch.is_causal(stack) and arch.bidirectional == "never"  # Any row may be read both ways.
+    return on_one_side if is_one_way else 2 * on_one_side
 
 
 def _sizes(model: Transformer) -> dict[Path, int]:
@@ -106,6 +117,8 @@ def _sizes(model: Transformer) -> dict[Path, int]:
 
 
 def _part_of(path: Path) -> str:
+    if path[0].startswith("generator"):
+        return "generator"
     if is_stacked(path):
         sublayer = inside_block(path)[0]
         if sublayer.endswith("norm"):

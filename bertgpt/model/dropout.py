@@ -17,6 +17,7 @@ FIRST_OWN_SITE = 2**30  # Those of a user's layer count up from here.
 CROSS_ATTENTION = 4  # Before ATTENTION_WEIGHTS.
 FIRST_QUERY_BLOCK = 5  # Plus the position of the block's first query, before ATTENTION_WEIGHTS.
 DECODER = 2**31 - 1  # Before the layer's index, which the encoder's layers also use.
+GENERATOR = 2**31 - 2  # The same, for ELECTRA's generator.
 
 _DRAW_BITS = 16  # Each element is kept or dropped by a random integer of this size.
 

@@ -20,7 +20,7 @@ def apply(arch: Filled, params: Params) -> Params:
     for name in arch.stacks:
         stack = params[name]
         if arch.positions == "buckets":
-            _favour_neighbours(arch, stack, arch.is_causal(name))
+            _favour_neighbours(arch, stack, arch.is_causal(name) and arch.bidirectional == "never")
         is_patterned = arch.period(arch.depth(name)) > 1
         for blocks in stack["layers"].values() if is_patterned else [stack["layers"]]:
             if {"query", "key"} <= blocks.get("cross", {}).keys():

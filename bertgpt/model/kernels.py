@@ -83,6 +83,7 @@ def attend(
         "positions_BL": context.positions_BL,
         "segments_BL": context.segments_BL,
         "key_segments_BS": context.key_segments_BS,
+        "prefix_BS": context.prefix_BS,
     }
     return on_one_device((q, k, v), row_fields, context.bias_HR)
 
@@ -95,7 +96,7 @@ def xla(
     S = k.shape[2]
     if L > LONG:
         return _in_query_blocks(_softmax_attention, q, k, v, context, window, scale, dropout_rate)
-    is_square_and_causal = context.causal and L == S
+    is_square_and_causal = context.causal and L == S and context.prefix_BS is None
     if on_cpu() and is_square_and_causal and L >= _MIN_LENGTH_TO_HALVE and not dropout_rate:
         return _in_causal_halves(q, k, v, context, window, scale)
     return _softmax_attention(q, k, v, context, window, scale, dropout_rate)
@@ -198,7 +199,7 @@ def cudnn(
     q: Array, k: Array, v: Array, context: AttentionContext, window: int, scale: float, dropout_rate: float
 ) -> Array:
     """NVIDIA's fused (flash) attention. Segments and two-sided windows reach it as a dense mask, which is slower."""
-    assert not dropout_rate
+    assert not dropout_rate and context.prefix_BS is None
     L = q.shape[2]
     S = k.shape[2]
     q_BLHK = q.swapaxes(1, 2)
@@ -245,7 +246,7 @@ def splash(
     """The TPU's fused (flash) attention. It skips the blocks that the mask hides."""
     from jax.experimental.pallas.ops.tpu import splash_attention
 
-    assert not dropout_rate and context.bias_HR is None
+    assert not dropout_rate and context.bias_HR is None and context.prefix_BS is None
     _, H, L, _ = q.shape
     q, k, v, context = _pad_lengths(q, k, v, context, _SPLASH_MULTIPLE)
     mask_shape = (q.shape[2], k.shape[2])

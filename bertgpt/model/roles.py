@@ -45,7 +45,7 @@ def _role(path: Path, param: Any) -> str:
         return "vectors"
     if is_stacked(path):
         return "matrices"
-    return "embedding" if path[0] in ("embedding", "encoder", "decoder") else "head"
+    return "embedding" if path[0] in ("embedding", "encoder", "decoder", "generator") else "head"
 
 
 def _value(param: Any) -> Any:

@@ -77,13 +77,16 @@ def summarise(variables: Mapping[str, Any], batch: Batch, tokens: Mapping[str, A
     """Sums the layers' losses, and averages their metrics. `tokens` counts each stack's in the whole global batch."""
     real = real_tokens(batch)
 
+    def rows_of(sown: Sown) -> str:
+        return "encoder" if sown.stack == "generator" else sown.stack
+
     def mean(sown: Sown) -> Array:
-        real_BL = real[sown.stack]
+        real_BL = real[rows_of(sown)]
         require(
             sown.value.shape in ((), real_BL.shape),
             f"a layer sows {sown.name} with the shape {sown.value.shape}: sow one value for each token, or one scalar",
         )
-        return jnp.where(real_BL, sown.value, 0).sum() / jnp.maximum(tokens[sown.stack], 1)
+        return jnp.where(real_BL, sown.value, 0).sum() / jnp.maximum(tokens[rows_of(sown)], 1)
 
     losses = collections.defaultdict(list)
     for sown in by_layer(variables, LOSSES):
@@ -101,7 +104,7 @@ def summarise(variables: Mapping[str, Any], batch: Batch, tokens: Mapping[str, A
 
     maxima = collections.defaultdict(list)
     for sown in by_layer(variables, MAXIMA):
-        maxima[sown.layer_metric].append(jnp.where(real[sown.stack], sown.value, -jnp.inf).max())
+        maxima[sown.layer_metric].append(jnp.where(real[rows_of(sown)], sown.value, -jnp.inf).max())
 
     summed_losses = {name: jnp.stack(values).sum() for name, values in losses.items()}
     return Summary(

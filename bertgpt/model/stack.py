@@ -50,7 +50,8 @@ class Stack(nn.Module):
         if arch.positions == "learned":
             x_BLD += self.position_embeddings(tokens)
         if arch.positions == "buckets":
-            context = dataclasses.replace(context, bias_HR=self.relative_position_bias(tokens, context.causal))
+            is_one_way = context.causal and arch.bidirectional == "never"
+            context = dataclasses.replace(context, bias_HR=self.relative_position_bias(tokens, is_one_way))
         if arch.token_types:
             x_BLD += self.token_type_embeddings(tokens)
         if arch.bigram_embeddings:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bertgpt.batch import Batch, Target, Tokens
-from bertgpt.model import dropout, guided_init, loss, partition, roles, sown, transfer
+from bertgpt.model import dropout, generator, guided_init, loss, partition, roles, sharing, sown, transfer
 from bertgpt.model.arch import Compute, Filled, Head
 from bertgpt.model.context import Memory, self_attention_context
 from bertgpt.model.layers import ACTIVATIONS, Dense, Norm, embedding_lookup, normal_param, vector_param
@@ -34,6 +35,9 @@ class Transformer(nn.Module):
         self.embedding = normal_param(self, "embedding", arch.embedding_std, vocab=arch.vocab_size, embed=arch.width)
         self.encoder = Stack(arch, self.compute, arch.encoder_layers)
         self.decoder = Stack(arch, self.compute, arch.decoder_layers)
+        if arch.generator_share:
+            self.generator = Stack(generator.stack_arch(arch), self.compute, arch.encoder_layers)
+            self.generator_ends = generator.Ends(arch)
         self.transform = OutputTransform(arch)
         self.output = LMHeadParams(arch)
         self.layer_mix = LayerMix()
@@ -70,18 +74,63 @@ class Transformer(nn.Module):
     ) -> Array:
         """Embeds the tokens and runs one stack, "encoder" or "decoder". `offset` is where they go in the KV cache."""
         arch = self.arch
-        stack = getattr(self, name)
+        stack = self._stack(name)
         is_last_stack = name == arch.stacks[-1]
 
         context = self_attention_context(tokens.positions, tokens.segments, arch.is_causal(name), offset)
         context = dataclasses.replace(context, memory=memory, dropout_keys_B=keys_B, compute=self.compute)
+        if arch.bidirectional != "never" and tokens.types is not None:
+            context = dataclasses.replace(context, prefix_BS=tokens.types > 0)
+        x_BLD = self.embed(tokens)
 
-        scale = arch.width**0.5 if arch.scale_embedding else 1.0
-        x_BLD = embedding_lookup(self.embedding, tokens.ids, "vocab") * scale
-
-        if arch.mix_layers and is_last_stack and until is None and not all_layers:
-            return self.layer_mix(stack(x_BLD, tokens, context, all_layers=True))
+        has_features = arch.mix_layers or arch.feature_layers
+        if has_features and is_last_stack and until is None and not all_layers:
+            return self.features(stack(x_BLD, tokens, context, all_layers=True))
         return stack(x_BLD, tokens, context, until, all_layers)
+
+    def embed(self, tokens: Tokens) -> Array:
+        scale = self.arch.width**0.5 if self.arch.scale_embedding else 1.0
+        return embedding_lookup(self.embedding, tokens.ids, "vocab") * scale
+
+    def _stack(self, name: str) -> Callable[..., Array]:
+        """The stack of this name, to be called. A decoder that shares the encoder's layers is given them here."""
+        if name == "encoder" or not self.arch.share_stacks:
+            return getattr(self, name)
+        encoder_params = dict(self.encoder.variables["params"])
+
+        def with_encoder_layers(variables: Params) -> Params:
+            return {"params": sharing.with_shared(variables["params"], encoder_params)}
+
+        def call(stack: Stack, *arguments: Any, **options: Any) -> Array:
+            return stack(*arguments, **options)
+
+        return functools.partial(nn.map_variables(call, "params", with_encoder_layers), self.decoder)
+
+    def features(self, x_NBLD: Array) -> Array:
+        """What the heads read, given the embeddings and every layer's output."""
+        arch = self.arch
+        if arch.feature_layers:
+            x_NBLD = x_NBLD[jnp.array(arch.feature_layers)]
+        if arch.mix_layers:
+            return self.layer_mix(x_NBLD)
+        normalised_NBLD = jax.nn.standardize(x_NBLD.astype(jnp.float32)).astype(x_NBLD.dtype)
+        if arch.concatenate_features:
+            return jnp.concatenate(list(normalised_NBLD), axis=-1)
+        return normalised_NBLD.mean(0)
+
+    def generator_logits(self, tokens: Tokens, at_BP: Array, keys_B: Array | None = None) -> Array:
+        """`[B, P, V]`: what ELECTRA's generator predicts at these positions."""
+        x_BLD = self.embed(tokens)
+        if self.arch.positions == "learned":
+            table = nn.unbox(self.encoder.variables["params"]["positions"])
+            x_BLD += embedding_lookup(table, self.arch.position_offset + tokens.positions)
+        x_BLD = self.generator_ends.narrow(x_BLD.astype(self.compute.dtype))
+
+        context = self_attention_context(tokens.positions, tokens.segments, causal=False)
+        keys_B = dropout.fold_in(keys_B, dropout.GENERATOR)
+        context = dataclasses.replace(context, dropout_keys_B=keys_B, compute=self.compute)
+        x_BLD = self.generator(x_BLD, tokens, context)
+        return self.generator_ends.logits(_take_positions(x_BLD, at_BP), self.embedding)
 
     def logits(self, x_BLD: Array, at_BP: Array | None = None, name: str = "tokens") -> Array:
         """The float32 logits of the head called `name`, at positions `at_BP` or at all. "tokens" is the LM head."""
@@ -235,10 +284,14 @@ def _take_positions(x_BLD: Array, at_BP: Array | None) -> Array:
 
 
 def _initialise(arch: Filled, heads: tuple[Head, ...], key: Array) -> Params:
+    unshared = dataclasses.replace(arch, share_stacks=False)
     with nn.logical_axis_rules(()):
-        variables = Transformer(arch, heads).init(key, method=_call_every_part, mutable=True)
+        variables = Transformer(unshared, heads).init(key, method=_call_every_part, mutable=True)
     sown.check_collections(variables)
-    return roles.with_axes(variables["params"])
+    params = roles.with_axes(variables["params"])
+    if arch.share_stacks and arch.decoder_layers:
+        params["decoder"] = sharing.without_shared(params["decoder"], params["encoder"])
+    return params
 
 
 def _call_every_part(model: Transformer) -> None:
@@ -257,6 +310,8 @@ def _call_every_part(model: Transformer) -> None:
         model.logits(x_BLD, name=head.name)
     if arch.pooler:
         model.pooler(x_BLD)
+    if arch.generator_share:
+        model.generator_logits(one_token, at_BP=positions)
 
 
 @functools.lru_cache(maxsize=16)

@@ -80,7 +80,8 @@ def _objective(entry: Entry, split: str) -> Any:
     task.pop("task.z_loss", None)  # It is logged apart.
     if split == "valid":
         task = entry.record.get("validation_task", task)
-    return entry.record["arch"]["causal"], task
+    arch = entry.record["arch"]
+    return arch["causal"], arch["encoder_layers"] > 0, task
 
 
 def _data_identity(entry: Entry, split: str, tokenizer_varies: bool) -> Any:

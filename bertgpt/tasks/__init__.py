@@ -13,8 +13,12 @@ from bertgpt.tasks.finetuning.tag import Tag
 from bertgpt.tasks.finetuning.text2text import Text2Text
 from bertgpt.tasks.pretraining.causal import Causal
 from bertgpt.tasks.pretraining.denoise import Denoise
+from bertgpt.tasks.pretraining.electra import Electra
+from bertgpt.tasks.pretraining.hybrid import Hybrid
 from bertgpt.tasks.pretraining.masked import Masked
+from bertgpt.tasks.pretraining.prefix import Prefix
 from bertgpt.tasks.pretraining.span import Span
+from bertgpt.tasks.pretraining.ul2 import Ul2
 from bertgpt.tasks.task import Layout, Task
 from bertgpt.utils import usercode
 from bertgpt.utils.errors import require
@@ -30,7 +34,17 @@ LABELLED: dict[str, type[Labelled]] = {
     "text2text": Text2Text,
     "contrastive": Contrastive,
 }
-BUILT_IN: dict[str, type[Task]] = {"causal": Causal, "masked": Masked, "span": Span, "denoise": Denoise, **LABELLED}
+BUILT_IN: dict[str, type[Task]] = {
+    "causal": Causal,
+    "masked": Masked,
+    "span": Span,
+    "denoise": Denoise,
+    "prefix": Prefix,
+    "ul2": Ul2,
+    "electra": Electra,
+    "hybrid": Hybrid,
+    **LABELLED,
+}
 
 
 def find(name: str) -> type[Task]:

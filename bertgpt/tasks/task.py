@@ -5,7 +5,7 @@ L is positions in a row and P is predictions in a row.
 """
 
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from jax import Array
 
@@ -13,7 +13,7 @@ from bertgpt.batch import Batch
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.data.windows import Windows
-from bertgpt.model.arch import Head
+from bertgpt.model.arch import Filled, Head
 from bertgpt.model.transformer import Transformer
 
 
@@ -24,6 +24,11 @@ class Layout(NamedTuple):
     seq_len: int
     target_len: int  # The length of the rows that targets point into.
     isolate: bool = True  # Whether documents that share a row are hidden from each other.
+
+
+def added(default: Any) -> Any:
+    """A field that a released task lacked. Runs record their validation task by its `repr`, so that must not change."""
+    return field(default=default, kw_only=True, repr=False)
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,20 @@ class Task:
     def predicted(self, seq_len: int) -> float:
         """The share of positions whose token logits are computed, for counting FLOPs."""
         return 1.0
+
+    def other_flops(self, arch: Filled, seq_len: int) -> float:
+        """Training FLOPs for each token, beyond those of the stacks and the LM head."""
+        return 0.0
+
+    def check_model(self, arch: Filled) -> None:
+        """Raises a `UserError` if the model lacks something that the task needs."""
+
+    def before_forward(self, model: Transformer, batch: Batch, keys_B: Array | None) -> tuple[Batch, dict[str, Array]]:
+        """The batch that the model reads, if the device must make it, and any losses from making it.
+
+        The targets' weights must stay as they are. `keys_B` has a PRNG key for each row, and is None in validation.
+        """
+        return batch, {}
 
     def loss(self, model: Transformer, x_BLD: Array, batch: Batch) -> dict[str, Array]:
         """For each target, the weighted sum of its losses.

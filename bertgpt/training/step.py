@@ -145,9 +145,10 @@ class Trainer:
         if self.measures_layers:
             collections += [sown.MEANS, sown.MAXIMA]
         model = self._bind(self.model.clone(z_loss=self.task.z_loss), params, collections)
+        batch, earlier_losses = self.task.before_forward(model, batch, keys_B)
         x_BLD = model(batch, keys_B)
         layers = sown.summarise(model.variables, batch, totals.tokens, self.measures_layers)
-        losses = _task_losses(self.task, model, x_BLD, batch)
+        losses = earlier_losses | _task_losses(self.task, model, x_BLD, batch)
 
         means = dict(layers.means)
         if self.task.z_loss:
@@ -237,7 +238,9 @@ class Trainer:
         def eval_step(params: Params, batch: Batch) -> Result:
             with self.tracing():
                 model = self._bind(self.model, params, [])
-                losses = _task_losses(self.task.for_validation(), model, model(batch), batch)
+                task = self.task.for_validation()
+                batch, earlier_losses = task.before_forward(model, batch, None)
+                losses = earlier_losses | _task_losses(task, model, model(batch), batch)
                 return Result(losses, {name: Totals.of(batch).weight(name) for name in losses})
 
         return jax.jit(eval_step, out_shardings=sharding.replicated(self.mesh))

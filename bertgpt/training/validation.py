@@ -36,7 +36,7 @@ def on_text(
     host_bytes = 0.0
     line = {}
     for name, stream in streams.items():
-        loader = ValidationLoader(stream, trainer.task, layout, share * stream.tokens, batch_size)
+        loader = ValidationLoader(stream, trainer.task, layout, share * stream.tokens, batch_size, settings.data.tuning)
         build = functools.partial(loader.at, rows=prefetcher.rows)
         results = []
         for loaded in prefetcher(build, range(len(loader))):

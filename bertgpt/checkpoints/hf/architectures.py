@@ -163,6 +163,28 @@ ROBERTA = Architecture(
     heads={"classify": TaskHead(_ROBERTA_CLASSIFIER, "first", "pooler", pooler="tanh"), "tag": _TAGGER, "qa": _SPANS},
 )
 
+
+def _read_electra(config: Config) -> dict[str, Any]:
+    embedding_size = config.get("embedding_size", 128)
+    require(embedding_size == config["hidden_size"], f"embedding_size={embedding_size} is not supported")
+    return {}
+
+
+# The discriminator. A classifier that is fine-tuned from it has BERT's head, and exports as BERT.
+ELECTRA = Architecture(
+    "Electra",
+    "electra.",
+    "ForMaskedLM",
+    fixed=_BERT_BLOCK,
+    keys=_BERT_KEYS,
+    required=_BERT_REQUIRED,
+    read=_read_electra,
+    write=lambda arch: {"embedding_size": arch.width},
+    names=_BERT_BODY
+    | {"pooler": "discriminator_predictions.dense", "head_replaced": "discriminator_predictions.dense_prediction"},
+    heads={"tag": _TAGGER, "qa": _SPANS},
+)
+
 DISTILBERT = Architecture(
     "DistilBert",
     "distilbert.",
@@ -597,6 +619,7 @@ ARCHITECTURES = {
     "qwen3_moe": QWEN3_MOE,
     "t5": T5,
     "bart": BART,
+    "electra": ELECTRA,
 }
 HEAD_CLASSES = {"classify": "ForSequenceClassification", "tag": "ForTokenClassification", "qa": "ForQuestionAnswering"}
 

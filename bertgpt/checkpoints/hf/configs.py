@@ -44,6 +44,8 @@ _NOT_PART_OF_BODY = (
     "token_head",
     "base_width",  # An export folds the transfer rules into the weights.
     "base_depth",
+    "share_stacks",  # An export has a copy of each shared layer.
+    "generator_share",  # It leaves the generator out.
 )
 
 
@@ -86,6 +88,8 @@ def _effective_fields(arch: Filled) -> dict[str, Any]:
         unused.add("position_offset")
     if arch.positions != "buckets":
         unused.update(["buckets", "bucket_reach"])
+    if arch.bidirectional == "rows" and arch.token_head:  # GPT-BERT generates as any decoder does.
+        unused.add("bidirectional")
     if not arch.token_head:
         unused.update(["output_transform", "output_bias", "tied", "scale_output"])
     fields = vars(arch) | {"windows": arch.each_layer(arch.windows), "rotary_bases": arch.each_layer(arch.rotary_bases)}

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from bertgpt import parts, tasks
 from bertgpt.checkpoints.hf import configs, tensors, vocabulary
@@ -15,8 +16,8 @@ from bertgpt.checkpoints.hf.architectures import ARCHITECTURES, HEAD_CLASSES, Ar
 from bertgpt.checkpoints.hf.files import WEIGHTS
 from bertgpt.checkpoints.stored import Stored
 from bertgpt.data.tokenizers.template import HABITS
-from bertgpt.model import transfer
-from bertgpt.model.arch import NEXT_SENTENCE, PARTS, Filled, Head
+from bertgpt.model import sharing, transfer
+from bertgpt.model.arch import NEXT_SENTENCE, PARTS, REPLACED, Filled, Head
 from bertgpt.model.transformer import Transformer
 from bertgpt.utils import console, storage
 from bertgpt.utils.errors import UserError, require
@@ -32,7 +33,10 @@ def describe(stored: Stored) -> tuple[str, Config]:
     It takes the first architecture whose config, read back, gives this very model. So no option is lost on the way.
     """
     differences_by_stem = {}
-    for model_type, family in ARCHITECTURES.items():
+    # A discriminator's body is also BERT's, but only ELECTRA has a class for its head.
+    is_discriminator = REPLACED in stored.heads and stored.arch.pooler == stored.arch.activation == "gelu"
+    families = {"electra": ARCHITECTURES["electra"]} if is_discriminator and not stored.arch.token_head else {}
+    for model_type, family in (families | ARCHITECTURES).items():
         try:
             config = configs.from_arch(family, stored.arch) | _token_ids(stored)
             differences = _differences(family, stored.arch, configs.to_arch(family, config))
@@ -58,6 +62,10 @@ def write(stored: Stored, params: dict[str, np.ndarray], folder: Path) -> None:
     model = _exported_model(family, stored)
     arch = model.arch
     head = _head_with_task_class(family, stored)
+    if stored.arch.share_stacks and arch.decoder_layers:
+        nested = unflatten_dict(params, sep="/")
+        nested["decoder"] = sharing.with_shared(nested["decoder"], nested["encoder"])
+        params = flatten_dict(nested, sep="/")
     _write_weights(family, model, head, transfer.fold(arch, params), folder)
 
     config = {"model_type": model_type, "architectures": [_class_name(family, model, head, body_config)], **body_config}
@@ -90,7 +98,7 @@ def with_head(stored: Stored, head: Head) -> Transformer:
 
     pooling: Any = "token"
     if head.pooling != "token":
-        pooling = "last" if arch.causal else "mean"
+        pooling = "mean" if arch.reads_both_ways else "last"
     if task_head is None:
         return Transformer(arch, (dataclasses.replace(head, pooling=pooling),))
 
@@ -141,11 +149,13 @@ def _head_with_task_class(family: Architecture, stored: Stored) -> Head | None:
 
 def _exported_model(family: Architecture, stored: Stored) -> Transformer:
     """Returns the model without the heads and the pooler that the HF class has no place for."""
-    arch = stored.arch
+    arch = dataclasses.replace(stored.arch, share_stacks=False, generator_share=0)
     heads: tuple[Head, ...] = ()
     if head := _head_with_task_class(family, stored):
         heads = (head,)
-    elif "pooler" not in family.names:
+    elif REPLACED in stored.heads and "head_replaced" in family.names:
+        heads = (REPLACED,)
+    elif "pooler" not in family.names or REPLACED in stored.heads:
         arch = dataclasses.replace(arch, pooler=None)
     elif NEXT_SENTENCE in stored.heads and "head_next_sentence" in family.names and arch.pooler:
         heads = (NEXT_SENTENCE,)
@@ -157,7 +167,7 @@ def _exported_model(family: Architecture, stored: Stored) -> Transformer:
 def _class_name(family: Architecture, model: Transformer, head: Head | None, config: Config) -> str:
     if head:
         ending = HEAD_CLASSES[head.name]
-    elif model.arch.token_head and model.heads:
+    elif model.heads == (REPLACED,) or (model.arch.token_head and model.heads):
         ending = "ForPreTraining"
     elif model.arch.token_head:
         ending = family.language_model
@@ -172,7 +182,7 @@ def _write_weights(
     family: Architecture, model: Transformer, head: Head | None, params: dict[str, np.ndarray], folder: Path
 ) -> None:
     task_head = None
-    prefix = family.prefix if model.arch.token_head else ""
+    prefix = family.prefix if model.arch.token_head or model.heads else ""
     if head:
         task_head = family.heads[head.name]
         prefix = task_head.prefix or family.prefix

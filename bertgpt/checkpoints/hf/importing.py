@@ -17,14 +17,20 @@ from bertgpt.checkpoints.stored import Finetuning, Stored
 from bertgpt.data.tokenizers.huggingface import HuggingFace
 from bertgpt.data.tokenizers.template import HABITS, TokenTemplate
 from bertgpt.devices import sharding
-from bertgpt.model.arch import NEXT_SENTENCE, Filled, Head
+from bertgpt.model.arch import NEXT_SENTENCE, REPLACED, Filled, Head
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
 from bertgpt.utils import schema
 from bertgpt.utils.errors import UserError, naming, require
 
 _BUFFERS = r".*\.(position_ids|token_type_ids)"
-_PRETRAINING_MODULES = ("pooler", "transform", "output", "head_next_sentence")  # Some files keep them unused.
+_PRETRAINING_MODULES = (
+    "pooler",
+    "transform",
+    "output",
+    "head_next_sentence",
+    "head_replaced",
+)  # Some files keep them unused.
 _DEFAULT_LABELS = 2  # `transformers` leaves this many out of the config.
 _TOO_MANY_LABELS = 2**20
 _NAMES_SHOWN = 4
@@ -149,6 +155,9 @@ def _pretrained_model(
         output_bias = bool(weights.read(names_in_file[family.names["output/bias"]]).any())
 
     arch = dataclasses.replace(arch, token_head=token_head, pooler=pooler, output_bias=output_bias)
+    if has("head_replaced"):
+        require(arch.activation == "gelu", "a discriminator's activation must be gelu")
+        return Transformer(dataclasses.replace(arch, pooler="gelu"), (REPLACED,))
     heads = (NEXT_SENTENCE,) if has("head_next_sentence") else ()
     return Transformer(arch, heads)
 

@@ -70,10 +70,10 @@ def prefill(plan: Plan, params: Params, request: Request) -> State:
     prompt_ids = jnp.where(prompts.segments, prompts.ids, NO_TOKEN)
     history_BT = jnp.pad(prompt_ids, [(0, 0), (0, plan.new_slots)], constant_values=NO_TOKEN)
     if plan.model.arch.has_cache:  # Given none, each attention layer allocates its own, as long as the segments.
-        tokens = prompts._replace(segments=_cache_segments(plan, request))
+        tokens = prompts._replace(segments=_cache_segments(plan, request), types=_prompt_slots(plan, request))
         logits_BV, cache = _next_logits(plan, params, {}, tokens, memory, offset=0)
     else:
-        logits_BV = _recomputed_logits(plan, params, history_BT, memory)
+        logits_BV = _recomputed_logits(plan, params, history_BT, memory, _prompt_slots(plan, request))
         cache = {}
 
     first_beams = None
@@ -109,7 +109,9 @@ def decode(plan: Plan, params: Params, request: Request, state: State, until: in
     def step(state: State) -> State:
         """Feeds the model the latest token, and chooses the next."""
         if not plan.model.arch.has_cache:
-            return _add_token(plan, request, state, _recomputed_logits(plan, params, state.history_RT, memory))
+            prefix_RT = _repeat_for_beams(plan, _prompt_slots(plan, request))
+            logits_RV = _recomputed_logits(plan, params, state.history_RT, memory, prefix_RT)
+            return _add_token(plan, request, state, logits_RV)
         slot = prompts.ids.shape[1] + state.length - 1
         # A row that is done still runs, so its position and its id are kept in range.
         positions_R1 = jnp.minimum(last_prompt_position_R1 + state.length, plan.model.arch.context - 1)
@@ -134,13 +136,17 @@ def _next_logits(
     return plan.model.apply({"params": params, **cache}, method=run, mutable=kv_cache.COLLECTIONS)
 
 
-def _recomputed_logits(plan: Plan, params: Params, history_RT: Array, memory: Memory | None) -> Array:
+def _recomputed_logits(
+    plan: Plan, params: Params, history_RT: Array, memory: Memory | None, prefix_RT: Array | None
+) -> Array:
     """The logits that follow each row. The rows are moved to the left, so no padding comes before a token."""
     is_token_RT = history_RT != NO_TOKEN
     aligned_RT = jax.vmap(jnp.roll)(history_RT, -is_token_RT.argmax(1))
     ids_RL = aligned_RT[:, : plan.model.arch.context]
     positions_RL = jnp.broadcast_to(jnp.arange(ids_RL.shape[1]), ids_RL.shape)
     tokens = Tokens(jnp.maximum(ids_RL, 0), positions_RL, (ids_RL != NO_TOKEN).astype(jnp.int32))
+    if prefix_RT is not None:
+        tokens = tokens.with_prefix(positions_RL < prefix_RT.sum(1, keepdims=True))
 
     model = plan.model.bind({"params": params})
     x_RLD = model.run("decoder", tokens, memory=memory)
@@ -184,6 +190,13 @@ def _sample_or_argmax(request: Request, scores_BV: Array, step: Array) -> Array:
 def _cache_segments(plan: Plan, request: Request) -> Array:
     """`[B, T]`: the segment id of each slot in the KV cache. New tokens join their prompt's segment."""
     return jnp.pad(request.batch.last.segments, [(0, 0), (0, plan.new_slots)], constant_values=1)
+
+
+def _prompt_slots(plan: Plan, request: Request) -> Array | None:
+    """`[B, T]`: 1 in the slots that a prefix LM reads both ways. Any other model has none."""
+    if plan.model.arch.bidirectional != "prefix":
+        return None
+    return jnp.pad(request.batch.last.segments, [(0, 0), (0, plan.new_slots)])
 
 
 def _repeat_for_beams(plan: Plan, tree: Any) -> Any:

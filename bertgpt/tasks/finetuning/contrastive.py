@@ -18,6 +18,7 @@ from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.inference import vectors
 from bertgpt.model import loss
 from bertgpt.model.arch import Filled
+from bertgpt.model.context import read_both_ways
 from bertgpt.model.matmul import matmul
 from bertgpt.model.transformer import Transformer, pool_parts
 from bertgpt.tasks.finetuning.labelled import EvaluatedModel, Labelled, first_stack, in_second
@@ -94,7 +95,7 @@ class Contrastive(Labelled):
         padded = super().inputs(rows, form, multiple).last
         starts_document_BL = np.diff(in_second(rows, padded), prepend=0) > 0
         tokens = pack(padded.ids, starts_document_BL, padded.segments > 0, form.tokenizer.special.pad, isolate=True)
-        return Batch(decoder=tokens) if form.arch.decoder_layers else Batch(encoder=tokens)
+        return Batch(decoder=read_both_ways(tokens, form.arch)) if form.arch.decoder_layers else Batch(encoder=tokens)
 
     def loss(self, model: Transformer, x_BLD: Array, batch: Batch) -> dict[str, Array]:
         """Cross-entropy in both directions: each query picks its document, and each document picks its query."""

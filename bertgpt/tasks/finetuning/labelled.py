@@ -11,13 +11,14 @@ import numpy as np
 from jax import Array
 
 from bertgpt.batch import Batch, Target, Tokens
-from bertgpt.data.packing import pad_rows
+from bertgpt.data.packing import pad_rows, with_prompts
 from bertgpt.data.tables.columns import Wanted
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.devices import sharding
 from bertgpt.inference import data_parallel
 from bertgpt.inference.decoding.options import Generation
 from bertgpt.model.arch import Filled, Head
+from bertgpt.model.context import read_both_ways
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
 from bertgpt.tasks.finetuning.spec import Example, Row, TaskSpec
@@ -62,7 +63,7 @@ class Labelled(Task):
 
     def body(self, arch: Filled) -> Filled:
         """The part of a pretrained architecture that the task keeps."""
-        return dataclasses.replace(arch, token_head=False, pooler=None)
+        return dataclasses.replace(arch, token_head=False, pooler=None, generator_share=0)
 
     def head(self, examples: Sequence[Example], earlier: Head | None) -> Head | None:
         """The head to train. `earlier` is the pretrained model's head of the same name, to be kept if it fits."""
@@ -102,6 +103,10 @@ class Labelled(Task):
         tokens = pad_rows([row.ids for row in rows], pad, multiple=multiple)
         if form.arch.token_types > 1:
             tokens = tokens._replace(types=in_second(rows, tokens))
+        if not form.arch.token_head:
+            tokens = read_both_ways(tokens, form.arch)
+        elif form.arch.bidirectional == "prefix":
+            tokens = with_prompts(tokens, [row.at[0] if row.at else 0 for row in rows])
         if len(form.arch.stacks) == 1:
             return Batch(decoder=tokens) if form.arch.decoder_layers else Batch(encoder=tokens)
 

@@ -11,8 +11,10 @@ from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.data.windows import Windows
 from bertgpt.tasks.pretraining import spans
+from bertgpt.tasks.pretraining.masked import random_tokens
+from bertgpt.tasks.pretraining.seq2seq import Seq2Seq
 from bertgpt.tasks.pretraining.wrapping import wrap, wrapped_window
-from bertgpt.tasks.task import Layout, Task
+from bertgpt.tasks.task import Layout, Task, added
 from bertgpt.utils.errors import require
 
 # Each use of a row's key gets independent random numbers. These values are part of the run format.
@@ -22,10 +24,11 @@ _DRAW_ROTATION = 3
 _DRAW_DELETIONS = 4
 _DRAW_TOKEN_MASKS = 5
 _DRAW_SPAN_LENGTHS = 6
+_DRAW_RANDOM_TOKENS = 7
 
 
 @dataclass(frozen=True)
-class Denoise(Task):
+class Denoise(Seq2Seq):
     """The paper's five corruptions, in any combination. The defaults are those of the published models."""
 
     mask_rate: float = 0.3  # Text infilling: the share of tokens that lie in spans, each replaced by one mask token.
@@ -34,29 +37,35 @@ class Denoise(Task):
     delete_rate: float = 0.0  # Token deletion: the probability that a token is dropped, with no mask in its place.
     token_mask_rate: float = 0.0  # Token masking: the probability that a token is replaced by the mask token.
     rotate_rate: float = 0.0  # Document rotation: the probability that a document is made to start at a random token.
+    random_share: float = added(0.0)
+    """The share of `task.token_mask_rate`'s tokens that become a random token, as in BERT."""
+    shuffle_tokens: bool = added(False)
+    """T5's deshuffling: put the tokens of each document's input in a random order."""
 
-    stacks = ("encoder", "decoder")
     needs = ("start", "mask")
 
     def __post_init__(self) -> None:
-        for name in ("mask_rate", "delete_rate", "token_mask_rate", "rotate_rate"):
+        for name in ("mask_rate", "delete_rate", "token_mask_rate", "rotate_rate", "random_share"):
             rate = getattr(self, name)
             require(0 <= rate <= 1, f"task.{name} must be from 0 to 1, not {rate}")
         require(1 <= self.mean_span <= 100, f"task.mean_span must be from 1 to 100, not {self.mean_span}")
 
-    def window(self, layout: Layout, document_length: float) -> int:
+    def paired_window(self, layout: Layout, document_length: float) -> int:
         return wrapped_window(min(layout.seq_len, layout.target_len), document_length)
 
     def for_validation(self) -> Task:
-        return Denoise()
+        return Denoise(decoder_only=self.decoder_only)
 
-    def framing(self, tokenizer: Tokenizer) -> TokenTemplate:
+    def expansion(self) -> float:
+        return 2.0
+
+    def paired_framing(self, tokenizer: Tokenizer) -> TokenTemplate:
         special = tokenizer.special
         return TokenTemplate(
             prefix=(special.start,), suffix=(special.end,), decoder_start=special.end, ends=(special.end,)
         )
 
-    def batch(self, windows: Windows, layout: Layout) -> Batch:
+    def paired_batch(self, windows: Windows, layout: Layout) -> Batch:
         special = layout.tokenizer.special
         keys_B = windows.keys_B
         L = layout.target_len
@@ -67,13 +76,19 @@ class Denoise(Task):
         is_text_BL = real_BL & (original.positions > 0) & (original.ids != special.end)
 
         ids_BL = original.ids
-        if self.permute_sentences:
-            ids_BL = _permute_sentences(original, is_text_BL, layout.tokenizer, keys_B)
+        if self.shuffle_tokens:
+            ids_BL = _permute(original, is_text_BL, np.ones_like(is_text_BL), keys_B)
+        elif self.permute_sentences:
+            ids_BL = _permute(original, is_text_BL, layout.tokenizer.ends_sentence[ids_BL], keys_B)
         if self.rotate_rate:
             ids_BL = _rotate_documents(original._replace(ids=ids_BL), is_text_BL, self.rotate_rate, keys_B)
 
-        masked_BL = is_text_BL & (uniform(keys_B, _DRAW_TOKEN_MASKS, L) < self.token_mask_rate)
-        ids_BL = np.where(masked_BL, special.mask, ids_BL)
+        mask_draws_BL = uniform(keys_B, _DRAW_TOKEN_MASKS, L)
+        ids_BL = np.where(is_text_BL & (mask_draws_BL < self.token_mask_rate), special.mask, ids_BL)
+        if self.random_share:
+            is_random_BL = is_text_BL & (mask_draws_BL < self.token_mask_rate * self.random_share)
+            random_BL = random_tokens(layout.tokenizer, uniform(keys_B, _DRAW_RANDOM_TOKENS, L))
+            ids_BL = np.where(is_random_BL, random_BL, ids_BL)
         deleted_BL = is_text_BL & (uniform(keys_B, _DRAW_DELETIONS, L) < self.delete_rate)
 
         # Text infilling: one mask token goes where a span opens, and the span's own tokens are left out.
@@ -106,14 +121,13 @@ def _text_starts(tokens: Tokens) -> np.ndarray:
     return np.arange(tokens.ids.shape[1]) - tokens.positions + 1
 
 
-def _permute_sentences(tokens: Tokens, is_text_BL: np.ndarray, tokenizer: Tokenizer, keys_B: np.ndarray) -> np.ndarray:
-    """The ids, with the sentences of each document shuffled. Special tokens stay where they are."""
+def _permute(tokens: Tokens, is_text_BL: np.ndarray, ends_piece_BL: np.ndarray, keys_B: np.ndarray) -> np.ndarray:
+    """The ids, with the pieces of each document, such as its sentences, shuffled. Special tokens stay."""
     L = is_text_BL.shape[1]
-    ends_sentence_BL = tokenizer.ends_sentence[tokens.ids] | ~is_text_BL
-    sentence_number_BL = np.cumsum(spans.previous(ends_sentence_BL, False), 1)
-    sentence_draws_BL = np.take_along_axis(uniform(keys_B, _DRAW_SENTENCE_ORDER, L), sentence_number_BL, 1)
-    # Draws are below 1, so no sentence is sorted out of its document.
-    sort_keys_BL = np.where(is_text_BL, _text_starts(tokens) + sentence_draws_BL, np.arange(L))
+    piece_number_BL = np.cumsum(spans.previous(ends_piece_BL | ~is_text_BL, False), 1)
+    piece_draws_BL = np.take_along_axis(uniform(keys_B, _DRAW_SENTENCE_ORDER, L), piece_number_BL, 1)
+    # Draws are below 1, so no piece is sorted out of its document.
+    sort_keys_BL = np.where(is_text_BL, _text_starts(tokens) + piece_draws_BL, np.arange(L))
     order_BL = np.argsort(sort_keys_BL, axis=1, kind="stable")
     return np.take_along_axis(tokens.ids, order_BL, 1)
 

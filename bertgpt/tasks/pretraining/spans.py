@@ -5,6 +5,7 @@ import numpy as np
 from bertgpt.batch import Batch, Target
 from bertgpt.data.keyed import uniform
 from bertgpt.data.packing import pack
+from bertgpt.data.windows import Windows
 from bertgpt.tasks.task import Layout
 
 NO_TOKEN = -1  # Pads the rows that `rebuild` returns.
@@ -54,6 +55,13 @@ def place(
     opens_BL = np.take_along_axis(opens_at_offset, offset_BL, 1) & is_text_BL
     reopens_BL = covered_BL & ~previous(covered_BL, False)
     return covered_BL, opens_BL | reopens_BL
+
+
+def with_ends(windows: Windows, eos: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The ids, with one more EOS to close the last document; where they are text; and where a document ends."""
+    ids_BW = np.pad(windows.ids_BW, [(0, 0), (0, 1)], constant_values=eos)
+    is_text_BW = ids_BW != eos
+    return ids_BW, is_text_BW, ~is_text_BW & previous(is_text_BW, False)
 
 
 def previous(x_BL: np.ndarray, first: int) -> np.ndarray:

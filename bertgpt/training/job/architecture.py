@@ -10,7 +10,8 @@ from bertgpt.training.job.start import Start
 from bertgpt.utils.errors import require
 
 TUNABLE = ("dropout", "attention_dropout")  # The `model.*` keys that any new run may change in its parent.
-NOT_INHERITED = (*TUNABLE, "causal", "mix_layers")  # Those that `init` takes from the config.
+_FEATURES = ("mix_layers", "feature_layers", "concatenate_features")
+NOT_INHERITED = (*TUNABLE, *_FEATURES, "causal")  # Those that `init` takes from the config.
 
 
 def resolve_arch(settings: Settings, start: Start, vocab_size: int, target_len: int) -> Filled:
@@ -40,7 +41,7 @@ def _inherit(parent: Filled, own: Filled, settings: Settings, longest_row: int) 
         changes["context"] = max(parent.context, own.context, longest_row)
     if settings.init:
         changes["token_head"] = True
-        changes["mix_layers"] = own.mix_layers
+        changes |= {name: getattr(own, name) for name in _FEATURES}
         if settings.model.causal is not None:
             changes["causal"] = own.causal
     return dataclasses.replace(with_tunable_fields(parent, own), **changes)
@@ -70,6 +71,10 @@ def unused_model_keys(settings: Settings, start: Start, arch: Filled) -> list[st
     return unused
 
 
+def reads_same_features(arch: Filled, other: Filled) -> bool:
+    return all(getattr(arch, name) == getattr(other, name) for name in _FEATURES)
+
+
 def check_fits_task(arch: Filled, config: Resolved) -> None:
     task = config.task
     needed = " and ".join(f"model.{stack}_layers" for stack in task.stacks)
@@ -78,6 +83,7 @@ def check_fits_task(arch: Filled, config: Resolved) -> None:
         f"task.name={config.flat['task.name']} needs {needed} above 0 and no other stack, and "
         f"this model has {arch.encoder_layers} encoder and {arch.decoder_layers} decoder layers",
     )
+    task.check_model(arch)
     token_types = task.token_types()
     require(
         not 0 < arch.token_types < token_types,

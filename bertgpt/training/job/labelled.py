@@ -25,7 +25,7 @@ from bertgpt.settings import Settings
 from bertgpt.tasks import Labelled
 from bertgpt.tasks.finetuning.spec import Example, TaskSpec
 from bertgpt.training import metrics, validation
-from bertgpt.training.job.architecture import resolve_arch
+from bertgpt.training.job.architecture import reads_same_features, resolve_arch
 from bertgpt.training.job.data import Data
 from bertgpt.training.step import Trainer
 from bertgpt.utils import metric
@@ -107,7 +107,7 @@ class LabelledData(Data):
         """The part of the parent that the task keeps, with the parent's own head if that will do."""
         arch = self.task.body(resolve_arch(self.settings, self.start, self.tokenizer.vocab_size, self.target_len))
         parent_head = None
-        if arch.stacks == parent.arch.stacks and arch.mix_layers == parent.arch.mix_layers:
+        if arch.stacks == parent.arch.stacks and reads_same_features(arch, parent.arch):
             parent_head = next((head for head in parent.heads if head.name == self.task.target), None)
 
         head = self.task.head(self._training_files, parent_head)

@@ -105,7 +105,9 @@ class TextData(Data):
 
     def flops_per_token(self, module: Transformer) -> float:
         seq_len = self.settings.seq_len
-        return cost.flops_per_token(module, seq_len, self.config.task.predicted(seq_len), self.target_len)
+        task = self.config.task
+        flops = cost.flops_per_token(module, seq_len, task.predicted(seq_len), self.target_len)
+        return flops + task.other_flops(module.arch, seq_len)
 
     @property
     def template(self) -> TokenTemplate:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
-from helpers import OptionalModule, batch_of, exhaustive, flags, make_job, sample, stories
+from helpers import OptionalModule, batch_of, exhaustive, flags, make_job, rows, sample, stories
 
 import bertgpt
 from bertgpt.checkpoints.hf import tensors, vocabulary
@@ -245,3 +245,27 @@ def test_generation_settings_mean_what_they_do_in_transformers(tokenizer, tmp_pa
         ids = torch.tensor([tokenizer.encode(prompt)])
         expected = theirs.generate(ids, max_new_tokens=12)
         assert result["ids"] == expected[0, 1 if case == "bart" else ids.shape[1] :].tolist()
+
+
+def test_a_discriminator_goes_out_and_comes_in_as_electra(cli, text, tmp_path):
+    cli("train", *flags("electra", text, steps=4), "--workdir", tmp_path / "run")
+    cli("export", tmp_path / "run", "--out", tmp_path / "out")
+    theirs = reopen("PreTraining", tmp_path / "out")
+    ids = np.arange(200, 212)[None]
+    expected = theirs(input_ids=torch.tensor(ids)).logits.detach().numpy()
+    assert type(theirs).__name__ == "ElectraForPreTraining"
+    for name in ("run", "out"):
+        ours = bertgpt.load(tmp_path / name)
+        bound = ours.module.bind({"params": ours.params})
+        found = bound.logits(bound(rows(ours.module, ids)), name="replaced")[..., 0]
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "recipe, keys, auto", [("t5", {"model__share_stacks": True}, SEQ2SEQ), ("gpt_bert", {}, CAUSAL)]
+)
+def test_shared_stacks_and_gpt_bert_export_as_ordinary_models(cli, text, tmp_path, recipe, keys, auto):
+    cli("train", *flags(recipe, text, steps=4, **keys), "--workdir", tmp_path / "run")
+    cli("export", tmp_path / "run", "--out", tmp_path / "out")
+    theirs = reopen(auto, tmp_path / "out")
+    assert difference(bertgpt.load(tmp_path / "run"), theirs, inputs_for(theirs)) < 1e-4
