@@ -8,7 +8,7 @@ QUICK := BERTGPT_TEST_QUICK_COMPILE=1
 # The tests start many processes, and without bytecode each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-long test-slow test-real test-all soak bench lint
+.PHONY: install demo test test-long test-slow test-real test-all tables soak bench lint
 
 install: $(VENV)/.installed
 
@@ -31,6 +31,10 @@ test-real: $(VENV)/.installed-$(EXTRAS)
 # `test` and `test-long`, with every recipe, mesh and hub checkpoint where they take a sample.
 test-all:
 	BERTGPT_TEST_ALL=1 $(MAKE) test test-long
+
+# Trains every variant of every paper's table for a few steps, and lowers its published size for a TPU.
+tables: $(VENV)/.installed-$(EXTRAS)
+	BERTGPT_TEST_ALL=1 BERTGPT_TEST_HUB=1 $(QUICK) $(BIN)/pytest -q -n 2 tests/study/test_tables.py $(ARGS)
 
 soak: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/python tests/faults/soak.py $(ARGS)

@@ -91,6 +91,11 @@ def sweep(experiment: "Name | Experiment", workdir: Name | None = None, **flags:
     return _run("sweep", objects={"experiment": experiment}, workdir=workdir, **flags)
 
 
+def benchmark(models: Names, data: Name, workdir: Name, **flags: Any) -> Result:
+    """`bertgpt benchmark`."""
+    return _run("benchmark", models, data=data, workdir=workdir, **flags)
+
+
 def report(folders: Names, **flags: Any) -> Result:
     """`bertgpt report`."""
     return _run("report", folders, **flags)

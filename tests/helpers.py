@@ -223,3 +223,32 @@ def released(folder, *formats):
     for path in root.rglob("*.json"):
         path.write_bytes(path.read_bytes().replace(b"/ROOT", os.fsencode(root)))
     return root
+
+
+def write_glue(root):
+    """Four of GLUE's tasks, in the layouts of its download. A cat makes the label positive."""
+
+    def examples(count, seed):
+        for number, row in enumerate(labelled(count, seed)):
+            is_cat = number % 3 == 0
+            yield number, f"The {'cat' if is_cat else 'dog'} {row['name']}.", int(is_cat)
+
+    layouts = {
+        "CoLA": (None, lambda n, text, label: ["gj04", label, "" if label else "*", text]),
+        "SST-2": (["sentence", "label"], lambda n, text, label: [text, label]),
+        "MRPC": (
+            ["Quality", "#1 ID", "#2 ID", "#1 String", "#2 String"],
+            lambda n, text, label: [label, n, n, text, "So"],
+        ),
+        "MNLI": (
+            ["index", "genre", "sentence1_parse", "sentence1", "sentence2", "label1", "gold_label"],
+            lambda n, text, label: [n, "fiction", "(ROOT)", text, "So", "neutral", ("neutral", "entailment")[label]],
+        ),
+    }
+    for task, (header, cells) in layouts.items():
+        (root / task).mkdir(parents=True)
+        splits = {"train": 90} | ({"dev_matched": 30, "dev_mismatched": 20} if task == "MNLI" else {"dev": 30})
+        for split, count in splits.items():
+            lines = [header] * bool(header) + [cells(*example) for example in examples(count, seed=count)]
+            (root / task / f"{split}.tsv").write_text("".join("\t".join(map(str, line)) + "\n" for line in lines))
+    return root

@@ -103,6 +103,8 @@ def test_the_commands_run(cli, files, shrunken, trained, page):
         command = [
             "600" if word in ("32768", "50257") else word for word in command
         ]  # As many pieces as this text can fill.
+        if command[0] == "benchmark":
+            continue  # It names a full-sized model. test_benchmark.py runs the command.
         if command[0] == "sweep":
             command.append("--seeds=1")
         assert cli(*command).out, command

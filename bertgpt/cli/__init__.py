@@ -36,13 +36,14 @@ COMMANDS: tuple[str, ...] = (
     "search",
     "export",
     "sweep",
+    "benchmark",
     "report",
     "scaling",
     "check",
     "plan",
     "launch",
 )
-_RESUMABLE = ("train", "finetune", "sweep", "demo", "prepare", "launch")
+_RESUMABLE = ("train", "finetune", "sweep", "benchmark", "demo", "prepare", "launch")
 _HELP_FLAGS = ("-h", "--help")
 
 _EXIT_DONE = 0

@@ -16,7 +16,7 @@ from bertgpt.utils.errors import require
 if TYPE_CHECKING:
     from bertgpt.study.report import Report
 
-_GRID_METHODS = {".csv": "csv", ".md": "markdown", ".tex": "latex"}
+GRID_METHODS = {".csv": "csv", ".md": "markdown", ".tex": "latex"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -60,7 +60,7 @@ def run(args: Namespace) -> None:
     out_paths = [storage.to_path(name) for name in args.out]
     for path in out_paths:
         require(
-            path.suffix in (".html", *_GRID_METHODS) and not path.is_dir(),
+            path.suffix in (".html", *GRID_METHODS) and not path.is_dir(),
             f"--out must name a .html, .csv, .md or .tex file, not {path}",
         )
         storage.make_directory(path.parent, "choose another --out")
@@ -75,7 +75,7 @@ def run(args: Namespace) -> None:
         width = args.width or (plots.COLUMN_INCHES if path.suffix.lower() == ".pdf" else None)
         figures.save(report.plot(args.x, args.y, width), path)
     for path in out_paths:
-        render = report.page if path.suffix == ".html" else getattr(table, _GRID_METHODS[path.suffix])
+        render = report.page if path.suffix == ".html" else getattr(table, GRID_METHODS[path.suffix])
         storage.write_whole(path, render().encode(errors="replace"))
         console.say(f"Wrote {path}.")
 

@@ -16,14 +16,15 @@ import math
 import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from bertgpt.cli import common
 from bertgpt.utils import console, figures, storage
-from bertgpt.utils.errors import Failed, UserError, require
+from bertgpt.utils.errors import UserError, require
 
 if TYPE_CHECKING:
     from bertgpt.study.significance import Until
+    from bertgpt.study.sweep import Runner
     from bertgpt.study.trials import Shard, Trial
 
 
@@ -86,6 +87,16 @@ def run(args: Namespace) -> None:
         return
     require(args.experiment, "name an experiment: `bertgpt sweep --list` shows the built-in ones")
     require(args.workdir or args.dry_run, "sweep needs --workdir DIR")
+    from bertgpt.devices import hosts
+
+    if runner := execute(args):
+        if hosts.is_first():
+            _show_results(args, runner.root, runner.failures)
+        runner.raise_failures()
+
+
+def execute(args: Namespace) -> "Runner | None":
+    """Runs `args.experiment`, or with `--dry-run` shows its plan."""
     from bertgpt.devices import hosts, process
     from bertgpt.study import experiment, manifest, sweep
 
@@ -105,22 +116,18 @@ def run(args: Namespace) -> None:
         shard_trials = sweep.trials_of(arms, earlier, seeds, root, shard)
         if args.dry_run:
             _show_plan(args, shard_trials, until)
-            return
+            return None
         with hosts.first_then_others():
             if hosts.is_first():
                 sweep.check_resume(source, arms, root, args.allow_code_change)
                 unfinished = {trial.arm.name for trial in shard_trials if not manifest.read_result(trial.path)}
                 sweep.check_data([arm for arm in arms if arm.name in unfinished])
                 sweep.write_manifest(source, arms, seeds, until, root)
+        if any(trial.arm.recipe and not manifest.read_result(trial.path) for trial in shard_trials):
+            console.say(" ".join(_cost(shard_trials, until).notes))
         runner = sweep.Runner(arms, root, args.allow_code_change)
         runner.run(seeds, shard, adds_seeds=until is not None)
-        failures = runner.failures
-
-    if hosts.is_first():
-        _show_results(args, root, source.question, failures)
-    if failures:
-        summary = f"{len(failures)} of {len(runner.seen)} runs failed ({'; '.join(failures)})"
-        raise Failed(f"{summary}. Run the same command again to retry them")
+    return runner
 
 
 def _list_experiments(args: Namespace) -> None:
@@ -133,7 +140,7 @@ def _list_experiments(args: Namespace) -> None:
 
 
 def _show_plan(args: Namespace, trials: list["Trial"], until: "Until | None") -> None:
-    from bertgpt.study import grids, manifest, steps, tuning
+    from bertgpt.study import grids, manifest, steps
 
     rows = [
         {
@@ -146,8 +153,22 @@ def _show_plan(args: Namespace, trials: list["Trial"], until: "Until | None") ->
         }
         for trial in trials
     ]
+    cost = _cost(trials, until)
+    fields = {"results": rows, "flops": cost.flops, "tuning_flops": cost.tuning_flops}
+    common.emit(args, fields, [grids.Grid(rows, cost.notes).text()])
+
+
+class _Cost(NamedTuple):
+    flops: float
+    tuning_flops: float
+    notes: list[str]
+
+
+def _cost(trials: list["Trial"], until: "Until | None") -> _Cost:
+    from bertgpt.study import tuning
+
     total_flops = sum(trial.arm.own_flops for trial in trials)
-    notes = [f"{len(rows)} runs; {total_flops:.3g} FLOPs of pretraining."]
+    notes = [f"{len(trials)} runs; {total_flops:.3g} FLOPs of pretraining."]
     arms = {trial.arm.name: trial.arm for trial in trials}.values()
     tuning_flops = sum(tuning.least_pretraining_runs(arm) * arm.flops for arm in arms)
     if any(arm.tune for arm in arms):
@@ -155,11 +176,10 @@ def _show_plan(args: Namespace, trials: list["Trial"], until: "Until | None") ->
     if until:
         most_flops = until.looks[-1] * sum(arm.own_flops for arm in arms)
         notes.append(f"If every variant needs {until.looks[-1]} seeds, the runs take {most_flops:.3g} FLOPs.")
-    fields = {"results": rows, "flops": total_flops, "tuning_flops": tuning_flops}
-    common.emit(args, fields, [grids.Grid(rows, notes).text()])
+    return _Cost(total_flops, tuning_flops, notes)
 
 
-def _show_results(args: Namespace, root: Path, question: str, failures: dict[str, str]) -> None:
+def _show_results(args: Namespace, root: Path, failures: dict[str, str]) -> None:
     from bertgpt.study import results
     from bertgpt.study.transfer_findings import Findings
 
@@ -172,9 +192,10 @@ def _show_results(args: Namespace, root: Path, question: str, failures: dict[str
     report = {
         "results": [row for row in rows if row["metric"] == primary_metric],
         "other_metrics": [row for row in rows if row["metric"] != primary_metric],
+        "rank_agreement": results.rank_agreement(rows),
         "failed": failures,
         "notes": notes,
     }
-    common.emit(args, report, [console.visible(question), sweep.grid().text()])
+    common.emit(args, report, [console.visible(sweep.record["question"]), sweep.grid().text()])
     if all(entry.result for entry in sweep.entries):
         results.check_primary_metric(sweep)

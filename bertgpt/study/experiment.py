@@ -53,7 +53,19 @@ class Probe:
     function: Callable[[Any, Any], Mapping[str, float | str]]
 
 
+@dataclass(frozen=True)
+class Benchmark:
+    """Fine-tunes on each task of a suite at its own best rate, as `bertgpt benchmark` does. It gives `glue/average`."""
+
+    suite: str = "glue"
+    data: str = "tfds"  # Or a folder with a folder for each task.
+    tasks: Sequence[str] = ()  # The default is all that `data` has.
+    config: Keys = field(default_factory=dict)
+    limit: int | None = None  # The most examples to score in each task.
+
+
 Step = Finetune | Evaluate | Probe
+Steps = Step | Benchmark | Sequence[Step | Benchmark]
 
 
 @dataclass(frozen=True)
@@ -69,9 +81,11 @@ class Variant:
     length: float = 1.0  # Its training length, as a multiple of the budget that all variants share.
     branch: str | None = None  # An earlier variant. This one branches from its run, and trains only its decay phase.
     model: str | None = None  # A MODEL to use in place of pretraining one.
-    then: Step | Sequence[Step] | None = None  # Downstream steps to use in place of the experiment's.
+    then: Steps | None = None  # Downstream steps to use in place of the experiment's.
     against: str | None = None  # The variant that it is compared with, if not the baseline.
     tags: Keys = field(default_factory=dict)  # Only `report` reads these, as extra settings: `--x labels`.
+    tune: Keys | None = None  # Searches to use in place of the experiment's.
+    published: float | None = None  # A paper's score for it, to show beside the first metric.
 
 
 @dataclass(frozen=True)
@@ -84,7 +98,7 @@ class Experiment:
     """A dict by name, or a list, in which each variant is named after its config keys."""
     baseline: str | None = None
     """The variant that the others are compared with. The default is the first."""
-    then: Step | Sequence[Step] = ()
+    then: Steps = ()
     """The downstream steps to run on each trained model."""
     metric: str | Metric | Sequence[str | Metric] = "valid/loss"
     """What is compared, from `metrics.jsonl` or from a step: `f1`, or `tag/f1` where two steps have one.
@@ -150,6 +164,8 @@ class Experiment:
         )
         sets_seed = "seed" in self.config or "seed" in variant.config
         require(not sets_seed, "a sweep sets each run's seed: choose how many with seeds=")
+        for key, start in (variant.tune or {}).items():
+            _check_tuned_key(key, start)
         require(variant.length > 0, f"the length of {name} must be above 0")
 
     @property

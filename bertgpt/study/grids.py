@@ -159,6 +159,7 @@ def of_verdicts(rows: Sequence[dict[str, Any]], baseline: str | None, notes: Seq
             "seeds": row["seeds"],
             "mean": row["mean"],
             "95% interval": Interval(row["interval"]) if row["interval"] else None,
+            "published": row.get("published"),
             "difference": row["difference"],
             "from": row.get("against") if has_other_baselines else None,
             "verdict": _verdict_cell(row, baseline),

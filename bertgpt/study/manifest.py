@@ -41,6 +41,7 @@ _MANIFEST_SCHEMA = {
     "seeds": int,
     "declared_metrics?": [{"name": str, "lower_is_better": bool, "low": _BOUND, "high": _BOUND}],
     "until?": {"margin": int | float, "looks": [int]},
+    "published?": {"*": int | float},
     "added_seeds?": {"*": int},
 }
 _TUNING_SCHEMA = {

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from scipy import stats
+
 from bertgpt.study import grids, manifest, verdicts
 from bertgpt.study.comparable import mixed_precision_notes, why_not_comparable
 from bertgpt.study.entries import Entry, full_metric_name, is_named
@@ -73,6 +75,12 @@ class Sweep:
 
     def grid(self) -> grids.Grid:
         return grids.of_verdicts(self.comparison.rows, self.record["baseline"], self.comparison.notes)
+
+    def summary(self, variant: str, metric: str) -> verdicts.Row:
+        """The variant's mean and interval for any metric, with no test."""
+        samples = {variant: _samples(self, metric)[variant]}
+        (row,) = verdicts.judge([verdicts.Measured(self.metric(metric), samples, controls={})])
+        return row
 
     def metric(self, name: str) -> Metric:
         return declared_metric(self.record, name) or declarations.of(name)
@@ -165,6 +173,13 @@ def _compare_variants(sweep: Sweep) -> Comparison:
         row["tuned"] = tuning.get("chosen", {})
         row["tuned_at_edge"] = any(search["at_edge"] for search in tuning.get("searches", ()))
 
+    published = sweep.record.get("published") or {}
+    for row in rows:
+        if row["metric"] == primary_metric and row["variant"] in published:
+            row["published"] = published[row["variant"]]
+    if (agreement := rank_agreement(rows)) is not None:
+        notes.append(f"Rank agreement with the published scores (Spearman): {agreement:.2f}.")
+
     notes += Findings(sweep.entries).notes()
     notes += mixed_precision_notes(finished)
     notes += _mixed_code_notes(finished)
@@ -173,6 +188,16 @@ def _compare_variants(sweep: Sweep) -> Comparison:
     notes += _missing_verdict_notes(sweep, rows)
     notes += _text_metric_notes(finished)
     return Comparison(rows, notes)
+
+
+def rank_agreement(rows: Sequence[verdicts.Row]) -> float | None:
+    """Spearman's correlation of the means with the published scores. None if either gives no order."""
+    pairs = [(row["mean"], row["published"]) for row in rows if "published" in row and row["mean"] is not None]
+    ours = [mean for mean, _ in pairs]
+    theirs = [published for _, published in pairs]
+    if len(set(ours)) < 2 or len(set(theirs)) < 2:
+        return None
+    return float(stats.spearmanr(ours, theirs).statistic)
 
 
 def _controls(sweep: Sweep, metric: str) -> tuple[dict[str, str], list[str]]:

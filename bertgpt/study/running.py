@@ -7,7 +7,7 @@ from typing import Any
 from bertgpt.checkpoints import formats, runs
 from bertgpt.devices import hosts
 from bertgpt.pretrained import Model, load
-from bertgpt.study import manifest, steps
+from bertgpt.study import manifest, steps, suites
 from bertgpt.study.trials import Trial
 from bertgpt.training import loop, metrics
 from bertgpt.utils import records, storage
@@ -53,12 +53,13 @@ def _run(trial: Trial, allow_code_change: bool) -> None:
     for step in arm.then:
         for metric, value in steps.run(step, model_name, load_model, trial).items():
             scores[f"{steps.name_of(step)}/{metric}"] = value
+    scores |= suites.averages(arm.then, scores)
 
     if hosts.is_first():
         tokenizer = formats.find_tokenizer(model_name).fingerprint
         result = {
             "metrics": manifest.as_stored(scores),
             "seconds": time.monotonic() - start_time,
-            "steps": {steps.name_of(step): steps.conditions(step, tokenizer) for step in arm.then},
+            "steps": steps.all_conditions(arm.then, tokenizer),
         }
         records.write(trial.path / manifest.RESULT, manifest.RESULT_FORMAT, result)

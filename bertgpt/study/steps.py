@@ -1,6 +1,7 @@
 """The downstream steps of an experiment, which follow pretraining: fine-tuning, evaluation and probes."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +13,9 @@ from bertgpt.data.sources import Source
 from bertgpt.devices import sharding
 from bertgpt.loaders import examples
 from bertgpt.pretrained import Model
-from bertgpt.study.experiment import Evaluate, Finetune, Keys, Probe, Step, folder_name
+from bertgpt.study import suites
+from bertgpt.study.experiment import Benchmark, Evaluate, Finetune, Keys, Probe, Step, Steps, folder_name
+from bertgpt.study.suites import SuiteTask
 from bertgpt.training.finetune import finetune, fitted_recipe
 from bertgpt.utils import metric, schema, storage
 from bertgpt.utils.errors import nearest, require
@@ -28,6 +31,7 @@ DEFAULT_DATA = {
 }
 _SPLITS = ("train", "valid", "test")
 _DATA_FIELDS = (*_SPLITS, "text", "label", "limit")  # Fields of `Finetune`, as opposed to keys of its config.
+_BENCHMARK_FIELDS = ("data", "tasks")
 _PER_TOKEN_TASKS = ("perplexity", "causal", "masked", "text2text")  # Their loss depends on the tokenizer.
 
 
@@ -37,15 +41,39 @@ def name_of(step: Step) -> str:
     return step.name or step.task
 
 
-def as_list(then: Step | Sequence[Step]) -> list[Step]:
+def as_list(then: Steps) -> list[Step | Benchmark]:
     steps = list(then) if isinstance(then, list | tuple) else [then]
-    require(all(isinstance(step, Step) for step in steps), "`then` takes Finetune, Evaluate and Probe steps")
+    is_step = [isinstance(step, Step | Benchmark) for step in steps]
+    require(all(is_step), "`then` takes Finetune, Evaluate, Benchmark and Probe steps")
     return steps  # type: ignore[return-value]
+
+
+def _expanded(then: Steps, overrides: Keys) -> list[Step]:
+    """With each benchmark's fine-tunings in its place."""
+    steps: list[Step] = []
+    for step in as_list(then):
+        if not isinstance(step, Benchmark):
+            steps.append(step)
+            continue
+        task_names = schema.convert("tasks", overrides.get("tasks", step.tasks), tuple[str, ...])
+        benchmark = dataclasses.replace(step, data=str(overrides.get("data", step.data)), tasks=task_names)
+        for task in suites.expand(benchmark):
+            steps.append(dataclasses.replace(task, config=_with_keys(task.config, step.config)))
+    return steps
+
+
+def _with_keys(step_config: Keys, keys: Keys) -> dict[str, Any]:
+    """A new length replaces the old, in whatever unit."""
+    if any(key in keys for key in config.LENGTH_KEYS):
+        step_config = {key: value for key, value in step_config.items() if key not in config.LENGTH_KEYS}
+    return {**step_config, **keys}
 
 
 def takes(step: Step, key: str) -> bool:
     """Whether `--then.KEY` applies to the step."""
     key = key.removeprefix(f"{name_of(step)}.")
+    if isinstance(step, SuiteTask) and key in _BENCHMARK_FIELDS:
+        return True
     if isinstance(step, Finetune):
         return key in _DATA_FIELDS or key in step.config
     if isinstance(step, Evaluate):
@@ -66,12 +94,12 @@ def config_of(step: Finetune) -> schema.Flat:
     return config.override(defaults, {"init": "hf:any", **_finetune_overrides(step, seed=0)})
 
 
-def resolve(then: Step | Sequence[Step], overrides: Keys, shared_config: Keys) -> tuple[Step, ...]:
+def resolve(then: Steps, overrides: Keys, shared_config: Keys) -> tuple[Step, ...]:
     """The steps with their default data, and with `overrides`, the command line's `--then.[NAME.]KEY=VALUE`.
 
     `shared_config` holds config keys for every fine-tuning.
     """
-    steps = as_list(then)
+    steps = _expanded(then, overrides)
     names = [name_of(step) for step in steps]
     commonest = max(names, key=names.count, default="")
     require(len(set(names)) == len(names), f"two steps are called {commonest!r}: give one a name")
@@ -112,12 +140,9 @@ def _resolve_finetune(step: Finetune, overrides: dict[str, Any], shared_config: 
     evaluate_options = {field.name for field in dataclasses.fields(evaluate.Options)}
     config_overrides = dict(shared_config)
     for key, value in overrides.items():
-        if key not in _DATA_FIELDS and key not in evaluate_options:
+        if key not in (*_DATA_FIELDS, *_BENCHMARK_FIELDS, *evaluate_options):
             config_overrides[key] = value
-    step_config = dict(step.config)
-    if any(key in config_overrides for key in config.LENGTH_KEYS):  # A new length replaces the old, in whatever unit.
-        step_config = {key: value for key, value in step_config.items() if key not in config.LENGTH_KEYS}
-    return dataclasses.replace(step, **fields, config=step_config | config_overrides)
+    return dataclasses.replace(step, **fields, config=_with_keys(step.config, config_overrides))
 
 
 def _resolve_evaluate(step: Evaluate, overrides: dict[str, Any], shared_config: Keys) -> Evaluate:
@@ -154,6 +179,8 @@ def _evaluate_options(step: Evaluate, seed: int) -> evaluate.Options:
 
 def metrics_of(step: Finetune) -> list[Metric]:
     """The task's metrics, beginning with its main one."""
+    if isinstance(step, SuiteTask):
+        return [metric.of(step.metric)]
     task = config.resolve(config_of(step)).task
     return [metric.of(each) for each in (task.metrics if isinstance(task, tasks.Labelled) else ("loss",))]
 
@@ -168,10 +195,14 @@ def starting_value(step: Finetune, key: str, model: str, code: Code) -> Any:
 def files(step: Step) -> list[str]:
     """Every file and TFDS split that the step reads."""
     if isinstance(step, Finetune):
-        return [*_file_names(step.train), *_file_names(step.valid), *_file_names(step.test)]
+        return [*_file_names(step.train), *_file_names(step.valid), *_file_names(step.test), *_mismatched(step)]
     if isinstance(step, Evaluate):
         return [*_file_names(step.data), *_file_names(step.options.get("shots_from"))]
     return []
+
+
+def _mismatched(step: Finetune) -> list[str]:
+    return _file_names(step.mismatched) if isinstance(step, SuiteTask) else []
 
 
 def _file_names(names: str | None) -> list[str]:
@@ -212,7 +243,7 @@ def _check_finetune(step: Finetune, read_data: bool) -> None:
     resolved = config.resolve(config_of(step))
     if not read_data:
         return
-    for split in filter(None, (step.train, step.valid, step.test)):
+    for split in filter(None, (step.train, step.valid, step.test, *_mismatched(step))):
         if isinstance(resolved.task, tasks.Labelled):
             resolved.task.read(examples.wanted(_file_names(split), resolved.settings.data))
         else:
@@ -241,6 +272,15 @@ def conditions(step: Step, tokenizer: str) -> dict[str, Any]:
     return {"data": [data, limits], "tokenizer": tokenizer if step.task in _PER_TOKEN_TASKS else None}
 
 
+def all_conditions(steps: Sequence[Step], tokenizer: str) -> dict[str, Any]:
+    """By step, and for a suite's average, by the suite."""
+    by_name = {name_of(step): conditions(step, tokenizer) for step in steps}
+    for step in steps:
+        if isinstance(step, SuiteTask):
+            by_name.setdefault(step.suite, {"data": []})["data"].append(by_name[name_of(step)]["data"])
+    return by_name
+
+
 def _identify(name: str) -> Any:
     """A file is identified by its base name and size, so that it may be moved."""
     if name.startswith(tfds.PREFIX):
@@ -254,22 +294,20 @@ def run(step: Step, model_name: str, load_model: Callable[[], Model], trial: Any
     if isinstance(step, Finetune):
         workdir = runs.Run(trial.path / "then" / folder_name(name_of(step)))
         overrides = _finetune_overrides(step, trial.seed)
-        scores, facts = finetune(
-            model_name,
-            step.task,
-            overrides,
-            workdir,
-            _file_names(step.test),
-            limit=step.limit,
-            code=trial.arm.code_files,
+        finetuned = functools.partial(
+            finetune, model_name, step.task, overrides, workdir, limit=step.limit, code=trial.arm.code_files
         )
-        weights = {f"layer_weight_{layer}": weight for layer, weight in enumerate(facts.get("layer_weights", ()))}
-        return scores.metrics() | weights
+        scores, facts = finetuned(_file_names(step.test))
+        measured = scores.metrics()
+        measured |= {f"layer_weight_{layer}": weight for layer, weight in enumerate(facts.get("layer_weights", ()))}
+        if mismatched := _mismatched(step):  # The run is finished, so this only scores.
+            measured |= {f"mismatched_{name}": value for name, value in finetuned(mismatched).scores.metrics().items()}
+        return measured
 
     model = load_model()
     if isinstance(step, Evaluate):
         return evaluate.score(model, _evaluate_options(step, trial.seed)).metrics()
 
     model = dataclasses.replace(model, params=sharding.local(model.params))  # A probe need not know about hosts.
-    measured = step.function(model, trial)
-    return {key: value if isinstance(value, str) else float(value) for key, value in measured.items()}
+    probed = step.function(model, trial)
+    return {key: value if isinstance(value, str) else float(value) for key, value in probed.items()}

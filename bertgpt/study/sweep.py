@@ -9,12 +9,13 @@ from typing import Any
 import jax
 
 from bertgpt import config
-from bertgpt.checkpoints import runs
+from bertgpt.checkpoints import formats, runs
 from bertgpt.devices import hosts
 from bertgpt.evaluate import during_training
 from bertgpt.study import manifest, results, running, steps, trials, verdicts
 from bertgpt.study.experiment import MOST_SEEDS, Source, Step, Variant
 from bertgpt.study.significance import Until
+from bertgpt.study.suites import SuiteTask
 from bertgpt.study.trials import Arm, Shard, Trial
 from bertgpt.study.tuning import Tuner
 from bertgpt.training import setup
@@ -107,6 +108,8 @@ def check_data(arms: list[Arm]) -> None:
     for arm in by_corpus.values():
         arm.job.data.check()
     for arm in arms:
+        if arm.model and not arm.model.startswith("hf:"):
+            formats.find_model(arm.model, arm.code)
         if arm.recipe and not arm.trunk:
             with naming(f"variant {arm.name}"):
                 setup.check_layers(arm.job)
@@ -117,6 +120,8 @@ def check_data(arms: list[Arm]) -> None:
         except UserError as error:
             name = steps.name_of(step)
             advice = f"For other data, pass --then.{name}.train=FILE --then.{name}.valid=FILE"
+            if isinstance(step, SuiteTask):
+                advice = "A sweep's --then.data=DIR names a folder of tasks, and --then.tasks=A,B chooses among them"
             raise UserError(f"{error}. {advice}") from None
 
 
@@ -152,6 +157,7 @@ def write_manifest(source: Source, arms: list[Arm], seeds: int, until: Until | N
         "variants": {arm.name: manifest.as_stored(arm.describe()) for arm in arms},
         "removed": {name: keys for name, keys in manifest.all_variants(earlier).items() if name not in variants},
         "against": {name: variant.against for name, variant in variants.items() if variant.against},
+        "published": {name: variant.published for name, variant in variants.items() if variant.published is not None},
         "tags": {name: _tags(variant) for name, variant in variants.items()},
         "recipes": earlier.get("recipes", {})
         | {recipe.name: schema.nest(recipe.values) for recipe in built_in_recipes},
@@ -225,6 +231,11 @@ class Runner:
             if not adds_seeds or not hosts.broadcast(hosts.is_first() and _add_seeds(self.root)):
                 return
             console.say("\nAdding seeds to the comparisons that are still open.")
+
+    def raise_failures(self) -> None:
+        if self.failures:
+            summary = f"{len(self.failures)} of {len(self.seen)} runs failed ({'; '.join(self.failures)})"
+            raise Failed(f"{summary}. Run the same command again to retry them")
 
     def _attempt(self, trial: Trial, tuner: Tuner, position: str) -> None:
         title = f"{trial.arm.name}, seed {trial.seed}"

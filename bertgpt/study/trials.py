@@ -11,7 +11,19 @@ from bertgpt import config, parts
 from bertgpt.checkpoints import runs
 from bertgpt.settings import FREE_KEYS
 from bertgpt.study import steps
-from bertgpt.study.experiment import MOST_SEEDS, Experiment, Finetune, Keys, Source, Step, Variant, folder_name
+from bertgpt.study.experiment import (
+    MOST_SEEDS,
+    Benchmark,
+    Experiment,
+    Finetune,
+    Keys,
+    Source,
+    Step,
+    Steps,
+    Variant,
+    folder_name,
+)
+from bertgpt.study.suites import SuiteTask
 from bertgpt.training import record
 from bertgpt.training.job import Job
 from bertgpt.utils import console, schema
@@ -169,7 +181,11 @@ def make_arms(
             else:
                 arm = _existing_model_arm(experiment, name, variant, given)
             arm = _with_own_steps(arm, own.then)
-            tune = _searches(experiment, arm, chosen_keys={*given.config, *own.config})
+            tune = _searches(
+                _tune_of(experiment, variant),
+                arm,
+                chosen_keys={*given.config, *own.config, *(f"then.{key}" for key in given.then)},
+            )
             arm = dataclasses.replace(arm, code=source.code, reads_buckets=reads_buckets, tune=tune)
             arms[name] = _with_cost(arm) if arm.recipe else arm
     variants_keys = {key for arm in arms.values() for key in arm.flat}
@@ -180,7 +196,7 @@ def make_arms(
     for key in command_line.then:
         require(any(steps.takes(step, key) for step in all_steps), f"no step of this experiment takes --then.{key}")
 
-    for key in experiment.tune:
+    for key in dict.fromkeys(key for variant in experiment.each.values() for key in _tune_of(experiment, variant)):
         is_searched = any(_tuned_keys(arm, key) for arm in arms.values())
         require(is_searched, f"tune: no variant has {key}, as a config key or a key of a fine-tuning step")
 
@@ -203,7 +219,10 @@ def _with_own_steps(arm: Arm, then_keys: Keys) -> Arm:
 
 
 def _sharing_runs(arm: Arm, arms: Mapping[str, Arm]) -> Arm:
-    first_alike = next(other for other in arms.values() if (other.flat, other.trunk) == (arm.flat, arm.trunk))
+    def pretraining(arm: Arm) -> Any:
+        return arm.flat, arm.trunk, {key: start for key, start in arm.tune.items() if key in arm.flat}
+
+    first_alike = next(other for other in arms.values() if pretraining(other) == pretraining(arm))
     if not arm.recipe or first_alike.name == arm.name:
         return arm
     return dataclasses.replace(arm, pretrained_by=first_alike.name)
@@ -224,21 +243,30 @@ def _tuned_keys(arm: Arm, key: str) -> list[str]:
     return keys
 
 
-def _searches(experiment: Experiment, arm: Arm, chosen_keys: set[str]) -> dict[str, Any]:
+def _tune_of(experiment: Experiment, variant: Variant) -> Keys:
+    return experiment.tune if variant.tune is None else variant.tune
+
+
+def _searches(tune: Keys, arm: Arm, chosen_keys: set[str]) -> dict[str, Any]:
     """Pretraining's keys come first. A number that the variant or a flag gives a key is where its search starts."""
     searches = {}
-    for key in sorted(experiment.tune, key=lambda key: key.startswith("then.")):
+    for key in sorted(tune, key=lambda key: key.startswith("then.")):
         for full_key in _tuned_keys(arm, key):
-            start = experiment.tune[key]
+            start = tune[key]
+            if chosen_keys & {key, full_key} and not isinstance(start, list | tuple):
+                start = None
             if full_key in arm.flat:
                 require(
                     not key.startswith(_DEFINING_THE_LOSS),
                     f"{key} cannot be tuned, since its values give losses that do not compare: put it in `grid`",
                 )
-                if start is None or (key in chosen_keys and not isinstance(start, list | tuple)):
+                if start is None:
                     start = arm.flat[key]
                     require(isinstance(start, int | float) and start > 0, f"tune cannot start from {key}={start}")
             searches[full_key] = start
+    for step in arm.then:
+        if isinstance(step, SuiteTask) and "optim.lr" not in step.config:
+            searches.setdefault(f"then.{step.name}.optim.lr", None)
     return searches
 
 
@@ -271,7 +299,7 @@ def _is_pretrained(experiment: Experiment, variant: Variant) -> bool:
     return bool(variant.base or experiment.base) and not variant.model
 
 
-def _downstream_steps(experiment: Experiment, variant: Variant) -> Step | Sequence[Step]:
+def _downstream_steps(experiment: Experiment, variant: Variant) -> Steps:
     return experiment.then if variant.then is None else variant.then
 
 
@@ -340,8 +368,8 @@ def _existing_model_arm(experiment: Experiment, name: str, variant: Variant, ove
     return Arm(name, then, model=variant.model or experiment.model)
 
 
-def _has_finetuning(then: Sequence[Step]) -> bool:
-    return any(isinstance(step, Finetune) for step in then)
+def _has_finetuning(then: Sequence[Step | Benchmark]) -> bool:
+    return any(isinstance(step, Finetune | Benchmark) for step in then)
 
 
 def _job(arm: Arm) -> Job:

@@ -14,6 +14,7 @@ from bertgpt.devices import hosts
 from bertgpt.study import manifest, results, running, search, steps, trials
 from bertgpt.study.entries import Entry, is_named
 from bertgpt.study.experiment import Finetune, Keys
+from bertgpt.study.suites import SuiteTask
 from bertgpt.study.trials import Arm, Trial
 from bertgpt.utils import console, records
 from bertgpt.utils import metric as declarations
@@ -155,6 +156,8 @@ class _Searches:
             return self._pretraining({key: value})
         step, own_key = self._step(key)
         step = dataclasses.replace(step, test=None, config={**step.config, own_key: value, **_ON_TUNING_DATA})
+        if isinstance(step, SuiteTask):
+            step = dataclasses.replace(step, mismatched=None)
         prefix = key.removesuffix(own_key)
         keys = {name: value for name, value in self.chosen.items() if name.startswith(prefix)} | {key: value}
         arm = Arm(_name(keys), then=(step,), model=self._pretrained_model(), code=self._arm.code_files)

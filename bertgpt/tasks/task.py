@@ -45,6 +45,11 @@ class Task:
     z_loss: float = field(default=0.0, kw_only=True, repr=False)
     """The weight of PaLM's z-loss, logsumexp(logits)^2, on the LM head. PaLM used 1e-4. It is logged apart."""
 
+    @property
+    def model_stacks(self) -> tuple[str, ...]:
+        """The stacks that the model must have. They are `stacks`, unless a field changes them."""
+        return self.stacks
+
     def window(self, layout: Layout, document_length: float) -> int:
         """How many corpus tokens make a row, for a source whose documents have this mean length."""
         return layout.seq_len

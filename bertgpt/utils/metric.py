@@ -22,6 +22,7 @@ _STANDARD = (
     *(Metric(name, lower_is_better=False, low=0, high=1) for name in _SHARES),
     *(Metric(name, lower_is_better=False, low=-1, high=1) for name in _CORRELATIONS),
     Metric("perplexity", lower_is_better=True, low=1),
+    Metric("average", lower_is_better=False, low=-1, high=1),  # Of a benchmark suite.
     Metric("bleu", lower_is_better=False, low=0, high=100),
 )
 _STANDARD_BY_NAME = {metric.name: metric for metric in _STANDARD}
@@ -32,7 +33,7 @@ _WORDS_OF_A_LOSS = ("loss", "perplexity", "bits_per_byte", "rmse")
 def standard(name: str) -> Metric | None:
     """The declaration of a standard metric, also by a name such as `tag/f1`, `recall@5` or `valid/ema_loss`."""
     _prefix, _, last_part = name.rpartition("/")
-    quantity, _, _cutoff = last_part.removeprefix("ema_").partition("@")
+    quantity, _, _cutoff = last_part.removeprefix("ema_").removeprefix("mismatched_").partition("@")
     declared = _STANDARD_BY_NAME.get(quantity)
     return replace(declared, name=name) if declared else None
 

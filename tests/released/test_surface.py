@@ -33,21 +33,26 @@ def parameters(name, function):
         yield f"python {name}({'*' if parameter.kind == parameter.KEYWORD_ONLY else place}: {parameter.name})"
 
 
-def python():
+def members(cls, inherited):
+    bases = [base for base in cls.__mro__[1:] if inherited and base.__module__.startswith("bertgpt")]
+    return {member: value for owner in (*reversed(bases), cls) for member, value in vars(owner).items()}
+
+
+def python(inherited):
     for name in bertgpt.__all__:
         found = getattr(bertgpt, name)
         yield from parameters(name, None if found is bertgpt.UserError else found)
-        for member, value in list(vars(found).items()) if inspect.isclass(found) else ():
+        for member, value in members(found, inherited).items() if inspect.isclass(found) else ():
             if not member.startswith("_") and member not in (*getattr(found, "__annotations__", ()), *FROM_FLAX):
                 yield from parameters(f"{name}.{member}", value)
 
 
-def surface():
+def surface(inherited=False):
     keys = ((task, key) for task in tasks.BUILT_IN for key in config.to_flat(config.defaults(task)))
     named = ((kind, path.stem) for kind in ("configs", "experiments") for path in usercode.built_in(kind).glob("*.py"))
     return {
         *commands(),
-        *python(),
+        *python(inherited),
         *(f"key {key} of {task}" if key.startswith("task.") else f"key {key}" for task, key in keys),
         *map(" ".join, named),
     }
@@ -55,7 +60,7 @@ def surface():
 
 def test_nothing_public_is_removed_and_everything_public_is_listed():
     listed, found = set(LISTED.read_text().splitlines()), surface()
-    assert not listed - found, "these were released, and must keep working"
+    assert not listed - surface(inherited=True), "these were released, and must keep working"
     assert not found - listed, f"run `python {__file__}`"
 
 

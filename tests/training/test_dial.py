@@ -17,7 +17,7 @@ from bertgpt.study.trials import make_arms
 from bertgpt.training import finetune, setup
 from bertgpt.training.job import Job
 
-EVERY_RECIPE = [*RECIPES, *PAIRED, "speedrun"]
+EVERY_RECIPE = [*RECIPES, *PAIRED, "speedrun", "electra", "ul2", "gpt_bert"]
 
 
 def job(name, **overrides):

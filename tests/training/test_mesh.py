@@ -21,6 +21,8 @@ LAYOUTS = {
     "speedrun": [(1, 2, 2, 2, 2, False)],
     "t5": [(1, 2, 2, 2, 1, False)],
     "bart": [(2, 4, 1, 1, 2, False)],
+    "electra": [(2, 2, 2, 1, 2, False)],
+    "gpt_bert": [(1, 2, 2, 2, 1, False)],
 }
 if os.environ.get("BERTGPT_TEST_ALL_MESHES"):
     MESHES = [

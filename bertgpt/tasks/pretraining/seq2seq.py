@@ -27,9 +27,11 @@ class Seq2Seq(Task):
     `model.bidirectional=prefix` the input is read both ways.
     """
 
+    stacks = ("encoder", "decoder")
+
     @property
-    def stacks(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("decoder",) if self.decoder_only else ("encoder", "decoder")
+    def model_stacks(self) -> tuple[str, ...]:
+        return ("decoder",) if self.decoder_only else self.stacks
 
     def paired_window(self, layout: Layout, document_length: float) -> int:
         """`window`, for an encoder-decoder. So are the next three methods."""

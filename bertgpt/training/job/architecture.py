@@ -77,9 +77,9 @@ def reads_same_features(arch: Filled, other: Filled) -> bool:
 
 def check_fits_task(arch: Filled, config: Resolved) -> None:
     task = config.task
-    needed = " and ".join(f"model.{stack}_layers" for stack in task.stacks)
+    needed = " and ".join(f"model.{stack}_layers" for stack in task.model_stacks)
     require(
-        arch.stacks == task.stacks,
+        arch.stacks == task.model_stacks,
         f"task.name={config.flat['task.name']} needs {needed} above 0 and no other stack, and "
         f"this model has {arch.encoder_layers} encoder and {arch.decoder_layers} decoder layers",
     )

@@ -108,7 +108,7 @@ class Data(abc.ABC):
         """The length of the rows that targets point into."""
         task = self.config.task
         given = self.settings.target_len
-        require(not given or len(task.stacks) == 2, "target_len is for encoder-decoders only")
+        require(not given or len(task.model_stacks) == 2, "target_len is for encoder-decoders only")
         return given or task.target_len(self.settings.seq_len)
 
     @property

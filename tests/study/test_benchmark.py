@@ -1,0 +1,61 @@
+import json
+
+import numpy as np
+import pytest
+from helpers import write_glue
+
+import bertgpt
+from bertgpt.checkpoints import runs
+from bertgpt.study import suites
+from bertgpt.training import metrics
+
+
+@pytest.fixture(scope="module")
+def glue(tmp_path_factory):
+    return write_glue(tmp_path_factory.mktemp("glue"))
+
+
+def test_the_protocol_is_berts():
+    tasks = {task.name: task for task in suites.expand(bertgpt.Benchmark())}
+    scored = [metric for task in tasks.values() for metric in task.scores.values()]
+    assert len(scored) == 9 and {"cola/matthews", "mrpc/f1_binary", "qqp/f1_binary", "stsb/spearman"} < set(scored)
+    assert tasks["mnli"].mismatched == "tfds:glue/mnli:validation_mismatched"
+    assert tasks["mrpc"].config["task.labels"][1] == "equivalent"
+    assert all((task.config["batch_size"], task.config["epochs"]) == (32, 3) for task in tasks.values())
+
+
+@pytest.mark.slow
+def test_every_task_is_scored_on_its_own_files_and_averaged(cli, trained, glue, tmp_path):
+    options = "--config.optim.lr=3e-3", "--config.steps=30", "--seeds=2", f"--out={tmp_path}/glue.tex"
+    (found,) = cli.json("benchmark", trained("modern_bert"), "--data", glue, *options, "--workdir", tmp_path / "out")[
+        "results"
+    ]
+    assert list(found["tasks"]) == ["cola", "sst2", "mrpc", "mnli", "mnli_mismatched"]
+    assert all(task["score"] > 0.8 and task["lr"] == 3e-3 for task in found["tasks"].values())
+    assert found["average"] == pytest.approx(np.mean([task["score"] for task in found["tasks"].values()]))
+    assert "The average lacks qqp, stsb, qnli, rte" in (tmp_path / "glue.tex").read_text()
+
+    (trial,) = tmp_path.glob("out/*/seed-0")
+    scores = json.loads((trial / "result.json").read_text())["metrics"]
+    assert scores["mnli/loss"] != scores["mnli/mismatched_loss"]
+    assert scores["cola/matthews"] == metrics.read(trial / "then/cola")[-1]["valid/matthews"]
+
+
+@pytest.mark.slow
+def test_each_model_gets_its_own_rate(trained, glue, tmp_path):
+    models = [trained("modern_bert"), trained("gpt")]
+    found = bertgpt.benchmark(models, glue, tmp_path, tasks="SST-2", seeds=1, overrides={"steps": 5})
+    for result, trial in zip(found["results"], sorted(tmp_path.glob("*/seed-0"), reverse=True), strict=True):
+        assert result["tasks"]["sst2"]["lr"] == runs.Run(trial / "then/sst2").config()["optim.lr"]
+        assert len(list((tmp_path / "tuning" / trial.parent.name).glob("*/seed-*"))) >= 3
+
+
+def test_what_is_missing_is_named_before_any_run(cli, trained, glue, tmp_path):
+    def refusal(*options, model=None):
+        return cli.refusal("benchmark", model or trained("gpt"), *options, "--workdir", tmp_path / "out")
+
+    assert "has no folder for rte" in refusal("--data", glue, "--tasks=sst2,rte")
+    assert "the nearest is cola" in refusal("--data", glue, "--tasks=colla")
+    assert "no folder for a task" in refusal("--data", glue / "CoLA")
+    assert "nowhere" in refusal("--data", glue, model="nowhere")
+    assert not (tmp_path / "out").exists()
