@@ -27,6 +27,9 @@ def get_experiment(size: str = "tiny") -> Experiment:
     for (layers, width, heads), published in SHAPES.items():
         shape = {
             "model.encoder_layers": layers // divide_layers,
+            "model.windows": [
+                0
+            ],  # With the dial's local first layer, a model of one layer could not compare two texts.
             "model.width": width // divide_width,
             "model.heads": max(1, heads // divide_heads),
         }

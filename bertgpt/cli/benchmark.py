@@ -26,11 +26,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--data", required=True, metavar="DIR", help="a folder with a folder for each task, or tfds")
     parser.add_argument("--tasks", metavar="A,B", default="", help="only these tasks (default: all that --data has)")
     parser.add_argument("--out", metavar="FILE", help="write the table, as .csv, .md or .tex")
+    parser.add_argument("--dry-run", action="store_true", help="count the runs, and train nothing")
     sweep.add_seeds(parser)
     common.add_workdir(parser)
     common.add_code(parser)
     common.add_json(parser)
-    parser.set_defaults(overrides={}, dry_run=False)
+    parser.set_defaults(overrides={})
 
 
 def run(args: Namespace) -> None:
@@ -49,7 +50,8 @@ def run(args: Namespace) -> None:
         question=f"How do these models do on {args.suite.upper()}?",
     )
     runner = sweep.execute(args)
-    assert runner
+    if not runner:
+        return
     if hosts.is_first():
         _show(args, results.read_sweep(runner.root, args.workdir), runner.arms, out)
     runner.raise_failures()
@@ -67,7 +69,8 @@ def _show(args: Namespace, finished: "Sweep", arms: list["Arm"], out: Any) -> No
         for name, (score, interval) in (columns | {"average": (result["average"], result["interval"])}).items():
             cells[name] = score
             cells[f"{name} 95%"] = grids.Interval(interval) if interval else None
-        table_rows.append(cells | {"verdict": result["verdict"]})
+        cells["against the first"] = result["verdict"]
+        table_rows.append(cells)
 
     if missing := [name for name in suites.SUITES[args.suite] if name not in results[0]["tasks"]]:
         notes = [f"The average lacks {', '.join(missing)}, so it does not compare with a published one.", *notes]

@@ -111,8 +111,8 @@ def execute(args: Namespace) -> "Runner | None":
         earlier = manifest.read(root)
         until = None
         if args.until:
-            seeds = max(seeds, earlier.get("seeds", 0))
-            until = sweep.plan_looks(source, args.until, seeds, args.max_seeds)
+            until = sweep.plan_looks(source, args.until, seeds, args.max_seeds, earlier)
+            seeds = until.looks[0]
         shard_trials = sweep.trials_of(arms, earlier, seeds, root, shard)
         if args.dry_run:
             _show_plan(args, shard_trials, until)
@@ -123,7 +123,7 @@ def execute(args: Namespace) -> "Runner | None":
                 unfinished = {trial.arm.name for trial in shard_trials if not manifest.read_result(trial.path)}
                 sweep.check_data([arm for arm in arms if arm.name in unfinished])
                 sweep.write_manifest(source, arms, seeds, until, root)
-        if any(trial.arm.recipe and not manifest.read_result(trial.path) for trial in shard_trials):
+        if not all(manifest.read_result(trial.path) for trial in shard_trials):
             console.say(" ".join(_cost(shard_trials, until).notes))
         runner = sweep.Runner(arms, root, args.allow_code_change)
         runner.run(seeds, shard, adds_seeds=until is not None)
@@ -166,13 +166,18 @@ class _Cost(NamedTuple):
 
 def _cost(trials: list["Trial"], until: "Until | None") -> _Cost:
     from bertgpt.study import tuning
+    from bertgpt.study.experiment import Finetune
 
     total_flops = sum(trial.arm.own_flops for trial in trials)
     notes = [f"{len(trials)} runs; {total_flops:.3g} FLOPs of pretraining."]
     arms = {trial.arm.name: trial.arm for trial in trials}.values()
     tuning_flops = sum(tuning.least_pretraining_runs(arm) * arm.flops for arm in arms)
-    if any(arm.tune for arm in arms):
+    if tuning_flops:
         notes.append(f"Tuning adds at least {tuning_flops:.3g} FLOPs of pretraining, and more where a search widens.")
+    if finetunings := sum(isinstance(step, Finetune) for trial in trials for step in trial.arm.then):
+        searched = sum(map(tuning.least_finetunings, arms))
+        to_tune = f", and at least {searched} more to tune them" if searched else ""
+        notes.append(f"Those FLOPs leave out {finetunings} fine-tunings{to_tune}.")
     if until:
         most_flops = until.looks[-1] * sum(arm.own_flops for arm in arms)
         notes.append(f"If every variant needs {until.looks[-1]} seeds, the runs take {most_flops:.3g} FLOPs.")

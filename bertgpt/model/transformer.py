@@ -18,7 +18,7 @@ from bertgpt.model.layers import ACTIVATIONS, Dense, Norm, embedding_lookup, nor
 from bertgpt.model.matmul import matmul
 from bertgpt.model.stack import Stack
 from bertgpt.model.stacking import Params, unstack
-from bertgpt.utils.errors import UserError
+from bertgpt.utils.errors import UserError, require
 
 
 class Transformer(nn.Module):
@@ -151,6 +151,7 @@ class Transformer(nn.Module):
     def lm_head_and_input(self, x_BLD: Array, at_BP: Array | None) -> tuple[loss.LMHead, Array]:
         """The LM head and the vectors to apply it to, kept apart so that a loss can take the logits in chunks."""
         arch = self.arch
+        require(not arch.concatenate_features, "model.concatenate_features is for a task head, and not for the LM head")
         x_BPD = _take_positions(x_BLD, at_BP)
         if arch.output_transform:
             x_BPD = self.transform(x_BPD)

@@ -78,10 +78,10 @@ def _has_lossless_tokenizer(entry: Entry) -> bool:
 def _objective(entry: Entry, split: str) -> Any:
     task = {key: value for key, value in entry.settings.items() if key.startswith("task.")}
     task.pop("task.z_loss", None)  # It is logged apart.
-    if split == "valid":
+    if split == "valid" and not entry.settings.get("data.tuning"):  # Tuning validates on the task as it is trained.
         task = entry.record.get("validation_task", task)
     arch = entry.record["arch"]
-    return arch["causal"], arch["encoder_layers"] > 0, task
+    return arch["causal"], arch["encoder_layers"] > 0, arch.get("generator_share") or 0, task
 
 
 def _data_identity(entry: Entry, split: str, tokenizer_varies: bool) -> Any:

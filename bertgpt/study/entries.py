@@ -11,6 +11,7 @@ from typing import Any
 from bertgpt.checkpoints import runs
 from bertgpt.settings import FREE_KEYS
 from bertgpt.study import manifest
+from bertgpt.study.experiment import folder_name
 from bertgpt.training import metrics
 from bertgpt.utils import schema, storage
 from bertgpt.utils.errors import UserError, nearest, require
@@ -27,6 +28,8 @@ class Entry:
     tags: dict[str, Any] = field(default_factory=dict)
     shared_run: Path | None = None
     """Another variant's pretraining run, if the trial shares it."""
+    downstream: dict[str, Any] = field(default_factory=dict)
+    """A trial's existing model and downstream steps, as the manifest describes them."""
 
     @property
     def run(self) -> runs.Run:
@@ -80,6 +83,12 @@ class Entry:
     def has_diverged(self) -> bool:
         """Whether its training ended far worse than it began."""
         return self.is_trained and metrics.has_diverged(self.history)
+
+    def has_diverged_downstream(self, metric: str) -> bool:
+        """Whether the fine-tuning that gave the metric ended far worse than it began. An average comes of them all."""
+        step, _, quantity = metric.partition("/")
+        names = storage.names(self.path / "then") if quantity == "average" else [folder_name(step)]
+        return any(Entry(name, self.path / "then" / name).has_diverged for name in names)
 
     @property
     def has_blown_up(self) -> bool:

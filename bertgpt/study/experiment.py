@@ -132,6 +132,7 @@ class Experiment:
         for key, values in self.grid.items():
             is_list = isinstance(values, Collection) and not isinstance(values, str)
             require(is_list, f"grid[{key!r}] must list its values")
+        require(isinstance(self.tune, Mapping), 'tune must be a dict, as in tune={"optim.lr": None}')
         for key, start in self.tune.items():
             _check_tuned_key(key, start)
             require(key not in self.grid, f"{key} is in both grid and tune: keep one")

@@ -120,7 +120,9 @@ def _latex_cell(value: Any, next_value: Any) -> str:
 def _with_margin(mean: float, low: float, high: float) -> str:
     """To two significant digits of the margin. The two sides differ where the metric's range cut the interval."""
     margin = max(mean - low, high - mean)
-    decimals = max(0, 1 - math.floor(math.log10(margin))) if margin > 0 else 3
+    if margin <= 1e-9 * abs(mean):  # Every seed agrees, but for rounding.
+        return rf"${format_value(mean)} \pm 0$"
+    decimals = max(0, 1 - math.floor(math.log10(margin)))
     centre, below, above = (f"{number:.{decimals}f}" for number in (mean, mean - low, high - mean))
     if math.isclose(mean - low, high - mean, rel_tol=1e-6):
         return rf"${centre} \pm {above}$"

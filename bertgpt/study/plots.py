@@ -29,6 +29,7 @@ _MIN_POINTS_WITHOUT_MARKERS = 12
 _MAX_PANELS_ACROSS = 3
 
 COLUMN_INCHES = 3.25  # A column of an ICML paper. ACL's are a little narrower, and NeurIPS's text is 5.5.
+_SCREEN_INCHES = 6.5
 _INCHES_PER_CHARACTER = 0.06  # In a legend.
 
 History = Sequence[metrics.Line]
@@ -69,18 +70,22 @@ def _tick_label(value: float, _position: int) -> str:
 
 
 def _label(name: str) -> str:
-    return format_value(name)[:_MAX_LABEL_LENGTH]
+    """A long name loses its middle, since paths and settings differ most at their ends."""
+    text = format_value(name)
+    if len(text) <= _MAX_LABEL_LENGTH:
+        return text
+    start = _MAX_LABEL_LENGTH // 3
+    return f"{text[:start]}…{text[start - _MAX_LABEL_LENGTH :]}"
 
 
 def _add_legend(figure: Figure, handles: Mapping[str, Any]) -> None:
     """Puts it below the panels, in as many columns as fit, and makes the figure taller by as much."""
     width, height = figure.get_size_inches()
-    column_width = 0.5 + _INCHES_PER_CHARACTER * max(map(len, handles))
+    labels = [_label(name) for name in handles]
+    column_width = 0.5 + _INCHES_PER_CHARACTER * max(map(len, labels))
     columns = max(1, min(len(handles), int(width / column_width)))
     figure.set_size_inches(width, height + 0.17 * math.ceil(len(handles) / columns))
-    figure.legend(
-        list(handles.values()), list(handles), loc="outside lower center", ncols=columns, frameon=False, fontsize=8
-    )
+    figure.legend(list(handles.values()), labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=8)
 
 
 def _finish(panel: Any, x: str, y: str, title: str = "") -> None:
@@ -103,7 +108,7 @@ def curves(groups: Groups, x: str, y: str, title: str = "", width: float | None 
         for index, (name, replicate_sets) in enumerate(groups.items()):
             for histories in replicate_sets:
                 if curve := _draw_band(panel, histories, x, y, line_style(index)):
-                    handles[_label(name)] = curve
+                    handles[name] = curve
         _finish(panel, x, y, title)
         if handles and not small:
             _add_legend(figure, handles)
@@ -143,7 +148,7 @@ def trends(
             distinct_xs = np.unique(xs)
             means = [ys[xs == value].mean() for value in distinct_xs]
             panel.plot(xs, ys, "o", color=style["color"], markersize=3)
-            (handles[_label(name)],) = panel.plot(distinct_xs, means, **style)
+            (handles[name],) = panel.plot(distinct_xs, means, **style)
 
         all_xs = sorted({value for points in groups.values() for value, _ in points})
         _scale_for_setting(panel, x, all_xs)
@@ -172,10 +177,10 @@ def _panels(
     count: int, width: float | None, inches_each: float, height_each: float, **options: Any
 ) -> tuple[Figure, Any]:
     """A figure with `count` panels, as many across as its width allows."""
-    across = min(count, max(1, int(width / 2.5)) if width else _MAX_PANELS_ACROSS)
+    across = min(count, max(1, int(width / (inches_each if count <= 3 else 1.6))) if width else _MAX_PANELS_ACROSS)
     down = math.ceil(count / across)
     figure = Figure(
-        figsize=(width or max(6.5, 2 + inches_each * across), 0.3 + down * height_each), layout="constrained"
+        figsize=(width or max(_SCREEN_INCHES, 2 + inches_each * across), 0.3 + down * height_each), layout="constrained"
     )
     panels = figure.subplots(down, across, squeeze=False, **options).ravel()
     for unused in panels[count:]:
@@ -188,7 +193,7 @@ def tuning(all_curves: Sequence[TuningCurve], title: str, width: float | None = 
     panel_keys = list(dict.fromkeys((curve.key, curve.metric) for curve in all_curves))
     variants = list(dict.fromkeys(curve.variant for curve in all_curves))
     with styled(for_print=bool(width)):
-        figure, panels = _panels(len(panel_keys), width, 3.5, 2.0 if width else 3.3)
+        figure, panels = _panels(len(panel_keys), width, 3, 1.6 if width else 3.3)
         handles = {}
         for panel, (key, metric) in zip(panels, panel_keys, strict=True):
             shown = [curve for curve in all_curves if (curve.key, curve.metric) == (key, metric)]
@@ -197,7 +202,7 @@ def tuning(all_curves: Sequence[TuningCurve], title: str, width: float | None = 
             for curve in shown:
                 xs = list(curve.values if are_numbers else map(_label, curve.values))
                 style = line_style(variants.index(curve.variant))
-                handles[_label(curve.variant)] = _draw_search(panel, curve, xs, style)
+                handles[curve.variant] = _draw_search(panel, curve, xs, style)
             if are_numbers:
                 _scale_for_setting(panel, key, sorted(set(values)))
             _finish(panel, key, metric)
@@ -232,7 +237,9 @@ def intervals(rows: Sequence[dict[str, Any]], title: str, width: float | None = 
     )
     require(metric_names, "no run has finished, so there is nothing to plot")
 
-    row_height = (0.2 if width else 0.3) * max(1, 0.7 * len(sweeps))
+    labels = [_wrapped(name, width or _SCREEN_INCHES) for name in variants]
+    label_lines = 1 + max(label.count("\n") for label in labels)
+    row_height = (0.2 if width else 0.3) * max(1, 0.7 * len(sweeps), 0.75 * label_lines)
     with styled(for_print=bool(width)):
         figure, panels = _panels(len(metric_names), width, 3, 0.6 + row_height * len(variants), sharey=True)
         handles = {}
@@ -248,9 +255,9 @@ def intervals(rows: Sequence[dict[str, Any]], title: str, width: float | None = 
                 else:
                     name = row["verdict"] or "baseline or untested"
                     colour = _VERDICT_COLOURS.get(row["verdict"], "black")
-                handles[_label(name)] = _draw_interval(panel, row, y, colour, offset=0.25 / len(sweeps))
+                handles[name] = _draw_interval(panel, row, y, colour, offset=0.25 / len(sweeps))
             panel.set(xlabel=metric, ylim=(len(variants) - 0.4, -0.6))
-            panel.set_yticks(range(len(variants)), [_wrapped(name, figure) for name in variants])
+            panel.set_yticks(range(len(variants)), labels)
             panel.grid(axis="x", alpha=0.25)
         figure.suptitle(format_value(title), fontsize=10, wrap=True)
         if len(handles) > 1:
@@ -258,9 +265,9 @@ def intervals(rows: Sequence[dict[str, Any]], title: str, width: float | None = 
     return figure
 
 
-def _wrapped(name: str, figure: Figure) -> str:
+def _wrapped(name: str, width: float) -> str:
     """On lines that take under half of the figure's width."""
-    return textwrap.fill(_label(name), max(12, int(0.42 * figure.get_figwidth() / _INCHES_PER_CHARACTER)))
+    return textwrap.fill(_label(name), max(12, int(0.42 * width / _INCHES_PER_CHARACTER)))
 
 
 def _draw_interval(panel: Any, row: dict[str, Any], y: float, colour: str, offset: float) -> Any:

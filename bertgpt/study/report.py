@@ -155,8 +155,9 @@ class Report:
         """
         if x == "variant":
             require(self.sweeps, "--x variant needs a sweep")
-            has_title = len(self.sweeps) == 1 and not width
-            return _plot_intervals(self.sweeps, self.sweeps[0].record["question"] if has_title else "", width)
+            question = self.sweeps[0].record["question"] if len(self.sweeps) == 1 and not width else ""
+            title = _warning(self.why_not_comparable, width) or question
+            return _plot_intervals(self.sweeps, title, width, only=self.metric if y else None)
         if x == "tuning":
             require(any(sweep.tunings for sweep in self.sweeps), "--x tuning needs a sweep that has tuned a variant")
             return _plot_tuning(self.sweeps, width)
@@ -173,20 +174,22 @@ class Report:
         y = self.metric if y or self.metric in logged else "valid/loss"
         for name in (x, y):
             require(name in logged, f"no run logs {name} as it trains: choose from {', '.join(logged)}")
-        return plots.curves(self.groups(), x, y, comparable.why_not_comparable(y, self.entries) or "", width)
+        return plots.curves(self.groups(), x, y, _warning(comparable.why_not_comparable(y, self.entries), width), width)
 
     def _plot_against_setting(self, key: str, width: float | None) -> Figure:
         """The final metric of each finished run. A line joins the runs that differ only in `key` and the seed."""
         scored = [entry for entry in self._scored() if isinstance(entry.settings.get(key), int | float)]
         require(scored, f"--x {key}: no finished run has a number for both that and {self.metric}")
-        ignored = ("variant", self.by, *_following(key, scored))
-        named_by = [other for other in _differing_beyond_seed(scored) if other not in ignored]
+        all_settings = [entry.downstream | entry.settings for entry in scored]
+        candidates = [*_differing_beyond_seed(scored), *(other for entry in scored for other in entry.downstream)]
+        named_by = [other for other in dict.fromkeys(candidates) if other not in ("variant", self.by)]
+        named_by = [other for other in named_by if not _follows(other, key, all_settings)]
         points: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
-        for entry in scored:
-            parts = [format_value(entry.settings.get(self.by))] if self.by else []
-            parts += [f"{other}={entry.settings.get(other)}" for other in named_by]
-            points[", ".join(parts)].append((entry.settings[key], entry.final_metrics[self.metric]))
-        return plots.trends(points, key, self.metric, self.why_not_comparable or "", width)
+        for entry, settings in zip(scored, all_settings, strict=True):
+            parts = [format_value(settings.get(self.by))] if self.by else []
+            parts += [f"{other}={settings.get(other)}" for other in named_by]
+            points[", ".join(parts)].append((settings[key], entry.final_metrics[self.metric]))
+        return plots.trends(points, key, self.metric, _warning(self.why_not_comparable, width), width)
 
     def _logged_metrics(self) -> list[str]:
         lines = [line for entry in self.entries for line in entry.history]
@@ -269,25 +272,29 @@ def _replicates(entries: Sequence[Entry]) -> list[list[Entry]]:
     return list(sets.values())
 
 
-def _following(key: str, entries: Sequence[Entry]) -> list[str]:
-    """The settings that have one value at each value of `key`, as the steps have at each width under equal FLOPs."""
-    key_values = {entry.settings[key] for entry in entries}
-    following = []
-    for other in differing_settings(entries):
-        pairs = {(entry.settings[key], repr(entry.settings.get(other))) for entry in entries}
-        if len(pairs) == len(key_values):
-            following.append(other)
-    return following
+def _follows(other: str, key: str, all_settings: Sequence[dict[str, Any]]) -> bool:
+    """Whether `other` has one value at each value of `key`, as the steps have at each width under equal FLOPs."""
+    pairs = {(settings[key], repr(settings.get(other))) for settings in all_settings}
+    return len(pairs) == len({settings[key] for settings in all_settings})
+
+
+def _warning(reason: str | None, width: float | None) -> str:
+    """As a figure's title. Print has no room for the reason."""
+    return "These runs do not compare." if reason and width else reason or ""
 
 
 def _prefix(sweep: Sweep, sweeps: Sequence[Sweep]) -> str:
     return f"{sweep.name}/" if len(sweeps) > 1 else ""
 
 
-def _plot_intervals(sweeps: Sequence[Sweep], title: str, width: float | None = None) -> Figure:
+def _plot_intervals(sweeps: Sequence[Sweep], title: str, width: float | None = None, only: str | None = None) -> Figure:
+    """Of the sweeps' own metrics, or `only` one, which may be any."""
     rows = []
     for sweep in sweeps:
-        for row in sweep.comparison.rows:
+        shown = [row for row in sweep.comparison.rows if only in (None, row["metric"])]
+        if only and not shown:
+            shown = [sweep.summary(variant, only) for variant in sweep.record["variants"]]
+        for row in shown:
             trials = [entry for entry in sweep.finished if entry.variant == row["variant"]]
             values = [entry.final_metrics.get(row["metric"]) for entry in trials]
             rows.append(row | {"sweep": sweep.name, "values": [value for value in values if value is not None]})

@@ -107,10 +107,13 @@ def read_sweep(root: Path, name: str) -> Sweep:
             tunings[variant] = tuning
             tags = tags | {key: value for key, value in tuning["chosen"].items() if key.startswith("then.")}
         owner = described.get("pretrained_by")
+        downstream = {key: value for key, value in described.items() if key == "model" or key.startswith("then.")}
         for seed in range(manifest.seeds_of(record, variant)):
             path = trial_path(root, variant, seed)
             shared_run = trial_path(root, str(owner), seed) if owner else None
-            entries.append(Entry(f"{name}/{path.parent.name}/{path.name}", path, variant, seed, tags, shared_run))
+            entries.append(
+                Entry(f"{name}/{path.parent.name}/{path.name}", path, variant, seed, tags, shared_run, downstream)
+            )
     return Sweep(name, root, record, entries, tunings)
 
 
@@ -245,6 +248,8 @@ def _samples(sweep: Sweep, metric: str) -> dict[str, verdicts.Sample]:
                 values[seed] = float(entry.final_metrics[metric])
             if entry.state == "diverged" or entry.has_blown_up or _is_not_a_number(entry, metric):
                 diverged.add(seed)
+            if entry.result and entry.has_diverged_downstream(metric):
+                diverged.add(seed)
         samples[variant] = verdicts.Sample(values, frozenset(diverged))
     return samples
 
@@ -264,6 +269,8 @@ def _is_not_a_number(entry: Entry, metric: str) -> bool:
 def _tuning_notes(sweep: Sweep) -> Iterator[str]:
     for variant, tuning in sweep.tunings.items():
         for search in tuning["searches"]:
+            if len(set(search["scores"])) == 1:
+                yield f"{variant}: {search['metric']} was the same at every {search['key']}, so the loss chose one."
             if search["at_edge"]:
                 yield f"{variant}: the best {search['key']} is the last one tried, so it may be undertuned."
     if sweep.tunings:

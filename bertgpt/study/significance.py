@@ -82,7 +82,7 @@ def paired_difference(values: Sequence[float], controls: Sequence[float]) -> Sam
     rounding = _ROUNDING * max(map(abs, both))
     seeds_matter = max(values) - min(values) > rounding or max(controls) - min(controls) > rounding
     # Differences that are rounded to a step can all be equal by chance, which would make the test certain.
-    least_deviation = resolution(both) if seeds_matter or difference.value == 0 else 0.0
+    least_deviation = resolution(both) if seeds_matter else 0.0
     standard_error = max(difference.standard_error, least_deviation / math.sqrt(difference.sample_size))
     if standard_error <= rounding and difference.value != 0:
         standard_error = math.nan

@@ -30,7 +30,8 @@ DEFAULT_DATA = {
     "qa": ("tfds:squad/v1.1:train", "tfds:squad/v1.1:validation"),
 }
 _SPLITS = ("train", "valid", "test")
-_DATA_FIELDS = (*_SPLITS, "text", "label", "limit")  # Fields of `Finetune`, as opposed to keys of its config.
+_FILE_FIELDS = (*_SPLITS, "text", "label")
+_DATA_FIELDS = (*_FILE_FIELDS, "limit")  # Fields of `Finetune`, as opposed to keys of its config.
 _BENCHMARK_FIELDS = ("data", "tasks")
 _PER_TOKEN_TASKS = ("perplexity", "causal", "masked", "text2text")  # Their loss depends on the tokenizer.
 
@@ -58,11 +59,11 @@ def _expanded(then: Steps, overrides: Keys) -> list[Step]:
         task_names = schema.convert("tasks", overrides.get("tasks", step.tasks), tuple[str, ...])
         benchmark = dataclasses.replace(step, data=str(overrides.get("data", step.data)), tasks=task_names)
         for task in suites.expand(benchmark):
-            steps.append(dataclasses.replace(task, config=_with_keys(task.config, step.config)))
+            steps.append(dataclasses.replace(task, config=config_with(task.config, step.config)))
     return steps
 
 
-def _with_keys(step_config: Keys, keys: Keys) -> dict[str, Any]:
+def config_with(step_config: Keys, keys: Keys) -> dict[str, Any]:
     """A new length replaces the old, in whatever unit."""
     if any(key in keys for key in config.LENGTH_KEYS):
         step_config = {key: value for key, value in step_config.items() if key not in config.LENGTH_KEYS}
@@ -71,9 +72,9 @@ def _with_keys(step_config: Keys, keys: Keys) -> dict[str, Any]:
 
 def takes(step: Step, key: str) -> bool:
     """Whether `--then.KEY` applies to the step."""
+    if isinstance(step, SuiteTask) and key in (*_BENCHMARK_FIELDS, *_FILE_FIELDS):
+        return key in _BENCHMARK_FIELDS  # One file cannot serve all of a suite's tasks.
     key = key.removeprefix(f"{name_of(step)}.")
-    if isinstance(step, SuiteTask) and key in _BENCHMARK_FIELDS:
-        return True
     if isinstance(step, Finetune):
         return key in _DATA_FIELDS or key in step.config
     if isinstance(step, Evaluate):
@@ -105,11 +106,16 @@ def resolve(then: Steps, overrides: Keys, shared_config: Keys) -> tuple[Step, ..
     require(len(set(names)) == len(names), f"two steps are called {commonest!r}: give one a name")
 
     for_all_steps = {key: value for key, value in overrides.items() if key.partition(".")[0] not in names}
+    if any(isinstance(step, SuiteTask) for step in steps):  # Then `data` is the suite's folder.
+        for_all_steps.pop("data", None)
     resolved: list[Step] = []
     for step in steps:
         prefix = f"{name_of(step)}."
         for_this_step = {key.removeprefix(prefix): value for key, value in overrides.items() if key.startswith(prefix)}
-        if isinstance(step, Finetune):
+        if isinstance(step, SuiteTask):
+            for_suites = {key: value for key, value in for_all_steps.items() if key not in _FILE_FIELDS}
+            step = _resolve_finetune(step, for_suites | for_this_step, shared_config)
+        elif isinstance(step, Finetune):
             step = _resolve_finetune(step, for_all_steps | for_this_step, shared_config)
         elif isinstance(step, Evaluate):
             step = _resolve_evaluate(step, for_all_steps | for_this_step, shared_config)
@@ -142,7 +148,7 @@ def _resolve_finetune(step: Finetune, overrides: dict[str, Any], shared_config: 
     for key, value in overrides.items():
         if key not in (*_DATA_FIELDS, *_BENCHMARK_FIELDS, *evaluate_options):
             config_overrides[key] = value
-    return dataclasses.replace(step, **fields, config=_with_keys(step.config, config_overrides))
+    return dataclasses.replace(step, **fields, config=config_with(step.config, config_overrides))
 
 
 def _resolve_evaluate(step: Evaluate, overrides: dict[str, Any], shared_config: Keys) -> Evaluate:

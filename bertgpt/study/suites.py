@@ -1,6 +1,8 @@
 """Benchmark suites: their tasks, where each one's files are, and their average."""
 
+import collections
 import dataclasses
+import re
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -113,10 +115,17 @@ def _suite_task(benchmark: Benchmark, name: str, folder: Path | None) -> SuiteTa
 
 
 def _files(folder: Path, split: str) -> str:
-    tables = {Path(name).stem: folder / name for name in storage.names(folder) if name.endswith(_TABLE_SUFFIXES)}
+    files_by_stem = collections.defaultdict(list)
+    for name in sorted(storage.names(folder)):
+        if name.endswith(_TABLE_SUFFIXES):
+            path = Path(name)
+            stem = re.sub(r"-\d+-of-\d+$", "", path.stem)  # The hub's shards.
+            files_by_stem[stem].append(folder / name)
     for stems in _FILE_NAMES[split]:
-        if all(stem in tables for stem in stems):
-            return ",".join(str(tables[stem]) for stem in stems)
+        if all(stem in files_by_stem for stem in stems):
+            paths = [path for stem in stems for path in files_by_stem[stem]]
+            require(len({path.suffix for path in paths}) == 1, f"{folder} has {stems[0]} in two formats: keep one")
+            return ",".join(map(str, paths))
     (usual,), *_ = _FILE_NAMES[split]
     raise UserError(f"{folder} has no {usual}.tsv, nor that split in another table format")
 

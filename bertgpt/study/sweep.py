@@ -125,8 +125,12 @@ def check_data(arms: list[Arm]) -> None:
             raise UserError(f"{error}. {advice}") from None
 
 
-def plan_looks(source: Source, margin: float, seeds: int, most_seeds: int | None) -> Until:
-    """The design that `--until` and `--max-seeds` ask for."""
+def plan_looks(source: Source, margin: float, seeds: int, most_seeds: int | None, earlier: dict[str, Any]) -> Until:
+    """The design that `--until` and `--max-seeds` ask for. `earlier` is the manifest, if the sweep has begun."""
+    seeds = max(seeds, earlier.get("seeds", 0))
+    earlier_plan = manifest.until(earlier)
+    if earlier_plan and not most_seeds and earlier_plan.looks[-1] >= seeds:
+        most_seeds = earlier_plan.looks[-1]
     require(source.experiment.verdicts, "--until has nothing to decide: this experiment has verdicts=False")
     require(seeds >= 2, "--until must start from 2 seeds or more: pass --seeds 3")
     most_seeds = most_seeds or max(_DEFAULT_MOST_SEEDS, 2 * seeds)
@@ -142,6 +146,9 @@ def write_manifest(source: Source, arms: list[Arm], seeds: int, until: Until | N
     files = _by_name(user_files(source, arms))
     storage.make_directory(root, "choose another workdir")
 
+    earlier_plan = manifest.until(earlier)
+    if not until and earlier_plan and seeds <= earlier_plan.looks[-1]:  # Seeds that a plan added are judged by it.
+        until = earlier_plan
     baseline = experiment.baseline or arms[0].name
     built_in_recipes = [arm.recipe for arm in arms if arm.recipe and not arm.recipe.file]
     record = {
@@ -152,7 +159,7 @@ def write_manifest(source: Source, arms: list[Arm], seeds: int, until: Until | N
         "lower_is_better": experiment.lower_is_better,
         "declared_metrics": [manifest.as_stored(vars(metric)) for metric in experiment.declared_metrics],
         "seeds": max(seeds, earlier.get("seeds", 0)),
-        "until": until._asdict() if until else earlier.get("until"),  # Seeds that were added by it are judged by it.
+        "until": until._asdict() if until else None,
         "added_seeds": earlier.get("added_seeds", {}),
         "variants": {arm.name: manifest.as_stored(arm.describe()) for arm in arms},
         "removed": {name: keys for name, keys in manifest.all_variants(earlier).items() if name not in variants},

@@ -32,7 +32,16 @@ from bertgpt.utils.usercode import Code
 
 TUNING_SEED = MOST_SEEDS  # The reported seeds are all below it.
 _INHERITED_KEYS = ("data.tfds_dir", "data.cache")  # Fine-tuning takes these from the pretraining config.
-_DEFINING_THE_LOSS = ("tokenizer.", "seq_len", "target_len", "data.", "task.", "eval.", *config.LENGTH_KEYS)
+_DEFINING_THE_LOSS = (
+    "tokenizer.",
+    "seq_len",
+    "target_len",
+    "data.",
+    "task.",
+    "eval.",
+    "model.generator_share",
+    *config.LENGTH_KEYS,
+)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,12 @@ def least_pretraining_runs(arm: Arm) -> int:
     return 1 + sum(len(start) - 1 if isinstance(start, list | tuple) else 2 for start in starts)
 
 
+def least_finetunings(arm: Arm) -> int:
+    """The same for its fine-tuning runs."""
+    starts = [start for key, start in arm.tune.items() if key.startswith("then.")]
+    return sum(len(start) if isinstance(start, list | tuple) else 3 for start in starts)
+
+
 class Tuner:
     """Tunes an arm when it is first asked for. Every host makes the same calls, and gets the same answers."""
 
@@ -155,7 +161,9 @@ class _Searches:
         if key in self._arm.flat:
             return self._pretraining({key: value})
         step, own_key = self._step(key)
-        step = dataclasses.replace(step, test=None, config={**step.config, own_key: value, **_ON_TUNING_DATA})
+        step = dataclasses.replace(
+            step, test=None, config=steps.config_with(step.config, {own_key: value, **_ON_TUNING_DATA})
+        )
         if isinstance(step, SuiteTask):
             step = dataclasses.replace(step, mismatched=None)
         prefix = key.removesuffix(own_key)

@@ -20,7 +20,7 @@ def styled(for_print: bool = False) -> Any:
     """Returns a context in which figures take the shared style. In print, text has the size of a caption's."""
     import matplotlib
 
-    return matplotlib.rc_context(_STYLE | {"font.size": 8} if for_print else _STYLE)
+    return matplotlib.rc_context(_STYLE | {"font.size": 8, "figure.dpi": 300} if for_print else _STYLE)
 
 
 def check(name: str) -> Path:
@@ -38,7 +38,7 @@ def render(figure: Any, kind: str) -> bytes:
     """Returns the figure as the content of a "pdf", "png" or "svg" file."""
     content = io.BytesIO()
     with styled():
-        figure.savefig(content, format=kind, dpi=110)
+        figure.savefig(content, format=kind, dpi=max(110, figure.dpi))
     return content.getvalue()
 
 

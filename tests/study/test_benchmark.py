@@ -6,7 +6,7 @@ from helpers import write_glue
 
 import bertgpt
 from bertgpt.checkpoints import runs
-from bertgpt.study import suites
+from bertgpt.study import steps, suites
 from bertgpt.training import metrics
 
 
@@ -59,3 +59,19 @@ def test_what_is_missing_is_named_before_any_run(cli, trained, glue, tmp_path):
     assert "no folder for a task" in refusal("--data", glue / "CoLA")
     assert "nowhere" in refusal("--data", glue, model="nowhere")
     assert not (tmp_path / "out").exists()
+
+
+def test_flags_for_other_steps_and_for_the_suite_keep_apart(glue, text):
+    then = [bertgpt.Benchmark(), bertgpt.Evaluate("perplexity", data=str(text))]
+    task, evaluation = steps.resolve(then, {"data": str(glue), "tasks": "sst2", "train": "other.tsv"}, {})
+    assert task.train == str(glue / "SST-2/train.tsv") and evaluation.data == str(text)
+    assert not steps.takes(task, "train") and not steps.takes(task, "sst2.data") and steps.takes(task, "sst2.train")
+
+
+def test_the_hubs_shards_are_one_split(tmp_path):
+    names = ["train-00000-of-00002.parquet", "train-00001-of-00002.parquet", "validation-00000-of-00001.parquet"]
+    (tmp_path / "rte").mkdir()
+    for name in names:
+        (tmp_path / "rte" / name).touch()
+    (task,) = suites.expand(bertgpt.Benchmark(data=str(tmp_path)))
+    assert task.train.count(".parquet") == 2 and task.valid.endswith(names[2])

@@ -132,6 +132,7 @@ def test_each_variant_is_tuned_and_then_run_at_its_own_best(cli, small, tmp_path
         ({"tune": {"then.optim.lr": 1}}, "no variant has then.optim.lr"),
         ({"tune": {"optim.lr": -1}}, "must be a number above 0"),
         ({"tune": {"seq_len": 16}}, "do not compare"),
+        ({"tune": ["optim.lr"]}, "must be a dict"),
         ({"tune": {"seed": 3}}, "lucky seed"),
         ({"tune": {"optim.lr": 1}, "grid": {"optim.lr": [1, 2]}}, "both grid and tune"),
         ({"grid": {"then.optim.lr": [1, 2]}}, "none of its steps takes then.optim.lr"),
@@ -169,6 +170,9 @@ def test_until_adds_seeds_where_a_comparison_is_open(trained, tmp_path):
     assert "broken, seed 0: own/cost is not a number" in " ".join(found["notes"])
     assert bertgpt.sweep(experiment, tmp_path) == bertgpt.sweep(experiment, tmp_path, until=1) == found
     assert json.loads((tmp_path / "sweep.json").read_text())["until"] == {"margin": 1, "looks": [3, 5, 8]}
+    assert bertgpt.sweep(experiment, tmp_path, until=1, max_seeds=9)["results"][3]["seeds"] == 9
+    assert "Tested at 3, 5, 8, 9 seeds" in " ".join(bertgpt.sweep(experiment, tmp_path, until=1)["notes"])
+    assert "Tested at" not in " ".join(bertgpt.sweep(experiment, tmp_path, seeds=10)["notes"])
     for flags, message in (
         ({"until": 0}, "above 0"),
         ({"max_seeds": 5}, "needs --until"),
@@ -209,3 +213,24 @@ def test_a_branch_on_other_text_keeps_the_validation_set_of_its_trunk(small, tex
         bertgpt.train("gpt", tmp_path / "branch", overrides=branch_keys)
     trunk, branch = (runs.Run(tmp_path / name).record()["data"] for name in ("trunk", "branch"))
     assert branch["valid"] == trunk["valid"] and branch["train"] != trunk["train"]
+
+
+@pytest.mark.slow
+def test_losses_on_tuning_data_compare_only_under_one_objective(small, tmp_path):
+    variants = {"usual": {}, "copies": {"task.mix": [0, 0, 1]}}
+    experiment = Experiment(
+        base="roberta", config=small | {"data.tuning": True, "steps": 2}, variants=variants, seeds=1
+    )
+    assert "differ in objective" in bertgpt.sweep(experiment, tmp_path)["notes"][0]
+
+
+def test_a_plot_keeps_models_apart(trained, tmp_path):
+    probe = Probe("own", lambda model, trial: {"f1": model.arch.encoder_layers})
+    variants = {
+        f"{recipe} {x}": Variant(model=str(trained(recipe)), tags={"x": x})
+        for recipe in ("gpt", "modern_bert")
+        for x in (1, 2)
+    }
+    bertgpt.sweep(Experiment(variants=variants, then=probe, metric="f1", seeds=1), tmp_path)
+    lines = Report.of([str(tmp_path)], None, None).plot("x", None).axes[0].lines
+    assert {tuple(line.get_ydata()) for line in lines} == {(0, 0), (2, 2)}

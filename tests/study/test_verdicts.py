@@ -130,3 +130,5 @@ def test_latex_has_booktabs_rules_and_a_mean_with_its_margin():
         r"b & $0.90^{+0.10}_{-0.30}$ & $-0.5$ \\",
         r"\bottomrule",
     ]
+    (same,) = judge([[0.7] * 3], ACCURACY)
+    assert r"$0.7 \pm 0$" in grids.Grid([{"mean": same["mean"], "95%": grids.Interval(same["interval"])}]).latex()

@@ -98,7 +98,7 @@ def _whole_sentences(windows: Windows, row: int, tokenizer: Tokenizer) -> list[D
 def _pairs(
     documents: list[Document], spare: Document, cut_draws: np.ndarray, replace_draws: np.ndarray
 ) -> Iterator[_Example]:
-    """Cuts each document between two sentences. Half of the time, as many `spare` sentences replace the second part."""
+    """Cuts each document between two sentences. Half of the time, `spare` sentences replace the second part."""
     for document, cut_draw, replace_draw in zip(documents, cut_draws, replace_draws, strict=False):
         if len(document) == 1:
             yield _Example(document[0])
@@ -107,7 +107,11 @@ def _pairs(
         second = document[cut:]
         is_replaced = bool(replace_draw < 0.5) and len(spare) > 0
         if is_replaced:
-            second, spare = spare[: len(second)], spare[len(second) :]
+            # The nearest in length, so that a row's length does not give the label away.
+            spare_lengths = np.cumsum([len(sentence) for sentence in spare])
+            count = 1 + int(np.abs(spare_lengths - sum(map(len, second))).argmin())
+            second = spare[:count]
+            spare = spare[count:]
         yield _Example(np.concatenate(document[:cut]), np.concatenate(second), is_replaced)
 
 
