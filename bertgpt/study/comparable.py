@@ -81,7 +81,7 @@ def _objective(entry: Entry, split: str) -> Any:
     if split == "valid" and not entry.settings.get("data.tuning"):  # Tuning validates on the task as it is trained.
         task = entry.record.get("validation_task", task)
     arch = entry.record["arch"]
-    return arch["causal"], arch["encoder_layers"] > 0, arch.get("generator_share") or 0, task
+    return arch["causal"], bool(arch.get("encoder_layers")), arch.get("generator_share") or 0, task
 
 
 def _data_identity(entry: Entry, split: str, tokenizer_varies: bool) -> Any:
@@ -107,7 +107,7 @@ def mixed_precision_notes(entries: Sequence[Entry]) -> list[str]:
                 records_by_stage[stage].append(run.record())
     for records in records_by_stage.values():
         if len({record["precision"] for record in records}) > 1:
-            is_auto = all(record["config"].get("precision") == "auto" for record in records)
-            cause = "precision=auto chose" if is_auto else "The precision was"
+            chosen_by_auto = {record["precision"] for record in records if record["config"].get("precision") == "auto"}
+            cause = "precision=auto chose" if len(chosen_by_auto) > 1 else "The precision was"
             return [f"{cause} bfloat16 for some runs and float32 for others, which may account for a difference."]
     return []

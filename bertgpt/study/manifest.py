@@ -70,20 +70,19 @@ def read(root: Path) -> dict[str, Any]:
 
 def read_result(trial_path: Path) -> dict[str, Any] | None:
     """A trial's `result.json`, or None if the trial is unfinished."""
-    path = trial_path / RESULT
-    if not storage.exists(path):
-        return None
-    remedy = "Delete it and run the sweep again: what was trained is kept"
-    return records.read(path, RESULT_FORMAT, _RESULT_SCHEMA, remedy)
+    return _read_if_written(trial_path / RESULT, _RESULT_SCHEMA)
 
 
 def read_tuning(folder: Path) -> dict[str, Any] | None:
     """A variant's `tuning.json`, or None if its tuning is unfinished."""
-    path = folder / TUNING
+    return _read_if_written(folder / TUNING, _TUNING_SCHEMA)
+
+
+def _read_if_written(path: Path, shape: dict[str, Any]) -> dict[str, Any] | None:
     if not storage.exists(path):
         return None
     remedy = "Delete it and run the sweep again: what was trained is kept"
-    return records.read(path, RESULT_FORMAT, _TUNING_SCHEMA, remedy)
+    return records.read(path, RESULT_FORMAT, shape, remedy)
 
 
 def seeds_of(record: dict[str, Any], variant: str) -> int:

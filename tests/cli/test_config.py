@@ -95,13 +95,13 @@ def test_a_prefix_chooses_the_keys(cli):
     assert all(key.startswith("model.") for key in types)
     assert types["model.norm"] == "layer | rms"
     assert types["model.kv_heads"] == "int | none"
-    assert types["model.pooler"] == "tanh | relu | none"
+    assert types["model.pooler"] == "tanh | relu | gelu | none"
     assert types["model.windows"] == "list of int"
 
 
 def test_a_key_that_several_tasks_have_is_listed_for_each(cli):
     defaults = {row["task"]: row["default"] for row in cli.json("config", "task.mask_rate")["results"]}
-    assert defaults == {"masked": 0.15, "span": 0.15, "denoise": 0.3}
+    assert defaults == {"masked": 0.15, "span": 0.15, "denoise": 0.3, "electra": 0.15, "hybrid": 0.3}
     assert "task.mask_rate  (task denoise; float; default 0.3)" in cli("config", "task.mask_rate").out
 
 
