@@ -14,7 +14,11 @@ shares = []
 
 def spy(*arguments):
     position = find(*arguments)
-    matrices = [leaf for leaf in jax.tree.leaves(position.state) if leaf.ndim == 3]
+    # A token shift has a few vectors in each layer, which are split as other vectors are.
+    leaves = [
+        leaf for path, leaf in jax.tree.leaves_with_path(position.state) if "_shift" not in jax.tree_util.keystr(path)
+    ]
+    matrices = [leaf for leaf in leaves if leaf.ndim == 3]
     shares.append(sorted({leaf.size // leaf.addressable_shards[0].data.size for leaf in matrices}))
     return position
 

@@ -53,8 +53,11 @@ def test_every_layout_gives_the_one_device_losses_and_splits_the_state(cli, text
     shares = on_eight_devices("training/on_mesh.py", json.dumps(commands))
 
     assert shares == [[math.prod(layout[1:4])] for layout in cases.values()]
+    tolerance = 5e-3 if recipe == "electra" else 1e-4  # Its loss has a factor of 50 in it.
     for name in cases:
-        np.testing.assert_allclose(losses(tmp_path / name), losses(tmp_path / "one"), atol=1e-4, rtol=0, err_msg=name)
+        np.testing.assert_allclose(
+            losses(tmp_path / name), losses(tmp_path / "one"), atol=tolerance, rtol=0, err_msg=name
+        )
     assert cli.json("embed", tmp_path / "resumed", "The cat")["results"][0]["vector"] == pytest.approx(
         cli.json("embed", tmp_path / "one", "The cat")["results"][0]["vector"], abs=1e-3
     )
