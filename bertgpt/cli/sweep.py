@@ -123,8 +123,8 @@ def execute(args: Namespace) -> "Runner | None":
                 unfinished = {trial.arm.name for trial in shard_trials if not manifest.read_result(trial.path)}
                 sweep.check_data([arm for arm in arms if arm.name in unfinished])
                 sweep.write_manifest(source, arms, seeds, until, root)
-        if not all(manifest.read_result(trial.path) for trial in shard_trials):
-            console.say(" ".join(_cost(shard_trials, until).notes))
+                if unfinished:
+                    console.say(" ".join(_cost(shard_trials, until).notes))
         runner = sweep.Runner(arms, root, args.allow_code_change)
         runner.run(seeds, shard, adds_seeds=until is not None)
     return runner

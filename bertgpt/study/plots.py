@@ -11,6 +11,7 @@ import matplotlib.ticker
 import numpy as np
 from matplotlib.figure import Figure
 
+from bertgpt.study import search
 from bertgpt.study.grids import format_value
 from bertgpt.training import metrics
 from bertgpt.utils.errors import require
@@ -100,7 +101,8 @@ def curves(groups: Groups, x: str, y: str, title: str = "", width: float | None 
 
     A `small` figure has no legend.
     """
-    size = (width, 0.7 * width) if width else (3.6, 2.7) if small else (7.5, 4)
+    screen_size = (3.6, 2.7) if small else (7.5, 4)
+    size = (width, 0.7 * width) if width else screen_size
     with styled(for_print=bool(width)):
         figure = Figure(figsize=size, layout="constrained")
         panel = figure.subplots()
@@ -198,7 +200,7 @@ def tuning(all_curves: Sequence[TuningCurve], title: str, width: float | None = 
         for panel, (key, metric) in zip(panels, panel_keys, strict=True):
             shown = [curve for curve in all_curves if (curve.key, curve.metric) == (key, metric)]
             values = [value for curve in shown for value in curve.values]
-            are_numbers = all(isinstance(value, int | float) and not isinstance(value, bool) for value in values)
+            are_numbers = search.are_numbers(values)
             for curve in shown:
                 xs = list(curve.values if are_numbers else map(_label, curve.values))
                 style = line_style(variants.index(curve.variant))

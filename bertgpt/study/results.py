@@ -78,7 +78,7 @@ class Sweep:
 
     def summary(self, variant: str, metric: str) -> verdicts.Row:
         """The variant's mean and interval for any metric, with no test."""
-        samples = {variant: _samples(self, metric)[variant]}
+        samples = {variant: _sample(self, variant, metric)}
         (row,) = verdicts.judge([verdicts.Measured(self.metric(metric), samples, controls={})])
         return row
 
@@ -162,7 +162,8 @@ def _compare_variants(sweep: Sweep) -> Comparison:
     measured = []
     for name in metric_names:
         controls, reasons = _controls(sweep, name)
-        measured.append(verdicts.Measured(sweep.metric(name), _samples(sweep, name), controls))
+        samples = {variant: _sample(sweep, variant, name) for variant in sweep.record["variants"]}
+        measured.append(verdicts.Measured(sweep.metric(name), samples, controls))
         notes += reasons
         if controls and finished and not declared_metric(sweep.record, name):
             direction = "lower" if sweep.metric(name).lower_is_better else "higher"
@@ -235,23 +236,20 @@ def _full_metric_names(sweep: Sweep) -> tuple[list[str], list[str]]:
     return names, notes
 
 
-def _samples(sweep: Sweep, metric: str) -> dict[str, verdicts.Sample]:
-    samples = {}
-    for variant in sweep.record["variants"]:
-        values = {}
-        diverged = set()
-        for entry in sweep.entries:
-            if entry.variant != variant:
-                continue
-            seed = entry.seed or 0
-            if entry.result and _is_finite(entry.final_metrics.get(metric)):
-                values[seed] = float(entry.final_metrics[metric])
-            if entry.state == "diverged" or entry.has_blown_up or _is_not_a_number(entry, metric):
-                diverged.add(seed)
-            if entry.result and entry.has_diverged_downstream(metric):
-                diverged.add(seed)
-        samples[variant] = verdicts.Sample(values, frozenset(diverged))
-    return samples
+def _sample(sweep: Sweep, variant: str, metric: str) -> verdicts.Sample:
+    values = {}
+    diverged = set()
+    for entry in sweep.entries:
+        if entry.variant != variant:
+            continue
+        seed = entry.seed or 0
+        if entry.result and _is_finite(entry.final_metrics.get(metric)):
+            values[seed] = float(entry.final_metrics[metric])
+        if entry.state == "diverged" or entry.has_blown_up or _is_not_a_number(entry, metric):
+            diverged.add(seed)
+        if entry.result and entry.has_diverged_downstream(metric):
+            diverged.add(seed)
+    return verdicts.Sample(values, frozenset(diverged))
 
 
 def _is_finite(value: Any) -> bool:

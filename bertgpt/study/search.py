@@ -15,12 +15,16 @@ class Found(NamedTuple):
     tried: list[Any]
 
 
+def are_numbers(values: Sequence[Any]) -> bool:
+    return all(isinstance(value, int | float) and not isinstance(value, bool) for value in values)
+
+
 def among(values: Sequence[Any], cost_of: Callable[[Any], Cost | None]) -> Found:
     """Tries every value. `cost_of` gives None for a value whose run diverged."""
-    are_numbers = all(isinstance(value, int | float) and not isinstance(value, bool) for value in values)
-    tried = sorted(values) if are_numbers else list(values)
+    is_ordered = are_numbers(values)
+    tried = sorted(values) if is_ordered else list(values)
     best = _best(tried, cost_of)
-    return Found(best, are_numbers and best in (tried[0], tried[-1]), tried)
+    return Found(best, is_ordered and best in (tried[0], tried[-1]), tried)
 
 
 def widening(start: float, cost_of: Callable[[Any], Cost | None], is_allowed: Callable[[Any], bool]) -> Found:
