@@ -6,6 +6,19 @@ from bertgpt import dial
 from bertgpt.config import pick
 from bertgpt.study.experiment import Finetune
 
+# For experiments that tune every variant, and so train dozens of times: each run takes about a minute on one core.
+NARROW_RUN: dict[str, Any] = {
+    "model.width": 64,
+    "model.heads": 2,
+    "tokenizer.vocab_size": 1024,
+    "seq_len": 64,
+    "batch_size": 32,
+    "eval.every": 10**9,
+    "eval.tokens": 60_000,
+    "log.every": 50,
+}
+SHORT_FINETUNING = {"steps": 250, "optim.lr": 3e-3, "model.dropout": 0.0, "eval.every": 10**9, "log.every": 250}
+
 
 class Scale(NamedTuple):
     encoder: str  # The size of `bert`, `modern_bert`, `t5` and `bart`.
