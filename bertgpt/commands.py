@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Name = str | os.PathLike[str]
 Names = Name | Sequence[Name]
 Result = dict[str, Any]
-_REPEATED_FLAGS = ("code", "out", "special")  # A list in any other is joined with commas.
+_REPEATED_FLAGS = ("code", "only", "out", "special")  # A list in any other is joined with commas.
 
 
 def train_tokenizer(sources: Names, out: Name, **flags: Any) -> Result:
@@ -102,7 +102,7 @@ def report(folders: Names, **flags: Any) -> Result:
 
 
 def scaling(sources: Names, **flags: Any) -> Result:
-    """`bertgpt scaling`."""
+    """`bertgpt scaling`. `predict` is a text such as "1e8:2e9", or a list of them."""
     return _run("scaling", sources, **flags)
 
 

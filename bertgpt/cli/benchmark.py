@@ -12,12 +12,11 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 from bertgpt.cli import common, report, sweep
-from bertgpt.utils import storage
 from bertgpt.utils.errors import require
 
 if TYPE_CHECKING:
+    from bertgpt.study.arm import Arm
     from bertgpt.study.results import Sweep
-    from bertgpt.study.trials import Arm
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -41,8 +40,7 @@ def run(args: Namespace) -> None:
     from bertgpt.study.experiment import Benchmark, Experiment, Variant
 
     require(len(set(args.models)) == len(args.models), "a model is named twice")
-    out = storage.to_path(args.out) if args.out else None
-    require(not out or out.suffix in report.GRID_METHODS, f"--out must name a .csv, .md or .tex file, not {out}")
+    out = report.table_path(args.out) if args.out else None
     args.experiment = Experiment(
         variants={name: Variant(model=config.absolute(name)) for name in args.models},
         then=Benchmark(args.suite, args.data, tasks=list(filter(None, args.tasks.split(",")))),
@@ -76,7 +74,7 @@ def _show(args: Namespace, finished: "Sweep", arms: list["Arm"], out: Any) -> No
         notes = [f"The average lacks {', '.join(missing)}, so it does not compare with a published one.", *notes]
     table = grids.Grid(table_rows, notes)
     if out:
-        storage.write_whole(out, getattr(table, report.GRID_METHODS[out.suffix])().encode(errors="replace"))
+        report.write_table(table, out)
     common.emit(args, {"results": results, "notes": notes}, [table.text()])
 
 

@@ -16,13 +16,14 @@ import math
 import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from bertgpt.cli import common
+from bertgpt.cli import common, scaling
 from bertgpt.utils import console, figures, storage
 from bertgpt.utils.errors import UserError, require
 
 if TYPE_CHECKING:
+    from bertgpt.study.results import Sweep
     from bertgpt.study.significance import Until
     from bertgpt.study.sweep import Runner
     from bertgpt.study.trials import Shard, Trial
@@ -186,6 +187,7 @@ def _cost(trials: list["Trial"], until: "Until | None") -> _Cost:
 
 def _show_results(args: Namespace, root: Path, failures: dict[str, str]) -> None:
     from bertgpt.study import results
+    from bertgpt.study.experiment import RUNG
     from bertgpt.study.transfer_findings import Findings
 
     sweep = results.read_sweep(root, args.workdir)
@@ -201,6 +203,28 @@ def _show_results(args: Namespace, root: Path, failures: dict[str, str]) -> None
         "failed": failures,
         "notes": notes,
     }
-    common.emit(args, report, [console.visible(sweep.record["question"]), sweep.grid().text()])
-    if all(entry.result for entry in sweep.entries):
+    lines = [console.visible(sweep.record["question"]), sweep.grid().text()]
+    is_finished = all(entry.result for entry in sweep.entries)
+    if is_finished and RUNG in sweep.entries[0].tags:
+        fields, table = _ladder_results(sweep)
+        report |= fields
+        lines += ["", table]
+    common.emit(args, report, lines)
+    if is_finished:
         results.check_primary_metric(sweep)
+
+
+def _ladder_results(sweep: "Sweep") -> tuple[dict[str, Any], str]:
+    """What `bertgpt scaling` gives for the sweep, as fields and as text. It also writes the figure."""
+    from bertgpt.study.scaling import plots, reading
+    from bertgpt.study.scaling.analysis import Analysis, Question
+
+    is_a_loss = sweep.metric(sweep.primary_metric).lower_is_better
+    choice = reading.Choice(metric=sweep.primary_metric if is_a_loss else None)
+    try:
+        analysis = Analysis(reading.read([str(sweep.root)], choice), Question())
+    except UserError as error:  # The runs are worth showing without it.
+        return {"multipliers": []}, console.visible(f"This ladder gives no law: {error}.")
+    figures.save(plots.draw(scaling.default_figure(analysis), analysis, width=None), sweep.root / "ladder.png")
+    console.say(f"Wrote {sweep.root / 'ladder.png'}.")
+    return {"laws": analysis.results, **scaling.comparison_fields(analysis)}, "\n".join(scaling.all_lines(analysis))

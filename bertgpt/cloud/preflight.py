@@ -8,7 +8,7 @@ from bertgpt.data.sources import BUILTIN
 from bertgpt.evaluate import during_training
 from bertgpt.settings import Settings, TokenizerSettings
 from bertgpt.study import steps
-from bertgpt.study.trials import Arm
+from bertgpt.study.arm import Arm
 from bertgpt.tasks import Labelled
 from bertgpt.training.job import Job
 from bertgpt.utils import storage

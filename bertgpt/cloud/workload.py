@@ -78,6 +78,7 @@ def of_sweep(request: Request, asked: Seeds, shard: trials.Shard) -> Workload:
     until = None
     if asked.until:
         until = sweep.plan_looks(source, asked.until, seeds, asked.max_seeds, earlier)
+        seeds = until.looks[0]
     shard_trials = sweep.trials_of(arms, earlier, seeds, root, shard)
     shard_arms = {trial.arm.name: trial.arm for trial in shard_trials}.values()
     jobs = {arm.name: arm.job for arm in shard_arms if arm.recipe and not arm.trunk}

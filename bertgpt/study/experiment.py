@@ -14,6 +14,7 @@ from bertgpt.utils.metric import Metric, name_of
 
 Keys = Mapping[str, Any]
 MOST_SEEDS = 10_000
+RUNG = "ladder_size"  # The tag that marks a ladder's runs, beside `variant` and `budget`.
 _MAX_FOLDER_BYTES = 200
 
 
@@ -125,6 +126,13 @@ class Experiment:
 
     A number is where the search starts, and None is the config's own value. A list gives the only values to try.
     """
+    ladder: Sequence[str] | Mapping[str, Keys] = ()
+    """Runs every variant at each of these sizes of its recipe, smallest first, and ends in compute multipliers.
+
+    A dict gives each size as config keys instead. `tune` searches at the first size, and the others take its values.
+    """
+    budgets: Sequence[float] = (0.5, 1, 2)
+    """A ladder's lengths at each size, as multiples of the size's own. Under `wsd`, the shorter ones are cool-downs."""
 
     def __post_init__(self) -> None:
         require(self.equal in ("steps", "tokens", "flops", None), "equal must be steps, tokens, flops or None")
@@ -140,18 +148,34 @@ class Experiment:
         for variant in declared:
             require(isinstance(variant, Variant | Mapping), "each variant must be a dict of keys, or a Variant")
 
-        variants = self.each
+        variants = self._gridded_variants()
         names = list(variants)
         require(names and self.metrics, "an experiment needs a metric, and variants or a grid")
         require(
             self.baseline in (None, *names),
             f"the baseline {self.baseline!r} is none of the variants: {', '.join(names)}",
         )
-        folders = [folder_name(name).casefold() for name in names]
-        clashing = [name for name, folder in zip(names, folders, strict=True) if folders.count(folder) > 1]
-        require(not clashing, f"the variants {' and '.join(map(repr, clashing))} would share a folder: rename one")
         for name in names:
             self._check_variant(name, variants[name], names)
+        if self.ladder:
+            self._check_ladder(variants)
+        folders = {name: folder_name(name).casefold() for name in self.each}
+        clashing = [name for name, folder in folders.items() if list(folders.values()).count(folder) > 1]
+        require(not clashing, f"the variants {' and '.join(map(repr, clashing))} would share a folder: rename one")
+
+    def _check_ladder(self, variants: Mapping[str, Variant]) -> None:
+        are_sizes = not isinstance(self.ladder, str) and all(isinstance(size, str) for size in self.ladder)
+        require(are_sizes, 'ladder must list sizes, as in ladder=["d2", "d3", "d4"]')
+        require(len(set(self.ladder)) == len(self.ladder), "ladder names a size twice")
+        are_lengths = all(isinstance(budget, int | float) and 0 < budget < math.inf for budget in self.budgets)
+        require(self.budgets and are_lengths, "budgets must list numbers above 0")
+        require(len(set(self.budgets)) == len(self.budgets), "budgets names a length twice")
+        require(self.verdicts, "a ladder compares its variants, so it cannot have verdicts=False")
+        for name, variant in variants.items():
+            is_pretrained = (variant.base or self.base) and not variant.model and not variant.branch
+            require(
+                is_pretrained, f"a ladder pretrains each variant from a config, so {name} can have no model or branch"
+            )
 
     def _check_variant(self, name: str, variant: Variant, all_names: list[str]) -> None:
         earlier_names = all_names[: all_names.index(name)]
@@ -171,10 +195,41 @@ class Experiment:
 
     @property
     def each(self) -> dict[str, Variant]:
-        """Every variant by name, with the grid expanded."""
+        """Every variant by name, with the grid and the ladder expanded."""
+        variants = self._gridded_variants()
+        if not self.ladder:
+            return variants
+        baseline = self.baseline or next(iter(variants))
+        longest_first = sorted(self.budgets, reverse=True)
+        rungs = {}
+        for size, (name, variant), budget in itertools.product(self.ladder, variants.items(), longest_first):
+            rungs[_rung_name(name, size, budget)] = replace(
+                self._at_size(variant, size),
+                against=_rung_name(variant.against or baseline, size, budget),
+                tags={**variant.tags, "variant": name, RUNG: size, "budget": budget},
+                published=None,
+            )
+        return rungs
+
+    def _at_size(self, variant: Variant, size: str) -> Variant:
+        if isinstance(self.ladder, Mapping):
+            return replace(variant, config={**self.ladder[size], **variant.config})
+        recipe = re.sub(r":[^/:]*$", "", str(variant.base or self.base))
+        return replace(variant, base=f"{recipe}:{size}")
+
+    def baseline_of(self, name: str | None = None) -> str:
+        """The baseline's name in `each`. On a ladder, it is at the size and budget of `name`, or else at the first."""
+        baseline = self.baseline or next(iter(self._gridded_variants()))
+        if not self.ladder:
+            return baseline
+        rungs = self.each
+        tags = rungs[name or next(iter(rungs))].tags
+        return _rung_name(baseline, tags[RUNG], tags["budget"])
+
+    def _gridded_variants(self) -> dict[str, Variant]:
         variants = self._declared_variants()
         if not self.grid:
-            return variants
+            return variants or ({str(self.base): Variant()} if self.ladder else {})
         expanded = {}
         for name, variant in (variants or {"": Variant()}).items():
             for values in itertools.product(*self.grid.values()):
@@ -203,6 +258,10 @@ class Experiment:
     @property
     def _listed_metrics(self) -> list[str | Metric]:
         return [self.metric] if isinstance(self.metric, str | Metric) else list(self.metric)
+
+
+def _rung_name(variant: str, size: str, budget: float) -> str:
+    return f"{variant}, {size}, {budget:g}x"
 
 
 def _check_tuned_key(key: str, start: Any) -> None:

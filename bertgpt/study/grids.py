@@ -109,6 +109,8 @@ def _escape_markdown(text: str) -> str:
 
 
 def _latex_cell(value: Any, next_value: Any) -> str:
+    if isinstance(value, float) and math.isinf(value):
+        return r"$\infty$" if value > 0 else r"$-\infty$"
     if isinstance(next_value, Interval) and isinstance(value, float):
         return _with_margin(value, *next_value)
     if isinstance(value, float):
@@ -119,6 +121,8 @@ def _latex_cell(value: Any, next_value: Any) -> str:
 
 def _with_margin(mean: float, low: float, high: float) -> str:
     """To two significant digits of the margin. The two sides differ where the metric's range cut the interval."""
+    if math.isinf(high):
+        return rf"${mean:.3g}^{{+\infty}}_{{-{mean - low:.3g}}}$"
     margin = max(mean - low, high - mean)
     if margin <= 1e-9 * abs(mean):  # Every seed agrees, but for rounding.
         return rf"${format_value(mean)} \pm 0$"

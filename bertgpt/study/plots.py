@@ -70,7 +70,7 @@ def _tick_label(value: float, _position: int) -> str:
     return f"{value:.0e}".replace("e+0", "e").replace("e+", "e")
 
 
-def _label(name: str) -> str:
+def label(name: str) -> str:
     """A long name loses its middle, since paths and settings differ most at their ends."""
     text = format_value(name)
     if len(text) <= _MAX_LABEL_LENGTH:
@@ -79,17 +79,17 @@ def _label(name: str) -> str:
     return f"{text[:start]}…{text[start - _MAX_LABEL_LENGTH :]}"
 
 
-def _add_legend(figure: Figure, handles: Mapping[str, Any]) -> None:
+def add_legend(figure: Figure, handles: Mapping[str, Any]) -> None:
     """Puts it below the panels, in as many columns as fit, and makes the figure taller by as much."""
     width, height = figure.get_size_inches()
-    labels = [_label(name) for name in handles]
+    labels = [label(name) for name in handles]
     column_width = 0.5 + _INCHES_PER_CHARACTER * max(map(len, labels))
     columns = max(1, min(len(handles), int(width / column_width)))
     figure.set_size_inches(width, height + 0.17 * math.ceil(len(handles) / columns))
     figure.legend(list(handles.values()), labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=8)
 
 
-def _finish(panel: Any, x: str, y: str, title: str = "") -> None:
+def finish(panel: Any, x: str, y: str, title: str = "") -> None:
     panel.set(xlabel=_AXIS_LABELS.get(x, x), ylabel=y)
     panel.set_title(title, fontsize=9, wrap=True)
     panel.grid(alpha=0.25)
@@ -111,9 +111,9 @@ def curves(groups: Groups, x: str, y: str, title: str = "", width: float | None 
             for histories in replicate_sets:
                 if curve := _draw_band(panel, histories, x, y, line_style(index)):
                     handles[name] = curve
-        _finish(panel, x, y, title)
+        finish(panel, x, y, title)
         if handles and not small:
-            _add_legend(figure, handles)
+            add_legend(figure, handles)
     return figure
 
 
@@ -154,9 +154,9 @@ def trends(
 
         all_xs = sorted({value for points in groups.values() for value, _ in points})
         _scale_for_setting(panel, x, all_xs)
-        _finish(panel, x, y, title)
+        finish(panel, x, y, title)
         if any(groups):
-            _add_legend(figure, handles)
+            add_legend(figure, handles)
     return figure
 
 
@@ -202,14 +202,14 @@ def tuning(all_curves: Sequence[TuningCurve], title: str, width: float | None = 
             values = [value for curve in shown for value in curve.values]
             are_numbers = search.are_numbers(values)
             for curve in shown:
-                xs = list(curve.values if are_numbers else map(_label, curve.values))
+                xs = list(curve.values if are_numbers else map(label, curve.values))
                 style = line_style(variants.index(curve.variant))
                 handles[curve.variant] = _draw_search(panel, curve, xs, style)
             if are_numbers:
                 _scale_for_setting(panel, key, sorted(set(values)))
-            _finish(panel, key, metric)
+            finish(panel, key, metric)
         figure.suptitle(title, fontsize=9)
-        _add_legend(figure, handles)
+        add_legend(figure, handles)
     return figure
 
 
@@ -240,7 +240,7 @@ def intervals(rows: Sequence[dict[str, Any]], title: str, width: float | None = 
     require(metric_names, "no run has finished, so there is nothing to plot")
 
     labels = [_wrapped(name, width or _SCREEN_INCHES) for name in variants]
-    label_lines = 1 + max(label.count("\n") for label in labels)
+    label_lines = 1 + max(text.count("\n") for text in labels)
     row_height = (0.2 if width else 0.3) * max(1, 0.7 * len(sweeps), 0.75 * label_lines)
     with styled(for_print=bool(width)):
         figure, panels = _panels(len(metric_names), width, 3, 0.6 + row_height * len(variants), sharey=True)
@@ -263,13 +263,13 @@ def intervals(rows: Sequence[dict[str, Any]], title: str, width: float | None = 
             panel.grid(axis="x", alpha=0.25)
         figure.suptitle(format_value(title), fontsize=10, wrap=True)
         if len(handles) > 1:
-            _add_legend(figure, handles)
+            add_legend(figure, handles)
     return figure
 
 
 def _wrapped(name: str, width: float) -> str:
     """On lines that take under half of the figure's width."""
-    return textwrap.fill(_label(name), max(12, int(0.42 * width / _INCHES_PER_CHARACTER)))
+    return textwrap.fill(label(name), max(12, int(0.42 * width / _INCHES_PER_CHARACTER)))
 
 
 def _draw_interval(panel: Any, row: dict[str, Any], y: float, colour: str, offset: float) -> Any:

@@ -13,6 +13,8 @@ from bertgpt.study import comparable, layer_plots, plots, results
 from bertgpt.study.entries import Entry, differing_settings, full_metric_name, is_named, short_names
 from bertgpt.study.grids import Grid, format_value
 from bertgpt.study.results import Sweep
+from bertgpt.study.scaling import live
+from bertgpt.study.scaling import plots as scaling_plots
 from bertgpt.study.transfer_findings import Findings
 from bertgpt.utils import figures
 from bertgpt.utils import metric as declarations
@@ -44,6 +46,7 @@ class Report:
     sweeps: list[Sweep]
     metric: str  # What the runs are ranked by.
     by: str | None = None  # The setting that the curves are coloured by.
+    tracked: Sequence[live.Tracked] = ()  # The runs that have a forecast.
 
     @classmethod
     def of(cls, folders: Sequence[str], metric: str | None, by: str | None) -> "Report":
@@ -197,7 +200,14 @@ class Report:
 
     def page(self) -> str:
         """The report as HTML that needs no other file."""
-        body = [*self._sweeps_html(), "<h2>Runs</h2>", self.runs().html(), *self._curves_html(), *self._layers_html()]
+        body = [
+            *self._sweeps_html(),
+            "<h2>Runs</h2>",
+            self.runs().html(),
+            *self._forecasts_html(),
+            *self._curves_html(),
+            *self._layers_html(),
+        ]
         return "\n".join(['<!doctype html><html lang="en">', f"<head>{_HEAD}</head><body>", *body, "</body></html>\n"])
 
     def _sweeps_html(self) -> Iterator[str]:
@@ -212,6 +222,12 @@ class Report:
             if any(tuning["searches"] for tuning in sweep.tunings.values()):
                 yield "<h3>Tuning</h3>"
                 yield _inline_svg(_plot_tuning([sweep]))
+
+    def _forecasts_html(self) -> Iterator[str]:
+        if self.tracked:
+            yield "<h2>Forecasts</h2>"
+            yield live.table(self.tracked).html()
+            yield _inline_svg(scaling_plots.live(self.tracked))
 
     def _curves_html(self) -> Iterator[str]:
         groups = self.groups()

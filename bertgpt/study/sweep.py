@@ -13,10 +13,11 @@ from bertgpt.checkpoints import formats, runs
 from bertgpt.devices import hosts
 from bertgpt.evaluate import during_training
 from bertgpt.study import manifest, results, running, steps, trials, verdicts
+from bertgpt.study.arm import Arm
 from bertgpt.study.experiment import MOST_SEEDS, Source, Step, Variant
 from bertgpt.study.significance import Until
 from bertgpt.study.suites import SuiteTask
-from bertgpt.study.trials import Arm, Shard, Trial
+from bertgpt.study.trials import Shard, Trial
 from bertgpt.study.tuning import Tuner
 from bertgpt.training import setup
 from bertgpt.utils import console, records, schema, storage, usercode
@@ -96,7 +97,7 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """A config key that the record lacks is no change, but a new downstream step or search is one."""
     changes = []
     for key in new | old:
-        is_compared = key in old or key.startswith(("then.", "tune.", "pretrained_by"))
+        is_compared = key in old or key.startswith(("then.", "tune.", "pretrained_by", "tuned_by"))
         if is_compared and not config.has_same_value(key, old.get(key), new.get(key)):
             changes.append(f"{key} (was {old.get(key)}, now {new.get(key)})")
     return changes
@@ -149,7 +150,7 @@ def write_manifest(source: Source, arms: list[Arm], seeds: int, until: Until | N
     earlier_plan = manifest.until(earlier)
     if not until and earlier_plan and seeds <= earlier_plan.looks[-1]:  # Seeds that a plan added are judged by it.
         until = earlier_plan
-    baseline = experiment.baseline or arms[0].name
+    baseline = experiment.baseline_of()
     built_in_recipes = [arm.recipe for arm in arms if arm.recipe and not arm.recipe.file]
     record = {
         "experiment": source.name,

@@ -3,14 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bertgpt import config, parts
 from bertgpt.checkpoints import runs
-from bertgpt.settings import FREE_KEYS
-from bertgpt.study import steps
+from bertgpt.study import budgets, steps
+from bertgpt.study.arm import Arm
 from bertgpt.study.experiment import (
     MOST_SEEDS,
     Benchmark,
@@ -28,7 +28,6 @@ from bertgpt.training import record
 from bertgpt.training.job import Job
 from bertgpt.utils import console, schema
 from bertgpt.utils.errors import UserError, naming, nearest, require
-from bertgpt.utils.usercode import Code
 
 TUNING_SEED = MOST_SEEDS  # The reported seeds are all below it.
 _INHERITED_KEYS = ("data.tfds_dir", "data.cache")  # Fine-tuning takes these from the pretraining config.
@@ -42,58 +41,6 @@ _DEFINING_THE_LOSS = (
     "model.generator_share",
     *config.LENGTH_KEYS,
 )
-
-
-@dataclass(frozen=True)
-class Arm:
-    """A variant with everything resolved but the seed. It has a `recipe` to pretrain, or else an existing `model`."""
-
-    name: str
-    then: tuple[Step, ...]
-    model: str | None = None
-    recipe: record.Recipe | None = None
-    flat: schema.Flat = field(default_factory=dict)
-    """The pretraining config."""
-    steps: int = 0
-    """An estimate, where the length is in tokens and so depends on the text."""
-    flops_per_step: float = 0
-    trunk: str | None = None
-    """The arm that this one branches from, at `first_step`."""
-    first_step: int = 0
-    code: Code = ()
-    """The files that `--code` names."""
-    reads_buckets: bool = True
-    """False in a launch's dry run, where `tokenizer.vocab_size` stands for a tokenizer that is in a bucket."""
-    pretrained_by: str | None = None
-    """The arm whose pretraining runs this one shares."""
-    tune: Keys = field(default_factory=dict)
-    """Where each search starts, or the values that it tries. A downstream step's key is `then.NAME.KEY`."""
-
-    @property
-    def code_files(self) -> Code:
-        return (*self.code, *parts.files(self.flat).values())
-
-    @property
-    def job(self) -> Job:
-        return Job(config.resolve(self.flat), code=self.code)
-
-    @property
-    def flops(self) -> float:
-        """The FLOPs of its pretraining."""
-        return (self.steps - self.first_step) * self.flops_per_step
-
-    @property
-    def own_flops(self) -> float:
-        return 0 if self.pretrained_by else self.flops
-
-    def describe(self) -> dict[str, Any]:
-        """Everything that decides its results, for `sweep.json`."""
-        keys = {key: value for key, value in self.flat.items() if not key.startswith((*FREE_KEYS, "seed"))}
-        then = schema.flatten({f"then.{steps.name_of(step)}": steps.describe(step) for step in self.then})
-        keys |= {f"tune.{key}": start for key, start in self.tune.items()}
-        if self.pretrained_by:
-            keys["pretrained_by"] = self.pretrained_by
-        return {**keys, **then, "model": self.model, "branch": self.trunk}
 
 
 @dataclass(frozen=True)
@@ -149,7 +96,7 @@ def make_trials(arms: Sequence[Arm], seeds: Mapping[str, int], root: Path, shard
     group_of: dict[str, int] = {}
     group_count = 0
     for arm in arms:
-        if needed := arm.trunk or arm.pretrained_by:
+        if needed := arm.needs:
             group_of[arm.name] = group_of[needed]
         else:
             group_of[arm.name] = group_count
@@ -196,7 +143,7 @@ def make_arms(
                 chosen_keys={*given.config, *own.config, *(f"then.{key}" for key in given.then)},
             )
             arm = dataclasses.replace(arm, code=source.code, reads_buckets=reads_buckets, tune=tune)
-            arms[name] = _with_cost(arm) if arm.recipe else arm
+            arms[name] = budgets.with_cost(arm) if arm.recipe else arm
     variants_keys = {key for arm in arms.values() for key in arm.flat}
     for key in filter(_is_key_of_part, schema.flatten(experiment.config) | command_line.config):
         if variants_keys and key not in variants_keys:
@@ -209,11 +156,12 @@ def make_arms(
         is_searched = any(_tuned_keys(arm, key) for arm in arms.values())
         require(is_searched, f"tune: no variant has {key}, as a config key or a key of a fine-tuning step")
 
-    baseline = arms[experiment.baseline or next(iter(arms))]
-    arms = {name: _match_budget(experiment, arm, baseline) for name, arm in arms.items()}
+    arms = {name: budgets.match(experiment, arm, arms[experiment.baseline_of(name)]) for name, arm in arms.items()}
+    if experiment.ladder:
+        arms = budgets.on_ladder(experiment, arms)
     for name, variant in experiment.each.items():
         if variant.branch:
-            arms[name], arms[variant.branch] = _link_branch(arms[name], arms[variant.branch])
+            arms[name], arms[variant.branch] = budgets.link_branch(arms[name], arms[variant.branch])
     for name, variant in experiment.each.items():
         if any(key.startswith("then.") for key in variant.config):
             arms[name] = _sharing_runs(arms[name], arms)
@@ -231,6 +179,8 @@ def _sharing_runs(arm: Arm, arms: Mapping[str, Arm]) -> Arm:
     def pretraining(arm: Arm) -> Any:
         return arm.flat, arm.trunk, {key: start for key, start in arm.tune.items() if key in arm.flat}
 
+    if arm.trunk and (owner := arms[arm.trunk].pretrained_by):  # The trunk's checkpoints are there.
+        arm = dataclasses.replace(arm, trunk=owner)
     first_alike = next(other for other in arms.values() if pretraining(other) == pretraining(arm))
     if not arm.recipe or first_alike.name == arm.name:
         return arm
@@ -286,12 +236,12 @@ def with_keys(arm: Arm, keys: Keys) -> Arm:
     if not split.config:
         return changed
     flat = config.resolve(config.override(arm.flat, split.config)).flat
-    changed = _with_cost(dataclasses.replace(changed, flat=flat))
+    changed = budgets.with_cost(dataclasses.replace(changed, flat=flat))
     if math.isclose(changed.flops, arm.flops, rel_tol=0.01):
         return changed
     require(not arm.trunk, f"variant {arm.name}: a branch cannot take tuned values that change the cost of a step")
     length = {"steps": max(1, round(arm.flops / changed.flops_per_step))}
-    return _with_cost(dataclasses.replace(changed, flat=config.override(flat, length)))
+    return budgets.with_cost(dataclasses.replace(changed, flat=config.override(flat, length)))
 
 
 def _split_overrides(overrides: schema.Flat) -> _Overrides:
@@ -379,74 +329,3 @@ def _existing_model_arm(experiment: Experiment, name: str, variant: Variant, ove
 
 def _has_finetuning(then: Sequence[Step | Benchmark]) -> bool:
     return any(isinstance(step, Finetune | Benchmark) for step in then)
-
-
-def _job(arm: Arm) -> Job:
-    return arm.job if arm.reads_buckets else arm.job.without_bucket()
-
-
-def _tokens_per_step(job: Job) -> int:
-    return job.data.dummy_batch().tokens * job.settings.batch_rows
-
-
-def _with_cost(arm: Arm) -> Arm:
-    """Fills in `steps` and `flops_per_step` from the arm's config."""
-    job = _job(arm)
-    settings = job.settings
-    flops_per_step = job.model.flops_per_token * settings.batch_rows * settings.seq_len
-    return dataclasses.replace(arm, steps=job.estimated_steps, flops_per_step=flops_per_step)
-
-
-def _match_budget(experiment: Experiment, arm: Arm, baseline: Arm) -> Arm:
-    """Gives the arm the baseline's steps, tokens or FLOPs, as `experiment.equal` says, times its variant's `length`."""
-    if not arm.recipe:
-        return arm
-    variant = experiment.each[arm.name]
-
-    def with_length(key: str, budget: float) -> Arm:
-        length = max(1, round(budget * variant.length))
-        return _with_cost(dataclasses.replace(arm, flat=config.override(arm.flat, {key: length})))
-
-    sets_length = any(key in variant.config for key in config.LENGTH_KEYS)
-    if sets_length or not experiment.equal or not baseline.recipe:
-        return arm if variant.length == 1 else with_length("steps", arm.steps)
-    if not arm.flat["batch_size"]:  # Left to follow, it would differ between the arms, and confound them.
-        arm = _with_cost(dataclasses.replace(arm, flat=arm.flat | {"batch_size": _rows_like(baseline, arm)}))
-    if experiment.equal == "flops":
-        return with_length("steps", baseline.flops / arm.flops_per_step)
-    if baseline.flat["tokens"]:
-        return with_length("tokens", baseline.flat["tokens"])
-    if experiment.equal == "tokens":
-        return with_length("tokens", baseline.steps * _tokens_per_step(_job(baseline)))
-    return with_length("steps", baseline.steps)
-
-
-def _rows_like(baseline: Arm, arm: Arm) -> int:
-    """The batch size that gives `arm` the baseline's positions in each step."""
-    settings = _job(baseline).settings
-    return max(1, settings.batch_rows * settings.seq_len // arm.flat["seq_len"])
-
-
-def _link_branch(branch: Arm, trunk: Arm) -> tuple[Arm, Arm]:
-    """Returns the branch, which starts at its decay phase, and the trunk, which keeps its checkpoint of that step."""
-    for arm in (branch, trunk):
-        require(
-            arm.flat.get("optim.schedule") == "wsd" and not arm.flat["tokens"],
-            f"variant {branch.name}: a branch and its trunk need optim.schedule=wsd, and a length in steps",
-        )
-    branch_point = _decay_start(branch)
-    require(
-        0 < branch_point <= _decay_start(trunk),
-        f"variant {branch.name}: it must be shorter than {trunk.name}, and longer than its cool-down",
-    )
-    keep_steps = sorted({branch_point, *trunk.flat["checkpoint.keep_steps"]})
-    branch = dataclasses.replace(branch, trunk=trunk.name, first_step=branch_point)
-    trunk = dataclasses.replace(trunk, flat=trunk.flat | {"checkpoint.keep_steps": keep_steps})
-    return branch, trunk
-
-
-def _decay_start(arm: Arm) -> int:
-    """The step at which the WSD schedule's decay phase (its cool-down) begins."""
-    decay = arm.flat["optim.decay"]
-    decay_steps = decay if decay >= 1 else round(decay * arm.steps)
-    return int(arm.steps - decay_steps)

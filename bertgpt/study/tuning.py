@@ -12,10 +12,11 @@ from typing import Any
 
 from bertgpt.devices import hosts
 from bertgpt.study import manifest, results, running, search, steps, trials
+from bertgpt.study.arm import Arm
 from bertgpt.study.entries import Entry, is_named
 from bertgpt.study.experiment import Finetune, Keys
 from bertgpt.study.suites import SuiteTask
-from bertgpt.study.trials import Arm, Trial
+from bertgpt.study.trials import Trial
 from bertgpt.utils import console, records
 from bertgpt.utils import metric as declarations
 from bertgpt.utils.errors import Diverged, UserError, require
@@ -26,7 +27,7 @@ _ON_TUNING_DATA = {"data.tuning": True}
 
 def least_pretraining_runs(arm: Arm) -> int:
     """How many runs the arm's tuning pretrains if no search widens. Each search shares one with the one before."""
-    if not arm.recipe or not arm.tune or arm.pretrained_by:
+    if not arm.recipe or not arm.tune or arm.pretrained_by or arm.tuned_by:
         return 0
     starts = [] if arm.trunk else [start for key, start in arm.tune.items() if key in arm.flat]
     if not starts and all(key in arm.flat for key in arm.tune):
@@ -36,6 +37,8 @@ def least_pretraining_runs(arm: Arm) -> int:
 
 def least_finetunings(arm: Arm) -> int:
     """The same for its fine-tuning runs."""
+    if arm.tuned_by:
+        return 0
     starts = [start for key, start in arm.tune.items() if key.startswith("then.")]
     return sum(len(start) if isinstance(start, list | tuple) else 3 for start in starts)
 
@@ -60,8 +63,10 @@ class Tuner:
             return earlier["chosen"]
 
         searches = _Searches(arm, self._root, self._allow_code_change)
-        needed = arm.trunk or arm.pretrained_by
-        if needed and arm.tune.keys() & arm.flat.keys():  # Its pretraining is the other arm's, so its values are too.
+        needed = arm.needs
+        if arm.tuned_by:
+            searches.chosen |= self._chosen(self._arms[arm.tuned_by])
+        elif needed and arm.tune.keys() & arm.flat.keys():  # It takes the other arm's values for pretraining.
             searches.chosen |= {
                 key: value for key, value in self._chosen(self._arms[needed]).items() if key in arm.flat
             }

@@ -1,0 +1,127 @@
+"""How long each arm trains: its cost, the budget that it shares with the baseline, and where it branches."""
+
+import dataclasses
+
+from bertgpt import config
+from bertgpt.study.arm import Arm
+from bertgpt.study.experiment import RUNG, Experiment
+from bertgpt.training.job import Job
+from bertgpt.utils.errors import require
+
+# What a loss depends on, and the size dial changes.
+_SAME_ALONG_A_LADDER = ("seq_len", "tokenizer.vocab_size", "eval.tokens", "data.train")
+
+
+def _job(arm: Arm) -> Job:
+    return arm.job if arm.reads_buckets else arm.job.without_bucket()
+
+
+def _tokens_per_step(job: Job) -> int:
+    return job.data.dummy_batch().tokens * job.settings.batch_rows
+
+
+def with_cost(arm: Arm) -> Arm:
+    """Fills in `steps` and `flops_per_step` from the arm's config."""
+    job = _job(arm)
+    settings = job.settings
+    flops_per_step = job.model.flops_per_token * settings.batch_rows * settings.seq_len
+    return dataclasses.replace(arm, steps=job.estimated_steps, flops_per_step=flops_per_step)
+
+
+def match(experiment: Experiment, arm: Arm, baseline: Arm) -> Arm:
+    """Gives the arm the baseline's steps, tokens or FLOPs, as `experiment.equal` says, times its variant's `length`."""
+    if not arm.recipe:
+        return arm
+    variant = experiment.each[arm.name]
+
+    def with_length(key: str, budget: float) -> Arm:
+        length = max(1, round(budget * variant.length))
+        return with_cost(dataclasses.replace(arm, flat=config.override(arm.flat, {key: length})))
+
+    sets_length = any(key in variant.config for key in config.LENGTH_KEYS)
+    if sets_length or not experiment.equal or not baseline.recipe:
+        return arm if variant.length == 1 else with_length("steps", arm.steps)
+    if not arm.flat["batch_size"]:  # Left to follow, it would differ between the arms, and confound them.
+        arm = with_cost(dataclasses.replace(arm, flat=arm.flat | {"batch_size": _rows_like(baseline, arm)}))
+    if experiment.equal == "flops":
+        return with_length("steps", baseline.flops / arm.flops_per_step)
+    if baseline.flat["tokens"]:
+        return with_length("tokens", baseline.flat["tokens"])
+    if experiment.equal == "tokens":
+        return with_length("tokens", baseline.steps * _tokens_per_step(_job(baseline)))
+    return with_length("steps", baseline.steps)
+
+
+def _rows_like(baseline: Arm, arm: Arm) -> int:
+    """The batch size that gives `arm` the baseline's positions in each step."""
+    settings = _job(baseline).settings
+    return max(1, settings.batch_rows * settings.seq_len // arm.flat["seq_len"])
+
+
+def link_branch(branch: Arm, trunk: Arm) -> tuple[Arm, Arm]:
+    """Returns the branch, which starts at its decay phase, and the trunk, which keeps its checkpoint of that step."""
+    for arm in (branch, trunk):
+        require(
+            arm.flat.get("optim.schedule") == "wsd" and not arm.flat["tokens"],
+            f"variant {branch.name}: a branch and its trunk need optim.schedule=wsd, and a length in steps",
+        )
+    branch_point = _decay_start(branch)
+    require(
+        0 < branch_point <= _decay_start(trunk),
+        f"variant {branch.name}: it must be shorter than {trunk.name}, and longer than its cool-down",
+    )
+    keep_steps = sorted({branch_point, *trunk.flat["checkpoint.keep_steps"]})
+    branch = dataclasses.replace(branch, trunk=trunk.name, first_step=branch_point)
+    trunk = dataclasses.replace(trunk, flat=trunk.flat | {"checkpoint.keep_steps": keep_steps})
+    return branch, trunk
+
+
+def _decay_start(arm: Arm) -> int:
+    """The step at which the WSD schedule's decay phase (its cool-down) begins."""
+    decay = arm.flat["optim.decay"]
+    decay_steps = decay if decay >= 1 else round(decay * arm.steps)
+    return int(arm.steps - decay_steps)
+
+
+def on_ladder(experiment: Experiment, arms: dict[str, Arm]) -> dict[str, Arm]:
+    """Gives each rung its budget. A size's shorter runs branch from its longest, and its tuning is the first size's."""
+    rungs: dict[str, Arm] = {}
+    smallest: dict[str, str] = {}
+    longest: dict[tuple[str, str], str] = {}
+    for name, variant in experiment.each.items():
+        tags = variant.tags
+        arm = arms[name]
+        length = {"batch_size": _job(arm).settings.batch_rows, "steps": max(1, round(arm.steps * tags["budget"]))}
+        arm = with_cost(dataclasses.replace(arm, flat=config.override(arm.flat, length)))
+
+        first = smallest.setdefault(tags["variant"], name)
+        if first != name:
+            _check_rung(arm, rungs[first])
+            arm = dataclasses.replace(arm, tuned_by=first if arm.tune else None)
+        trunk = longest.setdefault((tags["variant"], tags[RUNG]), name)
+        if trunk != name and _can_branch(arm, rungs[trunk]):
+            arm, rungs[trunk] = link_branch(arm, rungs[trunk])
+        rungs[name] = arm
+    return rungs
+
+
+def _can_branch(arm: Arm, trunk: Arm) -> bool:
+    """Whether the trunk passes through the very state at which the arm's decay begins."""
+    warmup = arm.flat["optim.warmup"]
+    has_same_warmup = warmup == 0 or warmup >= 1  # Otherwise it is a share of each run's length.
+    is_wsd = arm.flat["optim.schedule"] == "wsd"
+    return is_wsd and has_same_warmup and max(1, warmup) <= _decay_start(arm) <= _decay_start(trunk)
+
+
+def _check_rung(arm: Arm, smallest: Arm) -> None:
+    differing = [key for key in _SAME_ALONG_A_LADDER if arm.flat[key] != smallest.flat[key]]
+    require(
+        not differing,
+        f"{arm.name} and {smallest.name} differ in {', '.join(differing)}, so their losses would not compare: "
+        "set each in the experiment's config",
+    )
+    require(
+        arm.flat["model.base_width"] or not arm.tune.keys() & arm.flat.keys(),
+        f"variant {arm.name}: values tuned at the smallest size need the transfer rules to hold at the others: "
+        "use sizes of the dial, or set model.base_width",
+    )

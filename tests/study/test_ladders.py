@@ -1,0 +1,89 @@
+import json
+
+import pytest
+from helpers import SMALL
+
+import bertgpt
+from bertgpt import Experiment, Finetune, Variant
+from bertgpt.study import experiment, sweep, tuning
+from bertgpt.utils.errors import UserError
+
+
+def arms_of(**fields):
+    defaults = {
+        "base": "modern_gpt:d2",
+        "variants": {"old": {}, "new": Variant(base="speedrun")},
+        "ladder": ["d2", "d3"],
+    }
+    return {arm.name: arm for arm in sweep.plan(experiment.find(Experiment(**defaults | fields)), {}, None)}
+
+
+def test_a_ladder_runs_each_variant_at_each_size_and_tunes_once():
+    arms = arms_of(tune={"optim.lr": None})
+    assert len(arms) == 12
+    trunk, half = arms["new, d3, 2x"], arms["new, d3, 0.5x"]
+    assert trunk.flat["model.width"] == 192 and trunk.flat["model.token_shift"] == 3
+    assert half.trunk == trunk.name and half.first_step > 0 and half.steps == pytest.approx(trunk.steps / 4, abs=1)
+    assert half.flat["batch_size"] == trunk.flat["batch_size"] and trunk.steps == arms["old, d3, 2x"].steps
+    assert [name for name, arm in arms.items() if tuning.least_pretraining_runs(arm)] == ["old, d2, 2x", "new, d2, 2x"]
+
+
+def test_budgets_are_trained_apart_where_they_cannot_branch():
+    for config in ({"optim.schedule": "cosine"}, {"optim.warmup": 0.1}):
+        assert not any(arm.trunk for arm in arms_of(config=config, ladder=["d2"]).values())
+
+
+def test_variants_that_differ_downstream_share_a_ladder_s_runs():
+    variants = {"old": {}, "lora": {"then.adapter.rank": 4}}
+    arms = arms_of(variants=variants, ladder=["d2"], then=Finetune("classify", train="a.csv"))
+    assert arms["lora, d2, 1x"].pretrained_by == "old, d2, 1x" and arms["lora, d2, 1x"].trunk == "old, d2, 2x"
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"ladder": "d2"}, "ladder must list sizes"),
+        ({"ladder": ["d2", "d2"]}, "a size twice"),
+        ({"budgets": [1, 0]}, "numbers above 0"),
+        ({"ladder": ["d4", "d5"]}, "differ in seq_len, tokenizer.vocab_size"),
+        ({"variants": {"a": Variant(model="hf:x")}}, "can have no model"),
+        ({"base": "gpt", "variants": {}, "ladder": {"a": {}, "b": {}}, "tune": {"optim.lr": None}}, "transfer rules"),
+    ],
+)
+def test_a_ladder_that_would_mislead_is_refused(fields, message):
+    with pytest.raises(UserError, match=message):
+        arms_of(**fields)
+
+
+@pytest.mark.slow
+def test_a_ladder_ends_in_multipliers_and_forecasts_a_live_run(cli, text, tmp_path):
+    config = SMALL | {"data.train": str(text), "steps": 30, "optim.warmup": 2, "model.base_width": 16}
+    ladder = Experiment(
+        base="modern_gpt",
+        config=config,
+        variants={"slow": Variant({"optim.lr": 1e-3}, tune={}), "tuned": {}},
+        ladder={f"width {width}": {"model.width": width} for width in (16, 24, 32)},
+        tune={"optim.lr": [2e-3, 4e-3]},
+        seeds=1,
+    )
+    root = tmp_path / "ladder"
+    found = bertgpt.sweep(ladder, root)
+    assert {row["group"] for row in found["multipliers"]} == {"tuned"} and (root / "ladder.png").exists()
+    assert found["multipliers"][0]["interval"][0] > 1
+    assert cli.json("scaling", root)["multipliers"] == found["multipliers"]
+    largest = json.loads((root / "tuned, width 32, 1x/seed-0/run.json").read_text())
+    assert largest["config"]["optim"]["lr"] == 4e-3 and "tuned, width 32, 2x" in largest["config"]["branch"]
+    assert not (root / "tuning/tuned, width 32, 2x/optim.lr=0.004").exists()
+
+    run = tmp_path / "run"
+    bertgpt.train(
+        "modern_gpt", run, overrides=config | {"model.width": 32, "optim.lr": 4e-3, "steps": 40, "log.every": 10}
+    )
+    (finished,) = cli.json("report", run, "--forecast", root)["forecasts"]
+    assert finished["group"] == "tuned" and finished["interval"][0] < finished["latest"] < finished["interval"][1]
+    lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (run / "metrics.jsonl").write_text("".join(lines[:2]))
+    arguments = "--forecast", root, "--plot", tmp_path / "live.png", "--out", tmp_path / "live.html"
+    (live,) = cli.json("report", run, *arguments)["forecasts"]
+    assert live["done"] < 1 and live["error"] is None and live["loss"] == pytest.approx(finished["loss"], rel=0.01)
+    assert "<h2>Forecasts</h2>" in (tmp_path / "live.html").read_text()
