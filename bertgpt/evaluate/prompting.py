@@ -134,6 +134,7 @@ def cases(
 ) -> tuple[list[Case], bool]:
     """The model inputs that score a choice after a prompt, and whether the start of the prompt was cut to fit.
 
+    A choice that is longer than the window is scored whole, with a sliding window.
     With `gap`, the choice stands at a template's `[MASK]`, and the text `after` follows it.
     """
     # A token holds the space before it, so the prompt's trailing white space moves to the choice.
@@ -166,9 +167,15 @@ def _encoder_decoder_cases(
 
     text_ids = [*prompt_ids, *gap_marker, *after_ids]
     encoder_ids = [*framing.prefix, *text_ids[-room:], *framing.suffix]
-    decoder_context = [framing.decoder_start or 0, *framing.prefix, *before_choice]
-    case = scoring.continuation([*decoder_context, *choice_ids[: room // 2]], len(decoder_context))
-    return [case._replace(rows=(encoder_ids, *case.rows))], len(text_ids) > room
+    decoder_prefix = [framing.decoder_start or 0, *framing.prefix]
+    written_ids = [*before_choice, *choice_ids]
+    all_cases = []
+    for piece in _pieces(len(before_choice), len(written_ids), room):
+        dropped = max(0, piece.stop - room)
+        row = [*decoder_prefix, *written_ids[dropped : piece.stop]]
+        case = scoring.continuation(row, len(decoder_prefix) + piece.start - dropped)
+        all_cases.append(case._replace(rows=(encoder_ids, *case.rows)))
+    return all_cases, max(len(text_ids), len(written_ids)) > room
 
 
 def _one_stack_cases(spec: TaskSpec, prompt: str, choice: str, window: int, after: str) -> tuple[list[Case], bool]:
@@ -181,24 +188,32 @@ def _one_stack_cases(spec: TaskSpec, prompt: str, choice: str, window: int, afte
     choice_stop = len(through_choice_ids)
     require(choice_start < choice_stop, f"the choice {choice!r} has no tokens")
 
-    room = window - len(framing.prefix) - len(framing.suffix)
-    if spec.arch.decoder_layers:
+    prefix = list(framing.prefix)
+    is_decoder = bool(spec.arch.decoder_layers)
+    if is_decoder and not prefix and choice_start == 0:
+        prefix = [special.start]  # The first token needs something to be predicted from.
+    room = window - len(prefix) - len(framing.suffix)
+    if is_decoder:
         room += 1  # The last token is predicted, but never read.
-    dropped = max(0, len(all_ids) - room)
-    too_long = f"the choice {choice[:30]!r} does not fit the model's context of {window} tokens"
-    require(dropped < max(1, choice_start), too_long)
-    kept_ids = all_ids[dropped:]
 
-    if spec.arch.decoder_layers:
-        prefix = list(framing.prefix)
-        if not prefix and choice_start == 0:
-            prefix = [special.start]  # The first token needs something to be predicted from.
-        return [scoring.continuation(prefix + kept_ids, len(prefix) + choice_start - dropped)], dropped > 0
+    all_cases = []
+    for piece in _pieces(choice_start, len(all_ids), room):
+        dropped = max(0, piece.stop - room)
+        row = [*prefix, *all_ids[dropped : piece.stop]]
+        text_to_row = len(prefix) - dropped
+        if is_decoder:
+            all_cases.append(scoring.continuation(row, piece.start + text_to_row))
+        else:
+            masked = [position + text_to_row for position in piece if position < choice_stop]
+            all_cases += scoring.each_masked([*row, *framing.suffix], masked, special.mask)
+    return all_cases, len(all_ids) > room
 
-    text_to_row = len(framing.prefix) - dropped
-    choice_positions = range(choice_start + text_to_row, choice_stop + text_to_row)
-    row = [*framing.prefix, *kept_ids, *framing.suffix]
-    return scoring.each_masked(row, choice_positions, special.mask), dropped > 0
+
+def _pieces(start: int, stop: int, room: int) -> list[range]:
+    """The tokens to score, in one piece if they fit. Otherwise each piece leaves half the room for what precedes it."""
+    least_context = min(start, 1)
+    size = stop - start if stop - start + least_context <= room else max(1, room // 2)
+    return [range(first, min(first + size, stop)) for first in range(start, stop, max(1, size))]
 
 
 def _warn_of_truncation(truncated: int, total: int, window: int) -> None:

@@ -67,6 +67,23 @@ def test_prompting_and_pairs_find_what_the_model_knows(cli, trained, tmp_path, r
     assert found["metrics"]["accuracy"] == 0.5  # A tie is wrong.
 
 
+@pytest.mark.parametrize("recipe", ["gpt", "modern_bert", "t5"])
+def test_a_choice_that_is_longer_than_the_window_is_scored_whole(cli, trained, tmp_path, recipe):
+    model = bertgpt.load(trained(recipe))
+    choice = " " + " ".join(stories(3))
+    whole, was_cut = prompting.cases(model.subject.form, "The cat", choice, window=10_000)
+    assert not was_cut
+    sliding, was_cut = prompting.cases(model.subject.form, "The cat", choice, window=16)
+    assert was_cut and all(len(row) <= 16 for case in sliding for row in case.rows)
+    labels = [label for case in sliding for label in case.labels]
+    assert len(labels) > 32 and labels == [label for case in whole for label in case.labels]
+
+    records = [{"goal": "The cat", "sol1": "purrs", "sol2": other, "label": 0} for other in (choice, "barks")]
+    asked = "--task=choice", "--window=16", "--data", write_jsonl(tmp_path / "a.jsonl", records)
+    _, (overlong, _usual) = predictions(cli, tmp_path, trained(recipe), *asked)
+    assert overlong["label"] == 0
+
+
 def test_masked_loss_is_near_that_of_validation_on_most_of_the_same_text(cli, trained, text, tmp_path):
     (tmp_path / "held.txt").write_text("<|endoftext|>".join(held_out_text(Data((str(text),)))))
     found = cli.json("eval", trained("modern_bert"), "--task=masked", "--data", tmp_path / "held.txt")
