@@ -13,7 +13,6 @@ from helpers import exhaustive, labelled, stories, write_jsonl
 
 from bertgpt import config
 from bertgpt.data import builtin
-from bertgpt.study import scaling
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -57,10 +56,9 @@ def files(tmp_path, monkeypatch):
         Path(name).write_text("".join((",", "\t")[name.endswith("tsv")].join(row) + "\n" for row in rows))
     for name in ("en_ewt-ud-dev.iob2", "en_ewt-ud-test.iob2"):
         Path(name).write_text("".join(f"The\tO\n{x['name']}\tB-PER\n\n" for x in labelled(24)))
-    grid = [(kind, n, d) for kind in "ab" for n in (1e6, 4e6, 2e7) for d in (1e7, 1e8, 1e9)]
-    points = (f"{kind},{n},{d},{2 + 400 / n**0.3 + 900 / d**0.3}\n" for kind, n, d in grid)
-    Path("runs.csv").write_text("train_set,params,tokens,loss_c4_val\n" + "".join(points))
-    monkeypatch.setattr(scaling, "RESAMPLES", 3)
+    grid = [(name, n, d) for name in ("adamw", "muon") for n in (1e6, 4e6) for d in (1e7, 1e8, 1e9, 1e10)]
+    points = (f"{name},{n},{n},{d},{2 + 400 / n**0.3 + 200 * len(name) / d**0.3}\n" for name, n, d in grid)
+    Path("runs.csv").write_text("optimizer,size,parameters,tokens,loss\n" + "".join(points))
 
 
 @pytest.fixture
@@ -105,8 +103,10 @@ def test_the_commands_run(cli, files, shrunken, trained, page):
         ]  # As many pieces as this text can fill.
         if command[0] == "benchmark":
             continue  # It names a full-sized model. test_benchmark.py runs the command.
+        if "runs/idea" in command:
+            continue  # A law needs real lengths. test_ladders.py runs such commands.
         if command[0] == "sweep":
-            command.append("--seeds=1")
+            command += ["--seeds=2", "--max-seeds=2"] if "--until" in command else ["--seeds=1"]
         assert cli(*command).out, command
 
 

@@ -53,6 +53,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--forecast", metavar="LADDER", help="show each run against the loss that this ladder forecasts for it"
     )
+    parser.add_argument("--variant", metavar="NAME", help="which of that ladder's variants (default: the nearest)")
     common.add_json(parser)
 
 
@@ -86,6 +87,7 @@ def run(args: Namespace) -> None:
     from bertgpt.study.scaling import live, plots
 
     width = width_of(args)
+    require(args.forecast or not args.variant, "--variant needs --forecast")
     out_paths = [storage.to_path(name) for name in args.out]
     for path in out_paths:
         require(
@@ -103,7 +105,7 @@ def run(args: Namespace) -> None:
     fields = _json_fields(report)
     if args.forecast:
         require(args.x == "tokens" and not args.y, "--forecast shows valid/loss against tokens: leave out --x and --y")
-        report.tracked = live.track(report.entries, args.forecast)
+        report.tracked = live.track(report.entries, args.forecast, args.variant)
         tables.append(live.table(report.tracked))
         table = table if args.table else tables[-1]
         fields["forecasts"] = [tracked.fields() for tracked in report.tracked]

@@ -140,6 +140,7 @@ def _check(args: Namespace) -> None:
     require(args.drop_highest >= 0, "--drop-highest must be 0 or more")
     require(args.budget is None or 0 < args.budget < math.inf, "--budget must be a number of FLOPs above 0")
     require(args.predict or not args.score, "--score needs --predict")
+    require(not args.budget or args.cost == "flops", "--budget is in FLOPs, so it cannot go with --cost seconds")
     require(args.plot or not args.figure, "--figure needs --plot")
     if args.method == "isoflop":
         needs_law = {
@@ -175,7 +176,7 @@ def default_figure(analysis: "Analysis") -> str:
 
 def all_lines(analysis: "Analysis") -> Iterator[str]:
     for ladder, result in zip(analysis.ladders, analysis.results, strict=True):
-        if not ladder.within or analysis.question.predict:  # Dozens of small curves would bury the table.
+        if not ladder.within or result.get("predictions"):  # Dozens of small curves would bury the table.
             yield from _lines(console.visible(f"{ladder.name}: " if ladder.name else ""), result, analysis)
             yield ""
     if analysis.comparisons:
@@ -195,7 +196,9 @@ def _lines(prefix: str, result: dict[str, Any], analysis: "Analysis") -> Iterato
         yield f"{prefix}{runs}"
     if "isoflop" in result:
         yield from _isoflop_lines(result["isoflop"])
-    if "optimal" in result:
+    if "optimal" in result and not result["optimal"]:
+        yield "There is no best size for a budget, since the runs do not settle both terms."
+    elif "optimal" in result:
         yield f"The best for {analysis.question.budget:.3g} FLOPs:"
         yield from _estimate_lines(result["optimal"])
     for prediction in result.get("predictions", ()):

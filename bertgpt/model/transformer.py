@@ -110,7 +110,8 @@ class Transformer(nn.Module):
         """What the heads read, given the embeddings and every layer's output."""
         arch = self.arch
         if arch.feature_layers:
-            x_NBLD = x_NBLD[jnp.array(arch.feature_layers)]
+            # With slices, unlike a gather, the compiler drops the unrolled layers that nothing reads.
+            x_NBLD = jnp.stack([x_NBLD[layer] for layer in arch.feature_layers])
         if arch.mix_layers:
             return self.layer_mix(x_NBLD)
         normalised_NBLD = jax.nn.standardize(x_NBLD.astype(jnp.float32)).astype(x_NBLD.dtype)

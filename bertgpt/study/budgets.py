@@ -1,11 +1,14 @@
 """How long each arm trains: its cost, the budget that it shares with the baseline, and where it branches."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from bertgpt import config
 from bertgpt.study.arm import Arm
 from bertgpt.study.experiment import RUNG, Experiment
+from bertgpt.study.scaling import points
 from bertgpt.training.job import Job
+from bertgpt.utils import console
 from bertgpt.utils.errors import require
 
 # What a loss depends on, and the size dial changes.
@@ -99,10 +102,33 @@ def on_ladder(experiment: Experiment, arms: dict[str, Arm]) -> dict[str, Arm]:
             _check_rung(arm, rungs[first])
             arm = dataclasses.replace(arm, tuned_by=first if arm.tune else None)
         trunk = longest.setdefault((tags["variant"], tags[RUNG]), name)
-        if trunk != name and _can_branch(arm, rungs[trunk]):
+        if trunk == name:
+            _check_growth(
+                arm, [rungs[other] for (of, _size), other in longest.items() if of == tags["variant"] and other != name]
+            )
+        elif _can_branch(arm, rungs[trunk]):
             arm, rungs[trunk] = link_branch(arm, rungs[trunk])
         rungs[name] = arm
+    _warn_if_too_few(len(experiment.ladder), len(experiment.budgets))
     return rungs
+
+
+def _check_growth(arm: Arm, earlier_sizes: Sequence[Arm]) -> None:
+    for earlier in earlier_sizes:
+        require(
+            _job(earlier).model.flops_per_token < _job(arm).model.flops_per_token,
+            f"{arm.name} is no larger than {earlier.name}: a ladder's sizes must grow, and no variant may set them",
+        )
+
+
+def _warn_if_too_few(sizes: int, budgets: int) -> None:
+    fits_law = sizes >= points.MIN_LEVELS and budgets > 1
+    fits_curve = min(sizes, budgets) == 1 and sizes * budgets >= points.MIN_CURVE_RUNS
+    if not fits_law and not fits_curve:
+        console.say_once(
+            f"warning: {sizes} sizes with {budgets} budgets will give no law and no multiplier. "
+            "That takes three sizes with two budgets, or four of either with one of the other"
+        )
 
 
 def _can_branch(arm: Arm, trunk: Arm) -> bool:

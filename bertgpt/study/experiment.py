@@ -15,6 +15,7 @@ from bertgpt.utils.metric import Metric, name_of
 Keys = Mapping[str, Any]
 MOST_SEEDS = 10_000
 RUNG = "ladder_size"  # The tag that marks a ladder's runs, beside `variant` and `budget`.
+_USUAL_BUDGETS = (0.5, 1, 2)
 _MAX_FOLDER_BYTES = 200
 
 
@@ -131,7 +132,7 @@ class Experiment:
 
     A dict gives each size as config keys instead. `tune` searches at the first size, and the others take its values.
     """
-    budgets: Sequence[float] = (0.5, 1, 2)
+    budgets: Sequence[float] = _USUAL_BUDGETS
     """A ladder's lengths at each size, as multiples of the size's own. Under `wsd`, the shorter ones are cool-downs."""
 
     def __post_init__(self) -> None:
@@ -157,6 +158,7 @@ class Experiment:
         )
         for name in names:
             self._check_variant(name, variants[name], names)
+        require(self.ladder or self.budgets == _USUAL_BUDGETS, "budgets needs a ladder: or give a Variant its length")
         if self.ladder:
             self._check_ladder(variants)
         folders = {name: folder_name(name).casefold() for name in self.each}
@@ -164,9 +166,15 @@ class Experiment:
         require(not clashing, f"the variants {' and '.join(map(repr, clashing))} would share a folder: rename one")
 
     def _check_ladder(self, variants: Mapping[str, Variant]) -> None:
-        are_sizes = not isinstance(self.ladder, str) and all(isinstance(size, str) for size in self.ladder)
+        are_sizes = isinstance(self.ladder, list | tuple | Mapping) and all(
+            isinstance(size, str) for size in self.ladder
+        )
+        if isinstance(self.ladder, Mapping):
+            are_keys = all(isinstance(keys, Mapping) for keys in self.ladder.values())
+            require(are_keys, 'a ladder that is a dict must give config keys, as in {"small": {"model.width": 64}}')
         require(are_sizes, 'ladder must list sizes, as in ladder=["d2", "d3", "d4"]')
         require(len(set(self.ladder)) == len(self.ladder), "ladder names a size twice")
+        require(isinstance(self.budgets, list | tuple), "budgets must list numbers above 0")
         are_lengths = all(isinstance(budget, int | float) and 0 < budget < math.inf for budget in self.budgets)
         require(self.budgets and are_lengths, "budgets must list numbers above 0")
         require(len(set(self.budgets)) == len(self.budgets), "budgets names a length twice")

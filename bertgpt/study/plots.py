@@ -199,6 +199,9 @@ def tuning(all_curves: Sequence[TuningCurve], title: str, width: float | None = 
         handles = {}
         for panel, (key, metric) in zip(panels, panel_keys, strict=True):
             shown = [curve for curve in all_curves if (curve.key, curve.metric) == (key, metric)]
+            if _are_far_apart(shown):
+                shown = [_from_its_best(curve) for curve in shown]
+                metric = f"{metric}, less its best"
             values = [value for curve in shown for value in curve.values]
             are_numbers = search.are_numbers(values)
             for curve in shown:
@@ -211,6 +214,20 @@ def tuning(all_curves: Sequence[TuningCurve], title: str, width: float | None = 
         figure.suptitle(title, fontsize=9)
         add_legend(figure, handles)
     return figure
+
+
+def _best_score(curve: TuningCurve) -> float:
+    return curve.scores[list(curve.values).index(curve.best)] or 0.0
+
+
+def _are_far_apart(all_curves: Sequence[TuningCurve]) -> bool:
+    """Whether one axis would flatten them, as it does the losses of two objectives."""
+    best_scores = [_best_score(curve) for curve in all_curves]
+    return max(best_scores) > 3 * min(best_scores) > 0
+
+
+def _from_its_best(curve: TuningCurve) -> TuningCurve:
+    return curve._replace(scores=[None if score is None else score - _best_score(curve) for score in curve.scores])
 
 
 def _draw_search(panel: Any, curve: TuningCurve, xs: list[Any], style: dict[str, Any]) -> Any:

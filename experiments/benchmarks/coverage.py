@@ -120,7 +120,7 @@ def isoflop_study(loss: Loss, shape: tuple[int, int], noise: float, rng: np.rand
 
 
 def main(ladders: int) -> None:
-    rng = np.random.default_rng(1)
+    rng = np.random.default_rng(2)
     hits: dict[str, dict[str, list[bool]]] = collections.defaultdict(lambda: collections.defaultdict(list))
     for number in range(ladders):
         kind = list(KINDS)[number % len(KINDS)]

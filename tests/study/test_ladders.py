@@ -44,6 +44,10 @@ def test_variants_that_differ_downstream_share_a_ladder_s_runs():
     [
         ({"ladder": "d2"}, "ladder must list sizes"),
         ({"ladder": ["d2", "d2"]}, "a size twice"),
+        ({"ladder": {"a": 64}}, "must give config keys"),
+        ({"ladder": ["d3", "d2"]}, "sizes must grow"),
+        ({"ladder": (), "budgets": [1, 2]}, "budgets needs a ladder"),
+        ({"budgets": 2}, "numbers above 0"),
         ({"budgets": [1, 0]}, "numbers above 0"),
         ({"ladder": ["d4", "d5"]}, "differ in seq_len, tokenizer.vocab_size"),
         ({"variants": {"a": Variant(model="hf:x")}}, "can have no model"),
@@ -81,6 +85,9 @@ def test_a_ladder_ends_in_multipliers_and_forecasts_a_live_run(cli, text, tmp_pa
     )
     (finished,) = cli.json("report", run, "--forecast", root)["forecasts"]
     assert finished["group"] == "tuned" and finished["interval"][0] < finished["latest"] < finished["interval"][1]
+    (other,) = cli.json("report", run, "--forecast", root, "--variant=slow")["forecasts"]
+    assert other["loss"] > finished["interval"][1]
+    assert [law["group"] for law in cli.json("scaling", root, "--only=slow")["results"]] == ["slow"]
     lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
     (run / "metrics.jsonl").write_text("".join(lines[:2]))
     arguments = "--forecast", root, "--plot", tmp_path / "live.png", "--out", tmp_path / "live.html"

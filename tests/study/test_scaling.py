@@ -192,6 +192,41 @@ def test_a_forecast_widens_with_distance_and_gives_a_score(cli, tmp_path):
         assert "is PARAMETERS:TOKENS" in cli.refusal(*arguments, "--predict", text)
 
 
+def test_a_score_in_percent_or_an_error_rate_is_not_cut_to_a_share(cli, tmp_path):
+    def accuracy(loss):
+        return 25 + 600 * np.exp(-1.2 * loss)
+
+    rows = [(*row, accuracy(row[2]), 100 - accuracy(row[2])) for row in crossed()]
+    arguments = "scaling", table(tmp_path / "a.csv", rows, "N;D;loss;accuracy;error"), "--predict=4e8:2e10"
+    expected = accuracy(true_loss(4e8, 2e10))
+    for name, value in {"accuracy": expected, "error": 100 - expected}.items():
+        (found,) = cli.json(*arguments, f"--score={name}")["results"]
+        assert found["predictions"][0]["score"] == pytest.approx(value, abs=1.5)
+
+
+def test_a_gap_between_two_data_sets_is_no_trend(cli, tmp_path):
+    rows = []
+    for data, gain, sizes in (("web", 1.2, (2e7, 6e7, 2e8, 6e8)), ("code", 2.0, (2e7, 6e7, 2e8))):
+        groups = two_groups(
+            lambda n, d, gain=gain: true_loss(n, gain * d), lambda loss, sizes=sizes: crossed(sizes, loss=loss)
+        )
+        rows += [(*row, data) for row in groups]
+    path = table(tmp_path / "a.csv", rows, "N;D;loss;idea;data")
+    (trend,) = cli.json("scaling", path, "--by=idea", "--baseline=old", "--within=data")["trends"]
+    assert trend["scale"] == "flops" and trend["factor_per_tenfold"] == pytest.approx(1, abs=0.02)
+
+
+def test_what_the_runs_cannot_give_is_not_made_up(cli, tmp_path):
+    rows = [(*row, row[1] / row[0] ** 0.2) for row in two_groups(lambda n, d: true_loss(n, d) / 5)]
+    arguments = "scaling", table(tmp_path / "a.csv", rows, "N;D;loss;idea;seconds"), "--by=idea", "--baseline=old"
+    assert "give chip-seconds" in cli.refusal(*arguments, "--cost=seconds")
+    unreached = cli.json(*arguments)
+    assert {row["multiplier"] for row in unreached["multipliers"]} == {None} and not unreached["trends"]
+
+    any_size = table(tmp_path / "a.csv", crossed(loss=lambda n, d: true_loss(1e8, d)))
+    assert cli.json("scaling", any_size, "--budget=1e20")["results"][0]["optimal"] is None
+
+
 def test_held_out_runs_that_miss_widen_the_forecast(cli, tmp_path):
     def width(loss):
         rows = noisy(crossed(sizes=(2e7, 6e7, 2e8, 6e8), loss=loss), 0.0005)

@@ -9,7 +9,7 @@ from helpers import SMALL, labelled, snapshot, write_jsonl
 import bertgpt
 from bertgpt import Experiment, Finetune, Metric, Probe, Variant, config
 from bertgpt.checkpoints import runs
-from bertgpt.study import search
+from bertgpt.study import plots, search
 from bertgpt.study.report import Report
 from bertgpt.training import metrics
 from bertgpt.training.job import Job
@@ -39,6 +39,12 @@ def test_a_search_says_when_it_ends_at_an_edge():
 def test_a_search_backs_away_from_rates_that_diverge():
     found = search.widening(1.0, lambda rate: None if rate > 0.2 else bowl(0.06)(rate), anything)
     assert found[:2] == (0.0625, False)
+
+
+def test_the_losses_of_two_objectives_are_each_drawn_from_their_best():
+    curves = [plots.TuningCurve(str(n), "optim.lr", "loss", [1, 2, 4], [n + 0.5, n, None], 2) for n in (3, 30)]
+    (panel,) = plots.tuning(curves, "").axes
+    assert panel.get_ylim()[1] < 1 and panel.get_ylabel() == "loss, less its best"
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import numpy as np
 
 from bertgpt.study.grids import Grid, Interval
 from bertgpt.study.scaling import isoflops, law, multipliers, pitfalls, points
-from bertgpt.study.scaling.forecasts import Forecaster
+from bertgpt.study.scaling.forecasts import Forecaster, off_the_line
 from bertgpt.study.scaling.law import Fit
 from bertgpt.study.scaling.multipliers import Multipliers
 from bertgpt.study.scaling.points import MIN_CURVE_RUNS, Ladder, Points
@@ -55,6 +55,13 @@ class Analysis:
         with_law = [ladder for ladder in self.ladders if not self._why_no_law(ladder)]
         self.fits = _fit_all(with_law if question.method != "isoflop" else [])
         self.forecasters = {name: Forecaster(fit) for name, fit in self.fits.items()}
+        for run in question.predict:
+            require(any(forecaster.can_predict(*run) for forecaster in self.forecasters.values()), off_the_line(*run))
+        has_best_size = any(not fit.is_curve for fit in self.fits.values())
+        require(
+            not question.budget or has_best_size or study.baseline,
+            "--budget needs runs that vary in both size and tokens, or --baseline",
+        )
         self.comparisons = self._compare() if study.baseline else []
         for ladder in self.ladders:
             self.warnings += [_prefix(ladder) + warning for warning in self._warnings(ladder)]
@@ -94,7 +101,7 @@ class Analysis:
     def _compare(self) -> list[Multipliers]:
         baseline = self.study.baseline
         baselines = {fit.ladder.within: fit for fit in self.frontiers.values() if fit.ladder.group == baseline}
-        more_budgets = [self.question.budget] if self.question.budget and self.question.cost == "flops" else []
+        more_budgets = [self.question.budget] if self.question.budget else []
         comparisons = []
         for name, fit in self.frontiers.items():
             if fit.ladder.within not in baselines:
@@ -137,8 +144,9 @@ class Analysis:
         if self.question.budget and not fit.is_curve:
             result["optimal"] = fit.optimal(self.question.budget)
         if self.question.predict:
+            runs = [run for run in self.question.predict if forecaster.can_predict(*run)]
             with naming(ladder.name or "--predict"):
-                result["predictions"] = [forecaster.predict(*run, self.study.score) for run in self.question.predict]
+                result["predictions"] = [forecaster.predict(*run, self.study.score) for run in runs]
         return result
 
     @property
@@ -150,7 +158,8 @@ class Analysis:
         by_group = collections.defaultdict(list)
         for comparison in self.comparisons:
             by_group[comparison.fit.ladder.group].append(comparison)
-        return [multipliers.trend(of_group, self.question.cost) for of_group in by_group.values()]
+        trends = (multipliers.trend(of_group, self.question.cost) for of_group in by_group.values())
+        return [trend for trend in trends if trend]
 
     def multiplier_table(self) -> Grid:
         cost = self.question.cost

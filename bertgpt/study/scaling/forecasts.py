@@ -74,14 +74,13 @@ class Forecaster:
             ),
         }
 
+    def can_predict(self, parameters: float, tokens: float) -> bool:
+        return not self.fit.is_curve or _is_on_line(self.fit.points, parameters, tokens)
+
     def predict(self, parameters: float, tokens: float, score: Metric | None = None) -> dict[str, Any]:
         """`score` declares the ladder's downstream scores, to forecast one too."""
         fit = self.fit
-        require(
-            not fit.is_curve or _is_on_line(fit.points, parameters, tokens),
-            f"the runs lie on one line of size and tokens, so they say nothing of {parameters:.3g} parameters with "
-            f"{tokens:.3g} tokens, which is off it: vary both",
-        )
+        require(self.can_predict(parameters, tokens), off_the_line(parameters, tokens))
         run = fit.unmade(parameters, tokens)
         loss = float(fit.predict(run)[0])
         losses_S = _loss_draws(fit, run, self.drift)[:, 0]
@@ -97,6 +96,13 @@ class Forecaster:
             scores_S = ScoreLaw(fit.ladder, score, fit.rng("score")).new_scores(losses_S)
             prediction |= {"score": float(np.median(scores_S)), "score_interval": posterior.interval(scores_S)}
         return prediction
+
+
+def off_the_line(parameters: float, tokens: float) -> str:
+    return (
+        f"the runs lie on one line of size and tokens, so they say nothing of {parameters:.3g} parameters with "
+        f"{tokens:.3g} tokens, which is off it: vary both"
+    )
 
 
 def _loss_draws(fit: Fit, points: Points, drift: float) -> np.ndarray:

@@ -15,9 +15,11 @@ import numpy as np
 from bertgpt.study.scaling import posterior, regression
 from bertgpt.study.scaling.points import Ladder, Points, is_one_line, levels, slope, why_no_curve, why_no_law
 from bertgpt.study.scaling.regression import HUBER_DELTA, MAX_EXPONENT, PowerLaws
+from bertgpt.utils.errors import require
 
 _TRUNK_NOISE = 0.003  # Taken for what cool-downs share, where no second seed shows it.
 _BEYOND_SIZES = 2.0
+_LEAST_COST_EXPONENT = 0.05
 _RUNS_FOR_BOOTSTRAP = 50
 _ENOUGH_RESIDUALS = 3
 _OUTLIER = 3.0  # In robust standard deviations.
@@ -128,9 +130,12 @@ class Fit:
         parameters, tokens = np.broadcast_arrays(np.atleast_1d(parameters).astype(float), tokens)
         return Points(parameters, tokens, np.exp(log_k) * parameters**g * tokens, np.full(len(tokens), np.nan))
 
-    def optimal(self, budget: float) -> dict[str, Any]:
-        """The N and D that minimise the law for a budget, and the loss there, with `intervals`."""
-        return self._with_intervals(lambda laws: self._optimal(laws, budget))
+    def optimal(self, budget: float) -> dict[str, Any] | None:
+        """The N and D that minimise the law for a budget, and the loss there. None if a term is not settled."""
+        if any(self.weak_terms()):
+            return None
+        with np.errstate(over="ignore"):  # A draw with almost no size term has no best size.
+            return self._with_intervals(lambda laws: self._optimal(laws, budget))
 
     def _optimal(self, laws: PowerLaws, budget: float) -> dict[str, np.ndarray]:
         log_budget_1 = np.log([budget])
@@ -150,6 +155,11 @@ class Fit:
     def _best_log_sizes(self, laws: PowerLaws, log_budgets: np.ndarray) -> np.ndarray:
         """`[S, B]`, for budgets of shape `[B]` or `[S, B]`: where the law's derivative along the budget is 0."""
         log_k, g = self.cost_per_token
+        require(
+            g > _LEAST_COST_EXPONENT,
+            "a token costs no more in the larger models, as when they had more chips, so no size is best for a budget: "
+            "compare each size apart with --within, or give chip-seconds",
+        )
         alpha_S1, beta_S1 = laws.exponents_SK.T[..., None]
         log_a_S1, log_b_S1 = laws.log_coefficients_SK.T[..., None]
         log_ratio_S1 = np.log(alpha_S1 / (g * beta_S1)) + log_a_S1 - log_b_S1

@@ -1,6 +1,7 @@
 """Runs beside what a ladder forecasts for them, while they train and once they have finished."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from bertgpt.study.grids import Grid, Interval
 from bertgpt.study.scaling import law, reading
 from bertgpt.study.scaling.forecasts import Forecaster
 from bertgpt.study.scaling.points import Ladder
+from bertgpt.utils import console
 from bertgpt.utils.errors import UserError, naming, require
 
 METRIC = "valid/loss"
@@ -37,9 +39,11 @@ class Tracked(NamedTuple):
         return {"run": self.entry.name, **self.forecast, "done": done, "latest": loss, "error": error}
 
 
-def track(entries: Sequence[Entry], source: str) -> list[Tracked]:
-    """Each run is forecast by the ladder in `source` whose settings are nearest to its own."""
-    study = reading.read([source], reading.Choice())
+def track(entries: Sequence[Entry], source: str, variant: str | None = None) -> list[Tracked]:
+    """Each run is forecast by `variant` of the ladder in `source`, or by the one with the nearest settings."""
+    study = reading.read([source], reading.Choice(only=[variant] if variant else [], compares=False))
+    if not study.entries:
+        console.warn(f"{source} is a table, so nothing checks that its losses compare with these runs'")
     forecasters: dict[str, Forecaster] = {}
     tracked = []
     for entry in entries:
@@ -66,8 +70,15 @@ def _nearest(entry: Entry, study: reading.Study) -> tuple[Ladder, list[str]]:
         each = (reading.confounds([entry, member]) for member in study.entries.get(ladder.name, ()))
         return min(each, key=len, default=[])
 
-    ladder = min(study.ladders, key=lambda ladder: len(differences(ladder)))
-    return ladder, differences(ladder)
+    def paths(ladder: Ladder) -> list[Path]:
+        return [member.path for member in study.entries.get(ladder.name, ())]
+
+    own = [ladder for ladder in study.ladders if entry.path in paths(ladder)]
+    fewest = min(len(differences(ladder)) for ladder in study.ladders)
+    nearest = own or [ladder for ladder in study.ladders if len(differences(ladder)) == fewest]
+    names = " and ".join(ladder.name for ladder in nearest)
+    require(len(nearest) == 1, f"{entry.name} is equally like {names}: choose with --variant")
+    return nearest[0], differences(nearest[0])
 
 
 def table(all_tracked: Sequence[Tracked]) -> Grid:
@@ -89,5 +100,5 @@ def table(all_tracked: Sequence[Tracked]) -> Grid:
         if tracked.differences:
             notes.append(f"The forecast ignores that {fields['run']} has another {', '.join(tracked.differences)}.")
     if not all(tracked.entry.is_trained for tracked in all_tracked):
-        notes.append("A forecast is for the run's end. Until its rate has decayed, a run stays well above the law.")
+        notes.append("A forecast is for the run's end. Until its rate has decayed, a run is usually above the law.")
     return Grid(rows, notes)

@@ -47,14 +47,11 @@ class Multipliers(NamedTuple):
         return np.median(self.log_multipliers_SB, axis=0) < np.log(_NEVER)
 
     @property
-    def is_mostly_extrapolated(self) -> bool:
-        """Whether fewer than two budgets are measured, which are too few for a trend."""
-        return bool((~self.is_extrapolated_B).sum() < 2)
-
-    @property
-    def measured(self) -> np.ndarray:
-        """The budgets that a trend is taken from."""
-        return ~self.is_extrapolated_B | self.is_mostly_extrapolated
+    def for_trend_B(self) -> np.ndarray:
+        """The budgets that are not extrapolated, or if those are under two, all whose interval has an upper end."""
+        is_bounded_B = np.percentile(self.log_multipliers_SB, 97.5, axis=0) < np.log(_NEVER)
+        is_measured_B = is_bounded_B & ~self.is_extrapolated_B
+        return is_measured_B if is_measured_B.sum() > 1 else is_bounded_B
 
 
 def _multiplier(log_multiplier: Any) -> float | None:
@@ -105,29 +102,31 @@ def _solve(baseline: Fit, losses_SB: np.ndarray, log_budgets_B: np.ndarray) -> n
     return high_SB
 
 
-def trend(of_group: Sequence[Multipliers], cost: str) -> dict[str, Any]:
-    """The factor by which a group's multiplier changes with each tenfold of scale.
+def trend(of_group: Sequence[Multipliers], cost: str) -> dict[str, Any] | None:
+    """The factor by which a group's multiplier changes with each tenfold of scale. None if too few are bounded.
 
-    Scale is the model size, if the group has a curve at each of several sizes, and otherwise the budget.
+    Scale is the model size, if each of the group's curves is of another one size, and otherwise the budget.
     """
-    sizes = np.array([np.median(curve.fit.points.parameters) for curve in of_group])
-    if len(levels(sizes)) > 1:
+    curves = [curve for curve in of_group if curve.for_trend_B.sum() > 1]
+    if not curves:
+        return None
+    all_draws = [curve.log_multipliers_SB[:, curve.for_trend_B] for curve in curves]
+    sizes = [levels(curve.fit.points.parameters) for curve in curves]
+    if all(len(own) == 1 for own in sizes) and len(levels(np.ravel(sizes))) == len(curves) > 1:
         scale = "parameters"
-        scales = sizes
-        log_multipliers = np.transpose([curve.log_multipliers_SB[:, curve.measured].mean(axis=1) for curve in of_group])
+        slopes_S = slope(np.log10(np.ravel(sizes)), np.transpose([draws_SB.mean(axis=1) for draws_SB in all_draws]))
     else:
         scale = cost
-        scales = np.concatenate([curve.budgets_B[curve.measured] for curve in of_group])
-        log_multipliers = np.hstack([curve.log_multipliers_SB[:, curve.measured] for curve in of_group])
+        tenfolds = [np.log10(curve.budgets_B[curve.for_trend_B]) for curve in curves]
+        # Each curve's budgets are centred, so that a gap between two curves is no trend.
+        slopes_S = slope(np.concatenate([own - own.mean() for own in tenfolds]), np.hstack(all_draws))
 
-    factors_S = np.exp(slope(np.log10(scales), log_multipliers))
-    low, high = posterior.interval(factors_S)
-    direction = "grows" if low > 1 else "shrinks" if high < 1 else "unclear"
+    low, high = posterior.interval(np.exp(slopes_S))
     return {
-        "group": of_group[0].fit.ladder.group,
+        "group": curves[0].fit.ladder.group,
         "scale": scale,
-        "factor_per_tenfold": float(np.median(factors_S)),
+        "factor_per_tenfold": float(np.exp(np.median(slopes_S))),
         "interval": [low, high],
-        "direction": direction,
-        "extrapolated": any(curve.is_mostly_extrapolated for curve in of_group),
+        "direction": "grows" if low > 1 else "shrinks" if high < 1 else "unclear",
+        "extrapolated": any(curve.is_extrapolated_B[curve.for_trend_B].any() for curve in curves),
     }

@@ -35,7 +35,9 @@ def find(ladder: Ladder) -> Iterator[str]:
             )
 
     was_searched = "rates_tried" in extras and extras["rates_tried"].max() > 1
-    if "rate" in extras and len(set(extras["rate"])) == 1 and len(levels(runs.parameters)) > 1 and not was_searched:
+    is_scaled = "has_transfer_rules" in extras and extras["has_transfer_rules"].all()
+    has_one_rate = "rate" in extras and len(set(extras["rate"])) == 1
+    if has_one_rate and len(levels(runs.parameters)) > 1 and not was_searched and not is_scaled:
         yield (
             f"every size has the rate {extras['rate'][0]:g}, and the best rate moves with size: "
             "tune each size, or use the transfer rules"

@@ -49,8 +49,13 @@ def _band(panel: Any, xs: np.ndarray, draws_SX: np.ndarray, colour: str, alpha: 
 
 
 def _error_bar(panel: Any, x: float, y: float, interval: Sequence[float], colour: str) -> None:
-    panel.plot([x, x], interval, color=colour, marker="_", linewidth=1)
-    panel.plot([x], [y], "o", color=colour, markerfacecolor="white", markersize=5)
+    panel.plot([x], [y], "o", color=colour, markerfacecolor="white", markersize=3)
+    panel.plot([x, x], interval, color=colour, marker="_", linewidth=0.8)
+
+
+def _key(panel: Any, line: str, **style: Any) -> Any:
+    """A legend's entry for a kind of mark."""
+    return panel.plot([], [], line, color=plots.GREY, markersize=3, linewidth=1, **style)[0]
 
 
 def _fit(analysis: Analysis, width: float | None) -> Figure:
@@ -172,6 +177,10 @@ def _multipliers(analysis: Analysis, width: float | None) -> Figure:
     panel.axhline(1, color="black", linewidth=0.8)
     low, high = panel.get_ylim()
     panel.set_ylim(max(low, 0.5 * min(medians)), min(high, 1.5 * max(medians)))  # A band may have no upper end.
+    if max(medians) > 4 * min(medians):
+        plots.log_axis(panel.yaxis)
+    if any(comparison.is_extrapolated_B.any() for comparison in analysis.comparisons):
+        handles["extrapolated"] = _key(panel, "o", markerfacecolor="white")
     _finish(loss_panel, _COST_LABELS[cost], "loss")
     _finish(panel, _COST_LABELS[cost], "compute multiplier" if cost == "flops" else "speed-up")
     plots.add_legend(figure, handles)
@@ -192,15 +201,15 @@ def _forecast(analysis: Analysis, width: float | None) -> Figure:
         colour = plots.line_style(index)["color"]
         fit = analysis.fits[ladder.name]
         predictions = result["predictions"]
-        handles[ladder.name] = _draw_frontier(panels[0], fit, colour, up_to=max(run["flops"] for run in predictions))
+        farthest = max((run["flops"] for run in predictions), default=0)
+        handles[ladder.name or "runs, and the least loss"] = _draw_frontier(panels[0], fit, colour, up_to=farthest)
         for run in predictions:
             _error_bar(panels[0], run["flops"], run["loss"], run["interval"], colour)
         if score:
             _draw_score_law(panels[1], ScoreLaw(ladder, score, fit.rng("score")), predictions, colour)
             plots.finish(panels[1], "loss", score.name)
     _finish(panels[0], "FLOPs", "loss")
-    if len(handles) > 1:
-        plots.add_legend(figure, handles)
+    plots.add_legend(figure, handles | {"forecast, 95%": _key(panels[0], "o", markerfacecolor="white")})
     return figure
 
 
@@ -214,7 +223,7 @@ def _draw_score_law(panel: Any, law: ScoreLaw, predictions: Sequence[dict[str, A
 
 
 def live(all_tracked: Sequence[Tracked], width: float | None = None) -> Figure:
-    """Each run's curve and its forecast. The dashed line is the law: the final loss of a run that ended there."""
+    """Each run's curve and its forecast."""
     with figures.styled(for_print=bool(width)):
         figure, ((panel,),) = _grid(1, 1, width)
         handles = {}
@@ -229,6 +238,9 @@ def live(all_tracked: Sequence[Tracked], width: float | None = None) -> Figure:
                     tokens, fit.predict(fit.unmade(forecast["parameters"], tokens)), "--", color=colour, linewidth=1
                 )
             _error_bar(panel, forecast["tokens"], forecast["loss"], forecast["interval"], colour)
+        handles["forecast, 95%"] = _key(panel, "o", markerfacecolor="white")
+        if not all(tracked.forecaster.fit.is_curve for tracked in all_tracked):
+            handles["law, for a run that ends there"] = _key(panel, "--")
         plots.finish(panel, "tokens", METRIC)
         plots.add_legend(figure, handles)
     return figure

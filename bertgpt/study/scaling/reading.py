@@ -18,7 +18,7 @@ from bertgpt.study import comparable, results
 from bertgpt.study.entries import Entry, differing_settings, full_metric_name
 from bertgpt.study.experiment import RUNG
 from bertgpt.study.grids import format_value
-from bertgpt.study.scaling.points import Ladder, Points, levels
+from bertgpt.study.scaling.points import Ladder, Points, levels, slope
 from bertgpt.utils import console, storage
 from bertgpt.utils import metric as declarations
 from bertgpt.utils.errors import UserError, nearest, require
@@ -72,6 +72,8 @@ class Choice:
     cost: str = "flops"
     score: str | None = None
     only: Sequence[str] = ()
+    compares: bool = True
+    """False leaves out the baseline that a ladder's sweep names."""
 
 
 class Study(NamedTuple):
@@ -107,15 +109,13 @@ def _group_name(keys: Sequence[str], values: Sequence[Any]) -> str | None:
 
 
 def _from_runs(folders: Sequence[str], choice: Choice) -> Study:
-    """An `Experiment(ladder=...)` says itself which runs belong together, and which variant is the baseline."""
     begun, sweeps = results.gather(folders)
     entries = _finished_pretraining_runs(begun, folders)
-    if len(sweeps) == 1 and all(RUNG in entry.tags for entry in entries) and list(choice.by) in ([], ["variant"]):
-        record = sweeps[0].record
-        own_baseline = record["tags"][record["baseline"]]["variant"]
-        has_rivals = len({entry.tags["variant"] for entry in entries}) > 1
-        choice = replace(choice, by=["variant"], baseline=choice.baseline or (own_baseline if has_rivals else None))
     metric = full_metric_name(choice.metric or "valid/loss", entries)
+    is_ladder = len(sweeps) == 1 and all(RUNG in entry.tags for entry in entries)
+    if is_ladder and list(choice.by) in ([], ["variant"]) and "variant" not in choice.best_of:
+        baseline = choice.baseline or _own_baseline(sweeps[0], entries, metric, choice)
+        choice = replace(choice, by=["variant"], baseline=baseline)
     score = full_metric_name(choice.score, entries) if choice.score else None
     settings = {key for entry in entries for key in entry.settings}
     for key in (*choice.by, *choice.within, *choice.best_of):
@@ -126,11 +126,15 @@ def _from_runs(folders: Sequence[str], choice: Choice) -> Study:
         names = (_group_name(keys, [entry.settings.get(key) for key in keys]) for keys in (choice.by, choice.within))
         groups[tuple(names)].append(entry)
 
+    kept = _kept_groups([group for group, _within in groups], choice)
+    kept_entries = [entry for (group, _within), members in groups.items() if group in kept for entry in members]
     runs = []
     for (group, within), members in groups.items():
+        if group not in kept:
+            continue
         differing = confounds(members, choice.best_of)
         require(not differing, f"the runs also differ in {', '.join(differing)}: {_CONFOUND_ADVICE}")
-        _check_comparable(entries if choice.baseline else members, [metric, score], choice.cost)
+        _check_comparable(kept_entries if choice.baseline else members, [metric, score], choice.cost)
         for entry in members:
             candidate = tuple(entry.settings.get(key) for key in choice.best_of)
             final = entry.final_metrics
@@ -143,10 +147,40 @@ def _from_runs(folders: Sequence[str], choice: Choice) -> Study:
             )
 
     ladders = _to_ladders(runs, choice)
-    declared = (sweeps[0].metric(score) if sweeps else declarations.of(score)) if score else None
-    return Study(
-        ladders, choice.baseline, declared, {ladder.name: groups[ladder.group, ladder.within] for ladder in ladders}
-    )
+    entries_of = {ladder.name: groups[ladder.group, ladder.within] for ladder in ladders}
+    if not score:
+        return Study(ladders, choice.baseline, None, entries_of)
+    declared = results.declared_metric(sweeps[0].record, score) if sweeps else declarations.standard(score)
+    return Study(ladders, choice.baseline, _score_metric(score, declared, ladders), entries_of)
+
+
+def _own_baseline(sweep: results.Sweep, entries: Sequence[Entry], metric: str, choice: Choice) -> str | None:
+    """The baseline of an `Experiment(ladder=...)`, if there is something to compare with it."""
+    baseline = sweep.record["tags"][sweep.record["baseline"]]["variant"]
+    compared = [entry for entry in entries if not choice.only or entry.tags["variant"] in (baseline, *choice.only)]
+    if not choice.compares or all(entry.tags["variant"] == baseline for entry in compared):
+        return None
+    if reason := comparable.why_not_comparable(metric, compared):
+        console.warn(f"there are no multipliers: {reason}")
+        return None
+    return baseline
+
+
+def _kept_groups(groups: Sequence[str | None], choice: Choice) -> list[str | None]:
+    names = list(dict.fromkeys(map(str, groups)))
+    for name in choice.only:
+        require(name in names, f"--only {name} is none of: {', '.join(names)}")
+    return [group for group in groups if not choice.only or group in (*choice.only, choice.baseline)]
+
+
+def _score_metric(name: str, declared: Metric | None, ladders: Sequence[Ladder]) -> Metric:
+    """A score that nothing declares, or that is outside its range as percentages are, gets no bounds."""
+    scores = np.concatenate([ladder.extras["score"] for ladder in ladders])
+    if declared and declared.low <= scores.min() and scores.max() <= declared.high:
+        return declared
+    console.warn(f"the range of {name} is not known, so nothing keeps its forecast inside it")
+    losses = np.concatenate([ladder.runs.loss for ladder in ladders])
+    return Metric(name, lower_is_better=declared.lower_is_better if declared else slope(losses, scores) > 0)
 
 
 def confounds(entries: Sequence[Entry], may_vary: Sequence[str] = ()) -> list[str]:
@@ -201,8 +235,8 @@ def _extras(entry: Entry, score: str | None) -> dict[str, float]:
     extras = {"seconds": final["seconds"], "warmup_tokens": warmup_share * final["tokens"]}
     if corpus_tokens := sum(corpus.get("tokens", 0) for corpus in entry.record["data"]["train"]):
         extras["epochs"] = final["tokens"] / corpus_tokens
-    if not settings.get("model.base_width"):  # Otherwise the transfer rules fit the rate to each size.
-        extras["rate"] = settings["optim.lr"]
+    extras["rate"] = settings["optim.lr"]
+    extras["has_transfer_rules"] = bool(settings.get("model.base_width"))
     if score:
         require(isinstance(final.get(score), int | float), f"{entry.name} has no {score}")
         extras["score"] = final[score]
@@ -234,8 +268,10 @@ def _from_table(file: str, choice: Choice) -> Study:
         group, within_value = (_group_name(keys, [next(settings) for _ in keys]) for keys in (by, within))
         point = tuple(numbers[role][index] for role in Points._fields)
         runs.append(_Run(group, within_value, tuple(settings), point, {role: extras[role][index] for role in extras}))
-    score = declarations.of(choice.score) if choice.score else None
-    return Study(_to_ladders(runs, choice), choice.baseline, score, entries={})
+    kept = set(_kept_groups([run.group for run in runs], choice))
+    ladders = _to_ladders([run for run in runs if run.group in kept], choice)
+    score = _score_metric(choice.score, declarations.standard(choice.score), ladders) if choice.score else None
+    return Study(ladders, choice.baseline, score, entries={})
 
 
 def _setup_columns(table: Columns, places: Sequence[str]) -> dict[str, np.ndarray]:
@@ -330,14 +366,10 @@ def _read_numbers(rows: Sequence[tuple[str, list[Any]]], roles: Sequence[str]) -
 
 
 def _to_ladders(runs: list[_Run], choice: Choice) -> list[Ladder]:
-    """Groups the runs, and applies `--only`, and `--best-of` and `--drop-highest` within each group."""
-    names = list(dict.fromkeys(str(run.group) for run in runs))
-    for name in choice.only:
-        require(name in names, f"--only {name} is none of: {', '.join(names)}")
+    """Groups the runs, and applies `--best-of` and `--drop-highest` within each group."""
     groups = collections.defaultdict(list)
     for run in runs:
-        if not choice.only or run.group in (*choice.only, choice.baseline):
-            groups[run.group, run.within].append(run)
+        groups[run.group, run.within].append(run)
 
     ladders = []
     for (group, within), members in groups.items():
