@@ -103,8 +103,8 @@ def test_the_commands_run(cli, files, shrunken, trained, page):
         ]  # As many pieces as this text can fill.
         if command[0] == "benchmark":
             continue  # It names a full-sized model. test_benchmark.py runs the command.
-        if "runs/idea" in command:
-            continue  # A law needs real lengths. test_ladders.py runs such commands.
+        if "idea.py" in command or "runs/idea" in command:
+            continue  # A ladder needs real sizes and lengths. test_ladders.py runs such commands.
         if command[0] == "sweep":
             command += ["--seeds=2", "--max-seeds=2"] if "--until" in command else ["--seeds=1"]
         assert cli(*command).out, command
@@ -126,7 +126,7 @@ def test_the_harness_command_runs(trained, tmp_path):
 
 def test_the_commands_that_are_not_run_have_real_flags_and_keys(cli, monkeypatch):
     given = [command for page in PAGES for command in commands(page, elsewhere=True)]
-    given += [command for page in PAGES if page.stem in HEAVY for command in commands(page)]
+    given += [command for page in PAGES if page.stem in (*HEAVY, "scaling") for command in commands(page)]
     asked = []
     for name in {".".join(command[:2]) if command[0] == "tokenizer" else command[0] for command in given}:
         monkeypatch.setattr(f"bertgpt.cli.{name}.run", asked.append)

@@ -30,8 +30,9 @@ from bertgpt.data.tables.columns import Wanted
 from bertgpt.evaluate import Options, questions
 from bertgpt.model import cost
 from bertgpt.model.transformer import Transformer
-from bertgpt.study import experiment, ladders, sweep
+from bertgpt.study import experiment, sweep
 from bertgpt.study.report import Report
+from bertgpt.study.scaling import reading as ladders
 from bertgpt.tasks import LABELLED
 from bertgpt.training import metrics
 
@@ -169,7 +170,7 @@ FILES = [
     (
         "a.csv",
         b"params,tokens,loss\n1e6,2e7,3.5\n2e6,4e7,3.1\n",
-        lambda path: ladders.from_table(str(path), ladders.Choice()),
+        lambda path: ladders.read([str(path)], ladders.Choice()),
     ),
     ("vocab.txt", b"[PAD]\n[UNK]\n[CLS]\n[SEP]\nthe\n##s\n", lambda path: tokenizers.find(str(path))),
 ]

@@ -8,7 +8,7 @@ from helpers import SMALL, labelled, results, slow, snapshot, write_jsonl
 
 from bertgpt.checkpoints import runs
 from bertgpt.cli import main
-from bertgpt.study import experiment, grids, scaling
+from bertgpt.study import experiment, grids
 from bertgpt.training import metrics
 
 ODD = "=<b>&|_$x$/../%"
@@ -199,16 +199,15 @@ def test_a_misspelt_metric_is_named_after_the_first_run_and_mended_without_train
 
 
 @pytest.mark.slow
-def test_scaling_reads_a_ladder_of_runs(cli, text, tmp_path, monkeypatch):
-    monkeypatch.setattr(scaling, "RESAMPLES", 3)
+def test_scaling_reads_a_ladder_of_runs(cli, text, tmp_path):
     file = write(tmp_path, text, "grid={'model.width': [8, 16, 32], 'steps': [6, 12, 24]}, seeds=1, verdicts=False")
     cli("sweep", file, "--config.model.decoder_layers=1", "--config.eval.every=99", "--workdir", tmp_path / "out")
     (found,) = cli.json("scaling", tmp_path / "out")["results"]
     run = tmp_path / "out/model.width=16,steps=12/seed-0"
-    law, last = scaling.Law(*(found[name] for name in scaling.Law._fields)), metrics.read(run)[-1]
-    assert found["runs"] == 9 and law(cli.json("info", run)["parameters"], last["tokens"]) == pytest.approx(
-        last["valid/loss"], rel=0.1
-    )
+    parameters = cli.json("info", run)["parameters"]
+    last = metrics.read(run)[-1]
+    fitted = found["E"] + found["A"] / parameters ** found["alpha"] + found["B"] / last["tokens"] ** found["beta"]
+    assert found["runs"] == 9 and fitted == pytest.approx(last["valid/loss"], rel=0.1)
 
 
 @pytest.mark.parametrize("size", ["tiny", slow("base")])

@@ -11,8 +11,8 @@ import bertgpt
 from bertgpt import config
 from bertgpt.devices import sharding, tpus
 from bertgpt.model.arch import Adapter
-from bertgpt.study import ladders
 from bertgpt.study.experiment import Source
+from bertgpt.study.scaling import reading
 from bertgpt.study.trials import make_arms
 from bertgpt.training import finetune, setup
 from bertgpt.training.job import Job
@@ -91,8 +91,8 @@ def test_a_ladder_on_the_dial_may_differ_in_batch_size_and_repeated_text_is_warn
 
     assert "memorise" not in train("short", batch_size=16)
     assert "memorise" in train("long", steps=None, epochs=4.5, batch_size=64)
-    (points,) = ladders.from_runs([str(tmp_path)], ladders.Choice()).values()
-    assert len(points.loss) == 2
+    (ladder,) = reading.read([str(tmp_path)], reading.Choice()).ladders
+    assert len(ladder.runs.loss) == 2
 
 
 @pytest.mark.slow
