@@ -76,10 +76,10 @@ def test_a_choice_that_is_longer_than_the_window_is_scored_whole(cli, trained, t
     sliding, was_cut = prompting.cases(model.subject.form, "The cat", choice, window=16)
     assert was_cut and all(len(row) <= 16 for case in sliding for row in case.rows)
     labels = [label for case in sliding for label in case.labels]
-    assert len(labels) > 32 and labels == [label for case in whole for label in case.labels]
+    assert len(labels) > model.arch.context and labels == [label for case in whole for label in case.labels]
 
     records = [{"goal": "The cat", "sol1": "purrs", "sol2": other, "label": 0} for other in (choice, "barks")]
-    asked = "--task=choice", "--window=16", "--data", write_jsonl(tmp_path / "a.jsonl", records)
+    asked = "--task=choice", "--data", write_jsonl(tmp_path / "a.jsonl", records)
     _, (overlong, _usual) = predictions(cli, tmp_path, trained(recipe), *asked)
     assert overlong["label"] == 0
 

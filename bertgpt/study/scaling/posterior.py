@@ -103,7 +103,9 @@ class _Model:
         terms_are_positive_S = special.log_ndtr(linear.mean_ST / deviations_ST).sum(axis=1)
 
         usual_shared_S = np.maximum(_SHARED_NOISE_RATIO * own_S, self._data.shared_noise or 0)
-        own_prior = (self._data.own_noise, _KNOWN_NOISE_SPREAD) if self._data.own_noise else _NOISE_PRIOR
+        own_prior = _NOISE_PRIOR
+        if self._data.own_noise:
+            own_prior = max(self._data.own_noise, _LEAST_NOISE), _KNOWN_NOISE_SPREAD
         log_prior_S = (
             _log_normal(exponents_SK, *_EXPONENT_PRIOR).sum(axis=1)
             + _log_normal(own_S, *own_prior)
