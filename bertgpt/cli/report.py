@@ -113,8 +113,10 @@ def run(args: Namespace) -> None:
         path = figures.check(args.plot)
         figures.save(plots.live(report.tracked, width) if args.forecast else report.plot(args.x, args.y, width), path)
     for path in out_paths:
-        render = report.page if path.suffix == ".html" else getattr(table, GRID_METHODS[path.suffix])
-        storage.write_whole(path, render().encode(errors="replace"))
+        if path.suffix == ".html":
+            storage.write_whole(path, report.page().encode(errors="replace"))
+        else:
+            write_table(table, path)
         console.say(f"Wrote {path}.")
 
     if args.json and report.why_not_comparable:

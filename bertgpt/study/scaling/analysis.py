@@ -149,11 +149,11 @@ class Analysis:
                 result["predictions"] = [forecaster.predict(*run, self.study.score) for run in runs]
         return result
 
-    @property
+    @functools.cached_property
     def multipliers(self) -> list[dict[str, Any]]:
         return [row for comparison in self.comparisons for row in comparison.rows(self.question.cost)]
 
-    @property
+    @functools.cached_property
     def trends(self) -> list[dict[str, Any]]:
         by_group = collections.defaultdict(list)
         for comparison in self.comparisons:

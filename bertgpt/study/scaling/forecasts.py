@@ -11,7 +11,7 @@ import numpy as np
 
 from bertgpt.study.scaling import posterior
 from bertgpt.study.scaling.law import Fit
-from bertgpt.study.scaling.points import MIN_CURVE_RUNS, MIN_RESIDUAL_SPAN, Ladder, Points, cells, levels, slope
+from bertgpt.study.scaling.points import MIN_CURVE_RUNS, MIN_RESIDUAL_SPAN, Ladder, Points, levels, slope
 from bertgpt.utils.errors import require
 from bertgpt.utils.metric import Metric
 
@@ -133,7 +133,7 @@ class ScoreLaw:
 
     def __init__(self, ladder: Ladder, metric: Metric, rng: np.random.Generator) -> None:
         self.losses_R = ladder.points.loss
-        self.scores_R = np.array([ladder.extras["score"][rows].mean() for rows in cells(ladder.runs)])
+        self.scores_R = np.array([ladder.extras["score"][rows].mean() for rows in ladder.cells])
         self._metric = metric
         self._rng = rng
         require(len(self.losses_R) >= MIN_CURVE_RUNS, f"a law for {metric.name} needs {MIN_CURVE_RUNS} different runs")

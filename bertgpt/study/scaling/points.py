@@ -1,5 +1,6 @@
 """The runs of a ladder as numbers, and what they can determine."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -44,32 +45,38 @@ class Ladder:
     def name(self) -> str:
         return ", ".join(filter(None, (self.group, self.within)))
 
-    @property
-    def distinct_runs(self) -> Points:
-        return self.runs.take(sorted(index for rows in cells(self.runs) for index in rows))
+    @functools.cached_property
+    def cells(self) -> list[list[int]]:
+        """The indices of the runs at each size and length. Of rows that are copies of each other, only the first."""
+        by_cell: dict[Any, dict[Any, int]] = {}
+        rows = zip(*self.runs, strict=True)
+        for index, (cell, row) in enumerate(zip(cell_keys(self.runs), rows, strict=True)):
+            by_cell.setdefault(cell, {}).setdefault(row, index)
+        return [list(indices.values()) for indices in by_cell.values()]
 
     @property
+    def distinct_runs(self) -> Points:
+        return self.runs.take(sorted(index for rows in self.cells for index in rows))
+
+    @functools.cached_property
     def points(self) -> Points:
         """One for each size and length. Seeds share the law's error there, so they do not count as more evidence."""
-        means = [np.exp(np.log(self.runs.take(rows)).mean(axis=1)) for rows in cells(self.runs)]
+        means = [np.exp(np.log(self.runs.take(rows)).mean(axis=1)) for rows in self.cells]
         points = Points(*np.transpose(means))
-        return points._replace(parameters=np.array([self.runs.parameters[rows[0]] for rows in cells(self.runs)]))
+        return points._replace(parameters=np.array([self.runs.parameters[rows[0]] for rows in self.cells]))
 
     @property
     def seed_noise(self) -> float | None:
         """The standard error of a point's log loss, as its seeds show it. None if there is one seed."""
-        log_losses = [np.log(self.runs.loss[rows]) for rows in cells(self.runs)]
+        log_losses = [np.log(self.runs.loss[rows]) for rows in self.cells]
         variances = [np.var(values, ddof=1) / len(values) for values in log_losses if len(values) > 1]
         return float(np.sqrt(np.mean(variances))) if variances else None
 
 
-def cells(points: Points) -> list[list[int]]:
-    """The indices of the runs at each size and length. Of rows that are copies of each other, only the first."""
+def cell_keys(points: Points) -> list[tuple[float, int]]:
+    """For each run, a value that the runs of its size and length share."""
     token_levels = np.searchsorted(levels(points.tokens), points.tokens, "right")
-    by_cell: dict[Any, dict[Any, int]] = {}
-    for index, row in enumerate(zip(*points, strict=True)):
-        by_cell.setdefault((points.parameters[index], token_levels[index]), {}).setdefault(row, index)
-    return [list(rows.values()) for rows in by_cell.values()]
+    return list(zip(points.parameters, token_levels, strict=True))
 
 
 def levels(values: np.ndarray) -> list[float]:

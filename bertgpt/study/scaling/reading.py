@@ -18,7 +18,7 @@ from bertgpt.study import comparable, results
 from bertgpt.study.entries import Entry, differing_settings, full_metric_name
 from bertgpt.study.experiment import RUNG
 from bertgpt.study.grids import format_value
-from bertgpt.study.scaling.points import Ladder, Points, levels, slope
+from bertgpt.study.scaling.points import Ladder, Points, cell_keys, slope
 from bertgpt.utils import console, storage
 from bertgpt.utils import metric as declarations
 from bertgpt.utils.errors import UserError, nearest, require
@@ -394,11 +394,9 @@ def _points(runs: Sequence[_Run]) -> Points:
 
 def _best_candidates(runs: list[_Run]) -> list[_Run]:
     """At each size and length, all the seeds of the candidate with the lowest mean loss."""
-    points = _points(runs)
-    token_levels = np.searchsorted(levels(points.tokens), points.tokens, "right")
     cells: dict[Any, dict[str, list[_Run]]] = collections.defaultdict(lambda: collections.defaultdict(list))
-    for run, size, token_level in zip(runs, points.parameters, token_levels, strict=True):
-        cells[size, token_level][repr(run.candidate)].append(run)
+    for run, cell in zip(runs, cell_keys(_points(runs)), strict=True):
+        cells[cell][repr(run.candidate)].append(run)
 
     best = []
     for by_candidate in cells.values():
