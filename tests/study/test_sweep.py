@@ -213,7 +213,7 @@ def test_scaling_reads_a_ladder_of_runs(cli, text, tmp_path):
 @pytest.mark.parametrize("size", ["tiny", slow("base")])
 def test_every_built_in_experiment_plans_without_data(cli, size):
     names = [row["experiment"] for row in cli.json("sweep", "--list")["results"]]
-    assert len(names) == 30
+    assert len(names) == 31
     for name in (name for name in names if "_table" not in name):  # test_tables.py has those.
         rows = cli.json("sweep", f"{name}:{size}", "--dry-run", "--seeds=1")["results"]
         assert len(rows) > 1 and all(row["flops"] or row["then"] for row in rows), name
