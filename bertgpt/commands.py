@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from bertgpt import cli
 from bertgpt.cli import common
-from bertgpt.utils import schema
+from bertgpt.utils import schema, storage
 from bertgpt.utils.errors import require, writing
 
 if TYPE_CHECKING:
@@ -117,8 +117,16 @@ def plan(config: "Name | ConfigDict", on: str, **flags: Any) -> Result:
 
 
 def launch(action: str | None = None, **flags: Any) -> Result:
-    """`bertgpt launch`. `action` is "status", "logs" or "stop". The config or the experiment must be a name."""
-    return _run("launch", action or [], **flags)
+    """`bertgpt launch`. `action` is "status", "logs", "stop" or "list". The config or the experiment must be a name.
+
+    `env`, `secret` and `label` are dicts.
+    """
+    pairs = []
+    for flag in ("env", "secret", "label"):
+        given = flags.pop(flag, None) or {}
+        require(isinstance(given, Mapping), f'{flag} must be a dict, as in {flag}={{"name": "value"}}')
+        pairs += [f"--{flag}={name}={value}" for name, value in given.items()]
+    return _run("launch", action or [], after=pairs, **flags)
 
 
 def _is_name(value: Any) -> bool:
@@ -161,6 +169,6 @@ def _run(
     args = cli.parse(command, [*_words(positional), *argv, *after])
     require(not overrides or args.takes_overrides, f"{name} takes no overrides")
     vars(args).update(objects or {}, overrides=schema.flatten(overrides or {}), from_python=True, result={})
-    with writing():
+    with writing(), storage.blaming_outages():
         command.run(args)
     return args.result

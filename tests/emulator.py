@@ -2,10 +2,10 @@
 
 import contextlib
 import logging
-import os
 import socketserver
 import sys
 import threading
+from pathlib import Path
 
 from gcp_storage_emulator import server
 from gcp_storage_emulator.exceptions import NotFound
@@ -23,15 +23,18 @@ def download(request, response, storage, *rest):
 
 
 def handle(router, method, serve=server.Router.handle):
-    """While there is a file called `outage`, every request fails."""
-    if not os.path.exists("outage"):
+    """While there is a file called `outage`, every request fails, with the status in it or with 503."""
+    try:
+        status = int(Path("outage").read_text() or 503)
+    except FileNotFoundError:
         return serve(router, method)
     request = router._request_handler
     request.rfile.read(int(request.headers.get("Content-Length", 0)))
-    request.send_error(503)
+    request.send_error(status)
 
 
 server.Router.handle = handle
+server.Storage._write_config_to_file = lambda _: None  # It would write its whole index at each change.
 server.objects.download = download
 for _, methods in server.HANDLERS:
     methods.update({verb: download for verb, handler in methods.items() if handler is get_object})

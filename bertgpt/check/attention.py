@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from bertgpt.model import kernels
 from bertgpt.model.arch import Splash
 from bertgpt.model.context import AttentionContext
 from bertgpt.model.matmul import matmul_precision
+from bertgpt.utils.errors import Failed, Fatal
 
 ROWS = 2
 HEADS = 4
@@ -66,6 +67,17 @@ def run(blocks: Splash) -> Iterator[Outcome]:
         yield check("xla" if is_unsupported else fused, dtype, name)
     if device.platform == "tpu":
         yield check(fused, "float32", "causal, packed")
+
+
+def require_correct(all_blocks: Iterable[Splash]) -> None:
+    """Ends the command if a kernel is wrong with any of these block sizes. If none is given, it takes the default."""
+    outcomes = [outcome for blocks in dict.fromkeys(all_blocks) or [Splash()] for outcome in run(blocks)]
+    failed = [outcome for outcome in outcomes if not outcome.ok]
+    if not failed:
+        return
+    gave_wrong_values = any(outcome.error is not None for outcome in failed)
+    kind = Fatal if gave_wrong_values else Failed
+    raise kind(f"these devices failed a check, so nothing was trained: {'; '.join(outcome.name for outcome in failed)}")
 
 
 def _fused_kernel(platform: str, dtype: str) -> str:

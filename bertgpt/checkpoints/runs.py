@@ -215,9 +215,3 @@ def _runs_inside(folder: Path) -> list[str]:
 def logs(folder: Path) -> list[storage.File]:
     """Returns the objects that show the progress of a run or a sweep in a bucket: metrics, and commit markers."""
     return [file for file in storage.objects(folder) if file.path.name in ("metrics.jsonl", COMMITTED)]
-
-
-def saves(folder: Path) -> list[str]:
-    """Returns the commit marker of each checkpoint of a run, or of all a sweep's runs, in a bucket."""
-    markers = [file.path for file in logs(folder) if file.path.name == COMMITTED]
-    return [str(marker) for marker in markers if marker.parent.name.isdecimal()]

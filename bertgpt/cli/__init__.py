@@ -15,8 +15,8 @@ from types import ModuleType
 from typing import NoReturn
 
 import bertgpt
-from bertgpt.utils import console, signals
-from bertgpt.utils.errors import Failed, Stopped, UserError, nearest, require, writing
+from bertgpt.utils import console, signals, storage
+from bertgpt.utils.errors import Failed, Stopped, UserError, failure_status, nearest, require, writing
 
 COMMANDS: tuple[str, ...] = (
     "demo",
@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the terminal cannot show.
     try:
-        with _interruptible(), writing():
+        with _interruptible(), writing(), storage.blaming_outages():
             _dispatch(argv)
             sys.stdout.flush()
     except UserError as error:
@@ -66,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _EXIT_BAD_INPUT
     except Failed as error:
         console.error(error)
-        return _EXIT_FAILED
+        return failure_status(error)
     except Stopped:
         return _EXIT_RESUMABLE
     except KeyboardInterrupt:

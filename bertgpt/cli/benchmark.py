@@ -28,6 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="count the runs, and train nothing")
     sweep.add_seeds(parser)
     common.add_workdir(parser)
+    common.add_kernel_check(parser)
     common.add_code(parser)
     common.add_json(parser)
     parser.set_defaults(overrides={})

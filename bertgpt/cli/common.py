@@ -65,6 +65,10 @@ def add_processes(parser: ArgumentParser, detected_on: str = "Cloud TPU, GKE and
     group.add_argument("--process-id", type=int, metavar="I", help="this process's number, counting from 0")
 
 
+def add_kernel_check(parser: ArgumentParser) -> None:
+    parser.add_argument("--check", action="store_true", help="first compare the attention kernels, as `check` does")
+
+
 def add_code_change(parser: ArgumentParser) -> None:
     parser.add_argument("--allow-code-change", action="store_true", help="resume even if your .py files have changed")
 

@@ -37,6 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="list the runs and their FLOPs, and train nothing")
     parser.add_argument("--list", action="store_true", help="list the built-in experiments")
     common.add_workdir(parser, required=False)
+    common.add_kernel_check(parser)
     common.add_code(parser)
     common.add_json(parser)
     parser.set_defaults(overrides={})
@@ -98,6 +99,7 @@ def run(args: Namespace) -> None:
 
 def execute(args: Namespace) -> "Runner | None":
     """Runs `args.experiment`, or with `--dry-run` shows its plan."""
+    from bertgpt.check import attention
     from bertgpt.devices import hosts, process
     from bertgpt.study import experiment, manifest, sweep
 
@@ -108,12 +110,8 @@ def execute(args: Namespace) -> "Runner | None":
     with hosts.failing_together():
         source = experiment.find(args.experiment, common.code(args))
         arms = sweep.plan(source, args.overrides, root)
-        seeds = args.seeds or source.experiment.seeds
         earlier = manifest.read(root)
-        until = None
-        if args.until:
-            until = sweep.plan_looks(source, args.until, seeds, args.max_seeds, earlier)
-            seeds = until.looks[0]
+        seeds, until = sweep.plan_seeds(source, sweep.Seeds(args.seeds, args.until, args.max_seeds), earlier)
         shard_trials = sweep.trials_of(arms, earlier, seeds, root, shard)
         if args.dry_run:
             _show_plan(args, shard_trials, until)
@@ -126,6 +124,8 @@ def execute(args: Namespace) -> "Runner | None":
                 sweep.write_manifest(source, arms, seeds, until, root)
                 if unfinished:
                     console.say(" ".join(_cost(shard_trials, until).notes))
+        if args.check:
+            attention.require_correct(arm.job.config.settings.splash for arm in arms if arm.recipe)
         runner = sweep.Runner(arms, root, args.allow_code_change)
         runner.run(seeds, shard, adds_seeds=until is not None)
     return runner

@@ -15,11 +15,13 @@ _SUMMARY_METRICS = ("train/loss", "valid/loss", "valid/bits_per_byte")
 def add_arguments(parser: ArgumentParser) -> None:
     common.add_config(parser)
     common.add_workdir(parser)
+    common.add_kernel_check(parser)
     parser.add_argument("--profile", action="store_true", help="write an XProf trace of a few steps to DIR/profile")
 
 
 def run(args: Namespace) -> None:
     from bertgpt import config
+    from bertgpt.check import attention
     from bertgpt.checkpoints import runs
     from bertgpt.devices import hosts, process
     from bertgpt.training import loop, metrics, record
@@ -31,6 +33,8 @@ def run(args: Namespace) -> None:
         recipe = record.recipe(args.config, workdir, common.code(args))
         overrides = {"log.profile": args.profile} | args.overrides
         resolved = config.resolve(config.override(recipe.values, overrides))
+        if args.check:
+            attention.require_correct([resolved.settings.splash])
         model = loop.run_job(resolved, workdir, recipe, args.allow_code_change, code=common.code(args))
     if not hosts.is_first():
         return

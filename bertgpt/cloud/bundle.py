@@ -1,8 +1,7 @@
-"""The files that a launch ships to its hosts: this package, the user's Python files, and pinned requirements."""
+"""The files that a launch ships to its hosts: this package, the user's Python files, and its requirements."""
 
 import ast
 import gzip
-import importlib.metadata
 import io
 import json
 import os
@@ -11,10 +10,11 @@ import sys
 import tarfile
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import bertgpt
 from bertgpt import config, parts
+from bertgpt.cloud import pins
 from bertgpt.utils import imports, storage, usercode
 from bertgpt.utils.errors import require
 from bertgpt.utils.schema import Flat
@@ -24,10 +24,24 @@ _USER_FOLDER = Path("work")  # In the archive, it holds the user's files, laid o
 _FILE_NAME = re.compile(r"(?P<file>[\w.][\w./ -]{,200}\.\w+)(:[\w.-]*)?")  # With an optional :SIZE or :Object.
 
 
-def for_run(
-    name: str, overrides: dict[str, str], flat: Flat, workdir: Path, allow_code_change: bool, code: usercode.Code
-) -> dict[str, bytes]:
-    """The files for `train --config name`, by their names in the archive."""
+class Order(NamedTuple):
+    """What a run and a sweep both need, to be shipped."""
+
+    name: str
+    """The config or the experiment."""
+    overrides: dict[str, str]
+    workdir: Path
+    allow_code_change: bool
+    dry_run: bool
+    """A dry run reads nothing in the bucket."""
+    code: usercode.Code = ()
+    check: bool = True
+    """Whether the hosts compare their attention kernels before they train."""
+
+
+def for_run(order: Order, flat: Flat, extras: Collection[str]) -> dict[str, bytes]:
+    """The files for `train`, by their names in the archive."""
+    name = order.name
     source, size = config.locate(name)
     require(
         storage.is_remote(source) or not source.is_dir(),
@@ -38,15 +52,8 @@ def for_run(
         name = os.path.relpath(source)
         if size:
             name += f":{size}"
-    command = ["train", f"--config={name}", *code_flags(code)]
-    return _collect(
-        command,
-        overrides,
-        [config_file, *parts.files(flat).values(), *code],
-        workdir,
-        allow_code_change,
-        flat["log.to"],
-    )
+    command = ["train", f"--config={name}", *code_flags(order.code)]
+    return _collect(order, command, [config_file, *parts.files(flat).values(), *order.code], extras, folders=[])
 
 
 def code_flags(code: usercode.Code) -> list[str]:
@@ -54,21 +61,19 @@ def code_flags(code: usercode.Code) -> list[str]:
 
 
 def for_sweep(
-    name: str,
-    flags: list[str],
-    overrides: dict[str, str],
-    files: list[Path],
-    workdir: Path,
-    allow_code_change: bool,
-    extras: Collection[str],
+    order: Order, flags: list[str], files: list[Path], extras: Collection[str], folders: list[str]
 ) -> dict[str, bytes]:
-    """The files for `sweep name`, by their names in the archive. `files` are the user's files that the sweep runs."""
+    """The files for `sweep`, by their names in the archive.
+
+    `files` are the user's files that the sweep runs, and `folders` are those that this part of it writes to.
+    """
+    name = order.name
     if ".py:" in name:
         stem, _, size = name.partition(".py:")
         name = f"{_relative(stem + '.py')}:{size}"
     elif name.endswith(".py"):
         name = _relative(name)
-    return _collect(["sweep", *flags, name], overrides, files, workdir, allow_code_change, extras)
+    return _collect(order, ["sweep", *flags, name], files, extras, folders)
 
 
 def pack(files: dict[str, bytes]) -> bytes:
@@ -87,31 +92,26 @@ def _relative(name: str) -> str:
 
 
 def _collect(
-    command: list[str],
-    overrides: dict[str, str],
-    files: Iterable[Path | None],
-    workdir: Path,
-    allow_code_change: bool,
-    extras: Collection[str],
+    order: Order, command: list[str], files: Iterable[Path | None], extras: Collection[str], folders: list[str]
 ) -> dict[str, bytes]:
     local_files = [path for path in files if path and not storage.is_remote(path)]
     user_files, third_party_modules = _with_dependencies(local_files)
     root = Path(os.path.commonpath([Path.cwd(), *user_files]))
     overrides = parts.rename(
-        overrides, lambda _, name: _relative(name) if usercode.file_of(name) in user_files else name
+        order.overrides, lambda _, name: _relative(name) if usercode.file_of(name) in user_files else name
     )
 
     flags = [_as_flag(key, value) for key, value in overrides.items()]
     job = {
         "folder": str(_USER_FOLDER / Path.cwd().relative_to(root)),
-        "workdir": str(workdir),
-        "allow_code_change": allow_code_change,
+        "workdir": str(order.workdir),
+        "folders": folders,
+        "allow_code_change": order.allow_code_change,
+        "check": order.check,
         "arguments": [*command, *flags],
     }
-    if any("tfds" in flag for flag in flags):
-        extras = {*extras, "tfds"}
-    requirements = _requirements(third_party_modules, extras)
-    constraints = [f"{name}=={version}" for name, version in _installed_versions().items()]
+    requirements = pins.requirements(third_party_modules, extras)
+    constraints = [f"{name}=={version}" for name, version in pins.installed_versions().items()]
     commit, diff = usercode.git_state(user_files[0].parent if user_files else Path.cwd())
     return {
         "job.json": json.dumps(job, indent=2).encode(),
@@ -176,27 +176,3 @@ def _named_files(nodes: list[ast.AST], folder: Path) -> Iterator[Path]:
             path = storage.to_path(base / match["file"])
             if path.is_file() and path.stat().st_size < _MAX_FILE_BYTES:
                 yield path
-
-
-def _installed_versions() -> dict[str, str]:
-    """Each installed package's version, without a local suffix such as `+cpu`, which no index has."""
-    versions = {}
-    for distribution in importlib.metadata.distributions():
-        name = re.sub(r"[-_.]+", "-", distribution.name).lower()
-        public_version, _, _local = distribution.version.partition("+")
-        versions[name] = public_version
-    versions.pop("bertgpt", None)
-    return dict(sorted(versions.items()))
-
-
-def _requirements(third_party_modules: set[str], extras: Collection[str]) -> list[str]:
-    """The packages to install. `constraints.txt` pins these and their dependencies."""
-    requirements = ["jax[tpu]"]
-    for line in importlib.metadata.requires("bertgpt") or []:
-        requirement, _, marker = line.partition(";")
-        if not marker or any(extra in marker for extra in extras):
-            requirements.append(requirement)
-    if third_party_modules:
-        packages_of = importlib.metadata.packages_distributions()
-        requirements += sorted({package for module in third_party_modules for package in packages_of.get(module, [])})
-    return requirements

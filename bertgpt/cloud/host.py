@@ -1,222 +1,203 @@
-"""What runs on each host of a launch: a shell script installs the code, runs `supervise`, and releases the TPU."""
+"""What runs on each host of a launch: it starts the job, and restarts it for as long as that may help."""
 
 import contextlib
 import json
 import os
-import shlex
+import re
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from bertgpt.checkpoints import runs
-from bertgpt.utils import console, signals, storage
+from bertgpt.cloud import tools
+from bertgpt.utils import console, errors, signals, storage
 
-PAUSE_SECONDS = 20  # Between polls of the bucket, and before a retry.
-SAVE_SECONDS = 240  # How long a run has to save and exit after SIGTERM.
-HUNG_SECONDS = 3 * 3600  # A run that logs and saves nothing for this long is killed.
-UV = "uv==0.13.15"  # It installs Python, since a TPU's image may have too old a version.
+PAUSE_SECONDS: float = 20  # Between polls of the bucket, and before a retry.
+SAVE_SECONDS: float = 240  # How long a run has to save and exit after SIGTERM.
+HUNG_SECONDS: float = 3 * 3600  # A run that logs and saves nothing for this long is killed.
+SECRET = re.compile(r"(projects/(?P<project>[\w:.-]+)/secrets/)?(?P<name>\w[\w-]*)(/versions/(?P<version>\w[\w-]*))?")
 
 # A host's exit statuses.
 FINISHED = 0
 FAILED = 1
 USER_ERROR = 2
 INTERRUPTED = 75  # By a signal, as when the machine shuts down. The job is to be resumed.
-STOPPED = 76  # By `launch stop`. This is final.
-
-_SCRIPT = r"""
-export HOME=${HOME:-/root} PATH=$PATH:/snap/bin:/usr/lib/google-cloud-sdk/bin
-home=${BERTGPT_HOST_HOME:-$HOME/.bertgpt}/$id
-mkdir -p "$home" && cd "$home" || exit 1
-exec 9>lock && flock --nonblock 9 || exit 0  # It is running already.
-exec > >(tee --append log) 2>&1
-
-retry() { for _ in 1 2 3; do "$@" && return; sleep "$pause"; done; return 1; }
-send() {  # With a time limit, so that an upload that hangs cannot hold up the release.
-  timeout --foreground --kill-after=10 120 gcloud storage cp --verbosity=error --no-user-output-enabled "$1" "$state/$2"
-}
-send_log() {
-  { tail --bytes=1000000 log; date -u "+Log sent at %FT%TZ."; } >"$1" && send "$1" "logs/$(hostname)-$started.log"
-}
-
-# Prints the TPU API's answer, then its HTTP status. Some images' gcloud lacks this command, and Python may be missing.
-request_delete() {
-  local curl=(curl --disable --silent --show-error --max-time 60)
-  local account=http://${GCE_METADATA_HOST:-metadata.google.internal}/computeMetadata/v1/instance/service-accounts
-  local credentials token_field='"access_token": *"([^"]+)"'
-  credentials=$("${curl[@]}" --fail --noproxy '*' --header 'Metadata-Flavor: Google' "$account/default/token")
-  [[ $credentials =~ $token_field ]] || { echo "The metadata server gave no token."; return; }
-  # Through a pipe, since every user can read a command line.
-  echo "Authorization: Bearer ${BASH_REMATCH[1]}" |
-    "${curl[@]}" --header @- --request DELETE --write-out ' HTTP %{http_code}' \
-      "https://tpu.googleapis.com/v2/$queued_resource?force=true"
-}
-
-# The TPU is billed for as long as this runs, so it never gives up. A delete that works ends it by ending the host.
-release() {
-  local answer name=queuedResources/${queued_resource##*/}
-  while :; do
-    answer=$(request_delete 2>&1 | tr -s '[:space:]' ' ')
-    if [[ $answer == *'HTTP 404' && $answer == *'"NOT_FOUND"'* && $answer == *"$name"* ]]; then
-      echo "The TPU is released."
-      return
-    fi
-    case $answer in
-      *'HTTP 200') echo "The TPU is being deleted. That can still fail, so this host will ask again." ;;
-      *'HTTP 403') echo "The TPU is not released yet. Does its service account have roles/tpu.admin? $answer" ;;
-      *) echo "The TPU is not released yet. $answer" ;;  # As while it is being set up, or deleted.
-    esac
-    send_log last.log
-    sleep "$pause"
-  done
-}
-
-finish() {
-  status=$?
-  kill "$sender" 2>/dev/null
-  echo "This host ended with status $status."
-  retry send_log last.log
-  case $status in $final)
-    echo "$status" >status && retry send status status
-    if [[ $queued_resource ]]; then
-      trap - TERM  # A shutdown must be able to end the loop.
-      sleep "$pause"  # For the other hosts' logs.
-      release
-    fi
-  esac
-  exit "$status"
-}
-
-install() {
-  gcloud storage cp "$state/code.tar.gz" . && mkdir -p code && tar -xzf code.tar.gz -C code &&
-    python3 -m pip install --quiet --upgrade --target tools "$uv" &&
-    tools/bin/uv venv --clear --python "$python" venv &&
-    tools/bin/uv pip install --python venv -r code/requirements.txt -c code/constraints.txt && touch installed
-}
-
-started=$(date -u +%Y%m%dT%H%M%SZ)
-while sleep "$log_pause"; do send_log recent.log; done >/dev/null 2>&1 9>&- &
-sender=$!
-trap finish EXIT
-trap 'exit 75' TERM
-for _ in {1..15}; do  # At boot, gcloud can take minutes to appear.
-  command -v gcloud >/dev/null && break
-  sleep "$pause"
-done
-[[ -e installed ]] || retry install || { echo "The installation failed."; exit 1; }
-
-PYTHONPATH=$home/code venv/bin/python -m bertgpt.cloud.host "$home/code" "$state" "$restarts" "$pause" &
-child=$!
-trap 'kill -TERM "$child"' TERM
-while wait "$child"; status=$?; kill -0 "$child" 2>/dev/null; do :; done
-exit "$status"
-"""
+STOPPED = 76  # By `launch stop`.
+EXPIRED = 77  # By the deadline.
+FATAL = errors.FATAL_STATUS  # As after a divergence.
+FINAL_FAILURES = (USER_ERROR, STOPPED, EXPIRED, FATAL)
 
 
-def script(launch_dir: Path, restarts: int | None, queued_resource: str = "") -> str:
-    """The shell script that every host runs.
+@dataclass(frozen=True)
+class Orders:
+    """What the launch tells each host."""
 
-    `restarts` is None where something else restarts the hosts. `queued_resource` is the full name of the resource to
-    delete when the job ends, if any.
-    """
-    variables = {
-        "id": launch_dir.name,
-        "state": launch_dir,
-        "python": f"{sys.version_info.major}.{sys.version_info.minor}",
-        "uv": UV,
-        "pause": PAUSE_SECONDS,
-        "log_pause": 3 * PAUSE_SECONDS,
-        "restarts": -1 if restarts is None else restarts,
-        "queued_resource": queued_resource,
-    }
-    assignments = [f"{name}={shlex.quote(str(value))}" for name, value in variables.items()]
-
-    # Patterns, for the script's `case`, of the exit statuses that end the launch. INTERRUPTED never does, since that
-    # machine boots again or its TPU is recreated.
-    final_under_jobset = f"{FINISHED} | {USER_ERROR} | {STOPPED})"
-    all_but_interrupted = f"{INTERRUPTED}) ;;\n  *)"
-    final_statuses = final_under_jobset if restarts is None else all_but_interrupted
-    return "\n".join(["#!/bin/bash", *assignments, _SCRIPT.replace("$final)", final_statuses)])
+    launch_dir: str
+    restarts: int | None
+    """None leaves restarting to the JobSet."""
+    project: str
+    secrets: dict[str, str]
+    pause: float
+    hung_seconds: float
+    save_seconds: float
 
 
-def supervise(code_dir: Path, launch_dir: Path, restarts: int, pause: float) -> int:
-    """Runs the job, and restarts it after a crash, until `restarts` restarts in a row have saved nothing new.
+@dataclass(frozen=True)
+class Progress:
+    """What one launch has written. Each part of a sweep has folders of its own, and other TPUs write to the rest."""
 
-    A negative `restarts` leaves restarting to the JobSet. Returns the host's exit status.
-    """
-    job = json.loads((code_dir / "job.json").read_bytes())
-    run = runs.Run(storage.to_path(job["workdir"]))
-    cwd = code_dir / job["folder"]
-    cwd.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "-m", "bertgpt", *job["arguments"], f"--workdir={run.path}"]
-    if job["allow_code_change"]:
-        command.append("--allow-code-change")
-    environment = {
-        "JAX_COMPILATION_CACHE_DIR": str(run.cache / "xla"),
-        **os.environ,
-        "BERTGPT_LAUNCHED_FROM": str(code_dir),
-    }
+    workdir: str
+    folders: Sequence[str] = ()
+    """Relative to the workdir. If there are none, all of it."""
 
-    def has_stop_file() -> bool:
-        return bool(_try_bucket(lambda: storage.exists(launch_dir / "stop")))
+    def logs(self) -> list[storage.File]:
+        prefixes = tuple(f"{self.workdir}/{folder}/" for folder in self.folders) or ""
+        return [file for file in runs.logs(storage.to_path(self.workdir)) if str(file.path).startswith(prefixes)]
 
-    def list_checkpoints() -> list[str] | None:
-        return _try_bucket(lambda: runs.saves(run.path))
+    def saves(self) -> list[str]:
+        """The commit marker of each checkpoint."""
+        markers = [file.path for file in self.logs() if file.path.name == runs.COMMITTED]
+        return [str(marker) for marker in markers if marker.parent.name.isdecimal()]
 
-    exit_requests: list[bool] = []  # Gains an item on a signal, or when `_attend` sees the stop file.
-    checkpoints = list_checkpoints()
-    crashes_in_a_row = 0
-    with signals.handled(lambda: exit_requests.append(True)):
-        while not (exit_requests or has_stop_file()):
-            process = subprocess.Popen(command, cwd=cwd, env=environment)
-            status = _attend(process, run, exit_requests, has_stop_file, pause)
-            if status in (FINISHED, USER_ERROR):
+
+class Supervisor:
+    """Runs the job, and restarts it after a crash, until `restarts` restarts in a row have saved nothing new."""
+
+    def __init__(self, code_dir: Path, orders: Orders) -> None:
+        self._code_dir = code_dir
+        self._orders = orders
+        self._launch_dir = storage.to_path(orders.launch_dir)
+        self._job = json.loads((code_dir / "job.json").read_bytes())
+        self._progress = Progress(self._job["workdir"], self._job["folders"])
+        self._must_exit = False
+        self._has_hung = False
+
+    def run(self) -> int:
+        """Returns the host's exit status."""
+        with signals.handled(self._ask_to_exit):
+            try:
+                secrets = {name: self._read_secret(secret) for name, secret in self._orders.secrets.items()}
+            except errors.UserError as error:
+                console.error(f"cannot read a secret: {error}")
+                return USER_ERROR if tools.is_lasting(str(error)) else FAILED
+            return self._run_until_final(secrets)
+
+    def _ask_to_exit(self) -> None:
+        self._must_exit = True
+
+    def _run_until_final(self, secrets: dict[str, str]) -> int:
+        restarts = self._orders.restarts
+        checkpoints = _try_bucket(self._progress.saves)
+        if restarts is not None and (_try_bucket(lambda: self._count_boot(checkpoints)) or 0) > restarts + 1:
+            console.error(f"this host has started {restarts + 1} times in a row with no new checkpoint")
+            return FAILED
+
+        crashes_in_a_row = 0
+        while not (self._must_exit or self._has_stop_file()):
+            status = self._attempt(secrets)
+            if status in (FINISHED, USER_ERROR, FATAL):
                 return status
-            if exit_requests:
+            if self._must_exit:
                 break
-            if restarts < 0:
-                return INTERRUPTED if status == INTERRUPTED else FAILED
+            if restarts is None:
+                return INTERRUPTED if status == INTERRUPTED and not self._has_hung else FAILED
 
-            latest_checkpoints = list_checkpoints()
+            latest_checkpoints = _try_bucket(self._progress.saves)
             if latest_checkpoints and latest_checkpoints != checkpoints:
                 checkpoints = latest_checkpoints
                 crashes_in_a_row = 0
             crashes_in_a_row += 1
+            if self._has_hung:  # Each hang is billed for hours, so it gets only one more try.
+                crashes_in_a_row = max(crashes_in_a_row, restarts)
             if crashes_in_a_row > restarts:
                 return FAILED
             console.say(f"Training ended with status {status}. Restart {crashes_in_a_row} of {restarts}.")
-            time.sleep(pause)
-    return STOPPED if has_stop_file() else INTERRUPTED
+            time.sleep(self._orders.pause)
+        return STOPPED if self._has_stop_file() else INTERRUPTED
 
+    def _count_boot(self, checkpoints: list[str] | None) -> int:
+        """How often this host has started with these checkpoints. A group repairs a machine without limit."""
+        name = os.environ.get("HOSTNAME") or os.uname().nodename
+        counter = self._launch_dir / "boots" / f"{name}-{storage.fingerprint(checkpoints)}"
+        boots = int(storage.read(counter) or 0) + 1
+        storage.write_whole(counter, str(boots).encode())
+        return boots
 
-def _attend(
-    process: subprocess.Popen[bytes],
-    run: runs.Run,
-    exit_requests: list[bool],
-    has_stop_file: Callable[[], bool],
-    pause: float,
-) -> int:
-    """Waits for the process and returns its exit status. It terminates one that is asked to stop, or that has hung."""
-    last_poll = time.monotonic()
-    last_progress = last_poll
-    logs = None
-    while process.poll() is None and not exit_requests and time.monotonic() - last_progress < HUNG_SECONDS:
-        time.sleep(0.2)
-        if time.monotonic() - last_poll > pause:
+    def _read_secret(self, reference: str) -> str:
+        secret = SECRET.fullmatch(reference)
+        assert secret
+        command = ["gcloud", "secrets", "versions", "access", secret["version"] or "latest"]
+        command += [f"--secret={secret['name']}", f"--project={secret['project'] or self._orders.project}", "--quiet"]
+        return tools.call(command).rstrip("\r\n")  # A secret made with `echo` ends in a line break.
+
+    def _has_stop_file(self) -> bool:
+        return bool(_try_bucket(lambda: storage.exists(self._launch_dir / "stop")))
+
+    def _attempt(self, secrets: dict[str, str]) -> int:
+        """Runs the job once, and returns its exit status."""
+        job = self._job
+        run = runs.Run(storage.to_path(job["workdir"]))
+        cwd = self._code_dir / job["folder"]
+        cwd.mkdir(parents=True, exist_ok=True)
+        command = [sys.executable, "-u", "-m", "bertgpt", *job["arguments"], f"--workdir={run.path}"]
+        if job["allow_code_change"]:
+            command.append("--allow-code-change")
+        if job["check"]:
+            command.append("--check")
+        environment = {
+            "JAX_COMPILATION_CACHE_DIR": str(run.cache / "xla"),
+            **os.environ,
+            **json.loads((self._code_dir / "pins.json").read_bytes()),
+            **secrets,
+            "BERTGPT_LAUNCHED_FROM": str(self._code_dir),
+        }
+        process = subprocess.Popen(command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        copier = threading.Thread(target=_copy_to_log, args=(process.stdout, secrets.values()), daemon=True)
+        copier.start()
+        status = self._attend(process)
+        copier.join(self._orders.pause)  # A process that the job has left behind may hold the pipe open.
+        return status
+
+    def _attend(self, process: subprocess.Popen[bytes]) -> int:
+        """Waits for the process and returns its exit status. It ends one that is asked to stop, or that has hung."""
+        last_poll = time.monotonic()
+        last_progress = last_poll
+        logs = _try_bucket(self._progress.logs)
+        self._has_hung = False
+        while process.poll() is None and not (self._must_exit or self._has_hung):
+            time.sleep(0.2)
+            if time.monotonic() - last_poll < self._orders.pause:
+                continue
             last_poll = time.monotonic()
-            latest_logs = _try_bucket(lambda: runs.logs(run.path))
+            latest_logs = _try_bucket(self._progress.logs)
             if latest_logs is not None and latest_logs != logs:
                 logs = latest_logs
                 last_progress = last_poll
-            if has_stop_file():
-                exit_requests.append(True)
-    process.terminate()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(SAVE_SECONDS)
-    process.kill()
-    return process.wait()
+            if last_poll - last_progress > self._orders.hung_seconds:
+                console.error(f"the job has logged and saved nothing for {self._orders.hung_seconds / 3600:.2g} hours")
+                self._has_hung = True
+            if self._has_stop_file():
+                self._must_exit = True
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(self._orders.save_seconds)
+        process.kill()
+        return process.wait()
+
+
+def _copy_to_log(output: IO[bytes], secrets: Collection[str]) -> None:
+    """The log goes to the bucket, so any secret that the job prints is taken out."""
+    secret_lines = [line.strip().encode() for secret in secrets for line in secret.splitlines() if line.strip()]
+    for line in output:
+        for secret_line in secret_lines:
+            line = line.replace(secret_line, b"[secret]")
+        sys.stdout.buffer.write(line)
+        sys.stdout.buffer.flush()
 
 
 def _try_bucket(read: Callable[[], Any]) -> Any:
@@ -226,5 +207,5 @@ def _try_bucket(read: Callable[[], Any]) -> Any:
 
 
 if __name__ == "__main__":
-    code_dir, launch_dir, restarts, pause = sys.argv[1:]
-    sys.exit(supervise(Path(code_dir), storage.to_path(launch_dir), int(restarts), float(pause)))
+    code_dir, orders = sys.argv[1:]
+    sys.exit(Supervisor(Path(code_dir), Orders(**json.loads(orders))).run())

@@ -1,34 +1,22 @@
 """The workload of a launch: one run, or a sweep. It is checked as far as it can be before a TPU is paid for."""
 
 import dataclasses
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from bertgpt import config
 from bertgpt.checkpoints import runs
 from bertgpt.cloud import bundle, plan, preflight
+from bertgpt.cloud.bundle import Order
 from bertgpt.devices import sharding
 from bertgpt.devices.tpus import Tpu
-from bertgpt.study import experiment, manifest, sweep, trials
+from bertgpt.evaluate import during_training
+from bertgpt.study import experiment, manifest, steps, sweep, trials
+from bertgpt.study.arm import Arm
 from bertgpt.training import record, resume, setup
 from bertgpt.training.job import Job
 from bertgpt.utils import console
 from bertgpt.utils.errors import require
-from bertgpt.utils.usercode import Code
-
-
-class Request(NamedTuple):
-    """What the command line asks to run."""
-
-    name: str
-    """The config or the experiment."""
-    overrides: dict[str, str]
-    workdir: Path
-    allow_code_change: bool
-    dry_run: bool
-    """A dry run reads nothing in the bucket."""
-    code: Code = ()
 
 
 class Workload(NamedTuple):
@@ -36,15 +24,16 @@ class Workload(NamedTuple):
     """The files to ship to the hosts."""
     jobs: dict[str, Job]
     """The pretraining jobs that must fit the TPU, by variant. A single run's name is empty."""
+    hub_models: set[str]
     is_finished: Callable[[], bool]
     """It also refuses a workdir that this workload cannot resume."""
 
 
-def of_run(request: Request) -> Workload:
-    run = runs.Run(request.workdir)
-    existing = run if not request.dry_run and run.exists() else None
-    recipe = record.recipe(request.name, existing, request.code)
-    job = Job(config.resolve(config.override(recipe.values, request.overrides)), existing, code=request.code)
+def of_run(order: Order) -> Workload:
+    run = runs.Run(order.workdir)
+    existing = run if not order.dry_run and run.exists() else None
+    recipe = record.recipe(order.name, existing, order.code)
+    job = Job(config.resolve(config.override(recipe.values, order.overrides)), existing, code=order.code)
     preflight.check_job(job, run.path)
 
     def is_finished() -> bool:
@@ -52,35 +41,28 @@ def of_run(request: Request) -> Workload:
         if not existing:
             return False
         compare_data = job.data.is_quick_to_read  # Raw text would have to be tokenized here to be compared.
-        resume.check_resume(job, record.user_files(job, recipe), request.allow_code_change, compare_data)
+        resume.check_resume(job, record.user_files(job, recipe), order.allow_code_change, compare_data)
         return job.steps in runs.saved_steps(run.checkpoints)
 
-    files = bundle.for_run(
-        request.name, request.overrides, job.config.flat, run.path, request.allow_code_change, request.code
-    )
-    return Workload(files, {"": job}, is_finished)
+    files = bundle.for_run(order, job.config.flat, _extras([job], []))
+    return Workload(files, {"": job}, _hub_models([job], []), is_finished)
 
 
-class Seeds(NamedTuple):
-    """The flags that say how many seeds a sweep runs."""
+def of_sweep(order: Order, asked: sweep.Seeds, shards: Sequence[trials.Shard]) -> list[Workload]:
+    """The workload of each shard."""
+    source = experiment.find(order.name, order.code)
+    arms = sweep.plan(source, order.overrides, None if order.dry_run else order.workdir)
+    return [_of_shard(order, source, arms, asked, shard) for shard in shards]
 
-    seeds: int | None
-    until: float | None
-    max_seeds: int | None
 
-
-def of_sweep(request: Request, asked: Seeds, shard: trials.Shard) -> Workload:
-    source = experiment.find(request.name, request.code)
-    root = request.workdir
-    arms = sweep.plan(source, request.overrides, None if request.dry_run else root)
-    earlier = {} if request.dry_run else manifest.read(root)
-    seeds = asked.seeds or source.experiment.seeds
-    until = None
-    if asked.until:
-        until = sweep.plan_looks(source, asked.until, seeds, asked.max_seeds, earlier)
-        seeds = until.looks[0]
+def _of_shard(
+    order: Order, source: experiment.Source, arms: list[Arm], asked: sweep.Seeds, shard: trials.Shard
+) -> Workload:
+    root = order.workdir
+    earlier = {} if order.dry_run else manifest.read(root)
+    seeds, until = sweep.plan_seeds(source, asked, earlier)
     shard_trials = sweep.trials_of(arms, earlier, seeds, root, shard)
-    shard_arms = {trial.arm.name: trial.arm for trial in shard_trials}.values()
+    shard_arms = list({trial.arm.name: trial.arm for trial in shard_trials}.values())
     jobs = {arm.name: arm.job for arm in shard_arms if arm.recipe and not arm.trunk}
     for job in jobs.values():
         preflight.check_job(job, root)
@@ -88,25 +70,46 @@ def of_sweep(request: Request, asked: Seeds, shard: trials.Shard) -> Workload:
         preflight.check_downstream(arm)
 
     def is_finished() -> bool:
-        sweep.check_resume(source, arms, root, request.allow_code_change)
+        sweep.check_resume(source, arms, root, order.allow_code_change)
         # Without a recipe, only the downstream steps' data is checked. `check` does the pretraining's.
         sweep.check_data([dataclasses.replace(arm, recipe=None) for arm in shard_arms])
         if until and (until != manifest.until(earlier) or sweep.seeds_wanted(root)):
             return False
         return all(manifest.read_result(trial.path) for trial in shard_trials)
 
-    flags = bundle.code_flags(request.code)
+    flags = bundle.code_flags(order.code)
     for name, value in asked._asdict().items():
         if value:
             flags.append(f"--{name.replace('_', '-')}={value}")
+    folders = []
     if shard.total > 1:
         flags.append(f"--shard={shard.number}/{shard.total}")
-    user_files = sweep.user_files(source, arms)
-    trackers = {name for job in jobs.values() for name in job.settings.log.to}
-    files = bundle.for_sweep(
-        request.name, flags, request.overrides, user_files, root, request.allow_code_change, trackers
-    )
-    return Workload(files, jobs, is_finished)
+        tunings = [trials.tuning_path(root, arm.name) for arm in shard_arms if arm.tune]
+        folders = [str(path.relative_to(root)) for path in (*tunings, *(trial.path for trial in shard_trials))]
+    extras = _extras(jobs.values(), shard_arms)
+    files = bundle.for_sweep(order, flags, sweep.user_files(source, arms), extras, folders)
+    return Workload(files, jobs, _hub_models(jobs.values(), shard_arms), is_finished)
+
+
+def _extras(jobs: Collection[Job], arms: list[Arm]) -> set[str]:
+    """The extras of bertgpt that the hosts need."""
+    extras: set[str] = {tracker for job in jobs for tracker in job.config.settings.log.to}
+    sources = [name for arm in arms for step in arm.then for name in steps.files(step)]
+    for job in jobs:
+        settings = job.config.settings
+        sources += [*settings.data.train, *settings.data.valid]
+        for options in during_training.parse(settings.eval.tasks).values():
+            sources += during_training.files(options)
+    if any(source.startswith("tfds:") for source in sources):
+        extras.add("tfds")
+    return extras
+
+
+def _hub_models(jobs: Collection[Job], arms: list[Arm]) -> set[str]:
+    names = [arm.model for arm in arms]
+    for job in jobs:
+        names += [job.config.settings.init, job.config.settings.tokenizer.path]
+    return {name for name in names if name and name.startswith("hf:")}
 
 
 def check(job: Job, tpu: Tpu, dry_run: bool, make_plan: bool) -> plan.Plan | None:

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ MANIFEST = "corpus.json"  # Written last.
 SIDES = ("train", "valid")
 SHARD = {"file": str, "documents": int, "tokens": int, "bytes": int, "hash": str}
 _MANIFEST_SHAPE = {"dtype": str, "hashes": {"train": str, "valid": str}, "train": [SHARD], "valid": [SHARD]}
+SMALL_BYTES = 2**27  # A stream in a bucket that is no larger is kept in memory, since each read is a billed request.
 _HASH_PRIME = 2**127 - 1
 _HASH_BASE = 0x9E3779B97F4A7C15F39CC0605CEDC835
 
@@ -59,9 +61,21 @@ class Stream:
         self.tokens = int(self._shard_starts[-1])
         self.documents = sum(shard["documents"] for shard in shards)
         self.bytes = sum(shard["bytes"] for shard in shards)
+        self._is_kept = storage.is_remote(directory) and self.tokens * self._dtype.itemsize <= SMALL_BYTES
+        self._kept: np.ndarray | None = None
+        self._keeping = threading.Lock()
 
     def read(self, starts: Iterable[int], length: int) -> list[np.ndarray]:
-        """`length` tokens from each start, or as many as there are. All the reads run at once."""
+        """`length` tokens from each start, or as many as there are."""
+        if not self._is_kept:
+            return self._fetch(starts, length)
+        with self._keeping:
+            if self._kept is None:
+                (self._kept,) = self._fetch([0], self.tokens)
+        return [self._kept[start : start + length] for start in map(int, starts)]
+
+    def _fetch(self, starts: Iterable[int], length: int) -> list[np.ndarray]:
+        """All the reads run at once."""
         pending = [self._request(start, min(start + length, self.tokens)) for start in map(int, starts)]
         return [np.frombuffer(b"".join(map(self._receive, futures)), self._dtype) for futures in pending]
 

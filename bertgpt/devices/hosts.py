@@ -21,8 +21,8 @@ import jax
 from jax._src import distributed, xla_bridge
 from jax.experimental import multihost_utils
 
-from bertgpt.utils import console, signals
-from bertgpt.utils.errors import Failed, UserError, as_text, require
+from bertgpt.utils import console, signals, storage
+from bertgpt.utils.errors import Failed, UserError, as_text, failure_status, require
 
 HEARTBEAT_SECONDS = 60  # A host that is silent for this long has died, and the others abort.
 _JOIN_TIMEOUT_SECONDS = 900  # Hosts finish installing at different times.
@@ -239,7 +239,8 @@ def failing_together() -> Iterator[None]:
     watcher = threading.Thread(target=_exit_on_failure, args=[done], name=_FAILURE, daemon=True)
     watcher.start()
     try:
-        yield
+        with storage.blaming_outages():
+            yield
         gather()  # No host leaves while another may yet fail.
     except (Exception, KeyboardInterrupt) as error:
         _publish_failure(error)
@@ -264,7 +265,7 @@ def _exit_status(error: BaseException) -> int:
         return _INTERRUPTED
     if isinstance(error, UserError):
         return _USER_ERROR
-    return _ERROR
+    return failure_status(error)
 
 
 def _exit_on_failure(done: threading.Event) -> None:

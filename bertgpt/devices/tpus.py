@@ -28,7 +28,9 @@ class Chip(NamedTuple):
     max_chips: int  # In the largest slice.
     cloud_name: str = ""
     gke_name: str = ""
-    runtime: str | None = None  # The image for a queued resource. None where only GKE offers the chip.
+    runtime: str | None = None  # The image for a queued resource. None where that API does not offer the chip.
+    machine: str | None = None  # Compute Engine's machine type, less its number of chips. None where it has none.
+    image_family: str = "ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e"  # For Compute Engine.
     flat: bool = False  # 2-D slices are named by their chips, and 3-D ones by their cores, two to a chip.
     devices: int = 1  # How many devices JAX sees on a chip.
     cores: int = 1  # In each of those devices.
@@ -81,6 +83,7 @@ CHIPS = {
         cloud_name="v5p",
         gke_name="tpu-v5p-slice",
         runtime="v2-alpha-tpuv5",
+        machine="ct5p-hightpu",
         cores=2,
     ),
     "v6e": Chip(
@@ -94,6 +97,7 @@ CHIPS = {
         cloud_name="v6e",
         gke_name="tpu-v6e-slice",
         runtime="v2-alpha-tpuv6e",
+        machine="ct6e-standard",
         flat=True,
     ),
     "tpu7x": Chip(
@@ -106,6 +110,8 @@ CHIPS = {
         max_chips=9216,
         cloud_name="tpu7x",
         gke_name="tpu7x",
+        machine="tpu7x-standard",
+        image_family="ubuntu-accel-2404-amd64-tpu-tpu7x",
         devices=2,
     ),
     "h100": Chip(  # The SXM form, in nodes of eight with NVLink inside and InfiniBand between.

@@ -4,7 +4,7 @@ import dataclasses
 import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -21,7 +21,7 @@ from bertgpt.study.trials import Shard, Trial
 from bertgpt.study.tuning import Tuner
 from bertgpt.training import setup
 from bertgpt.utils import console, records, schema, storage, usercode
-from bertgpt.utils.errors import Diverged, Failed, UserError, as_text, naming, require
+from bertgpt.utils.errors import Diverged, Failed, Fatal, UserError, as_text, is_launched, naming, require
 
 _DEFAULT_MOST_SEEDS = 8
 _MAX_CHANGES_SHOWN = 4
@@ -126,6 +126,23 @@ def check_data(arms: list[Arm]) -> None:
             raise UserError(f"{error}. {advice}") from None
 
 
+class Seeds(NamedTuple):
+    """The flags that say how many seeds a sweep runs."""
+
+    seeds: int | None
+    until: float | None
+    max_seeds: int | None
+
+
+def plan_seeds(source: Source, asked: Seeds, earlier: dict[str, Any]) -> tuple[int, Until | None]:
+    """The seeds that each variant starts with, and the design by which more are added, if any."""
+    seeds = asked.seeds or source.experiment.seeds
+    if not asked.until:
+        return seeds, None
+    until = plan_looks(source, asked.until, seeds, asked.max_seeds, earlier)
+    return until.looks[0], until
+
+
 def plan_looks(source: Source, margin: float, seeds: int, most_seeds: int | None, earlier: dict[str, Any]) -> Until:
     """The design that `--until` and `--max-seeds` ask for. `earlier` is the manifest, if the sweep has begun."""
     seeds = max(seeds, earlier.get("seeds", 0))
@@ -227,6 +244,7 @@ class Runner:
     """The error message of each trial that failed."""
     seen: set[Path] = field(default_factory=set)
     _metric_is_checked: bool = False
+    _retry_may_help: bool = False
 
     def run(self, seeds: int, shard: Shard, adds_seeds: bool) -> None:
         tuner = Tuner(self.arms, self.root, self.allow_code_change)
@@ -243,20 +261,26 @@ class Runner:
     def raise_failures(self) -> None:
         if self.failures:
             summary = f"{len(self.failures)} of {len(self.seen)} runs failed ({'; '.join(self.failures)})"
-            raise Failed(f"{summary}. Run the same command again to retry them")
+            kind = Failed if self._retry_may_help else Fatal
+            raise kind(f"{summary}. Run the same command again to retry them")
 
     def _attempt(self, trial: Trial, tuner: Tuner, position: str) -> None:
         title = f"{trial.arm.name}, seed {trial.seed}"
         try:
-            tuned = dataclasses.replace(trial, arm=tuner.tuned(trial.arm))
-            console.say(f"\n{position} {title}")
-            running.run(tuned, self.allow_code_change)
+            if is_launched() and not self.allow_code_change and running.has_diverged(trial):
+                raise Diverged("it diverged before, and would again")
+            with storage.blaming_outages():
+                tuned = dataclasses.replace(trial, arm=tuner.tuned(trial.arm))
+                console.say(f"\n{position} {title}")
+                running.run(tuned, self.allow_code_change)
         except Exception as error:
             # Only a divergence is sure to have reached every host at the same point.
             if jax.process_count() > 1 and not isinstance(error, Diverged):
                 raise
             if not isinstance(error, UserError | Failed):
                 traceback.print_exc()
+            if not isinstance(error, UserError | Fatal):
+                self._retry_may_help = True
             self.failures[title] = as_text(error)
             console.warn(f"{title} failed: {self.failures[title]}")
             if hosts.is_first():

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
+FATAL_STATUS = 78
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 # Native libraries give the system's error number only in their text. These are Python's, Rust's and TensorStore's.
 _ERROR_NUMBER = re.compile(r"(?:\[Errno |\(os error |os_error_code=')(\d+)")
@@ -21,7 +22,11 @@ class Failed(Exception):
     """The work failed for a known reason, which the message gives in one line."""
 
 
-class Diverged(Failed):
+class Fatal(Failed):
+    """The work would fail in the same way if it were tried again."""
+
+
+class Diverged(Fatal):
     """Training produced a number that is not finite."""
 
 
@@ -30,6 +35,16 @@ class Stopped(SystemExit):
 
     def __init__(self) -> None:
         super().__init__(75)
+
+
+def is_launched() -> bool:
+    """Whether this process runs on a host of `bertgpt launch`."""
+    return "BERTGPT_LAUNCHED_FROM" in os.environ
+
+
+def failure_status(error: BaseException) -> int:
+    """The exit status of a failure. A launch's host learns from it not to restart the job."""
+    return FATAL_STATUS if isinstance(error, Fatal) and is_launched() else 1
 
 
 def require(condition: object, message: str) -> None:

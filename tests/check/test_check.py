@@ -42,6 +42,15 @@ def test_a_kernel_with_a_wrong_gradient_or_an_exception_fails_the_command(cli, q
     assert "FAILED xla attention" in (printed := cli("check", *TINY, status=1).out) and "ZeroDivisionError" in printed
 
 
+def test_a_launched_run_with_a_wrong_kernel_trains_nothing_and_is_not_restarted(cli, quick, tmp_path, monkeypatch):
+    xla = kernels.xla
+    monkeypatch.setattr(kernels, "xla", lambda q, *rest: xla(2 * q, *rest))
+    command = "train", *TINY, "--check", "--workdir", tmp_path / "run"
+    assert "nothing was trained" in cli(*command, status=1).err and not (tmp_path / "run").exists()
+    monkeypatch.setenv("BERTGPT_LAUNCHED_FROM", str(tmp_path))
+    cli(*command, status=78)
+
+
 @pytest.mark.slow
 def test_a_step_with_wrong_gradients_fails_although_its_losses_are_right(text, monkeypatch):
     train, right = training.train, loss._chunk_gradients

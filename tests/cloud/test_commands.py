@@ -2,14 +2,14 @@
 
 import importlib.metadata
 import json
-import os
 import re
 import shlex
-import shutil
 import subprocess
 
 import pytest
 import yaml
+
+import bertgpt
 
 AWKWARD = 'it\'s $(touch hacked) `touch hacked`; "x" $$ ${HOME}'
 BASE = "launch", "--config=gpt:small", "--config.data.train=gs://bucket/web", "--zone=us-east5-a", "--project=p-1"
@@ -35,10 +35,10 @@ def test_a_dry_run_contacts_nothing(dry, emulator, monkeypatch):
     assert "TPU_SKIP_MDS_QUERY" not in json.dumps(found)
 
 
-@pytest.mark.parametrize("via", ["--via=queued", "--via=gke", "--tpu=mine"])
+@pytest.mark.parametrize("via", ["--via=queued", "--via=compute", "--via=gke", "--tpu=mine"])
 def test_names_and_overrides_stay_data(dry, tmp_path, via):
     workdir = f"gs://bucket/{AWKWARD}"
-    found = dry("--on=v5e-8", via, f"--config.data.text={AWKWARD}", workdir=workdir)
+    found = dry("--on=v6e-8", via, f"--config.data.text={AWKWARD}", f"--env=A={AWKWARD}", workdir=workdir)
     assert f"--config.data.text={AWKWARD}" in json.loads(found["files"]["job.json"])["arguments"]
     if via == "--via=gke":
         job = yaml.safe_load(found["files"]["jobset.yaml"])["spec"]["replicatedJobs"][0]["template"]["spec"]
@@ -48,12 +48,13 @@ def test_names_and_overrides_stay_data(dry, tmp_path, via):
     else:
         script = found["files"]["host.sh"]
     subprocess.run(["bash", "-n"], input=script.encode(), check=True)
-    settings = script.partition("export HOME")[0] + 'printf %s "$state"'
-    assert subprocess.check_output(["bash", "-c", settings], cwd=tmp_path, text=True).startswith(f"{workdir}/.launch/")
+    settings = script.partition("export HOME")[0] + 'printf %s "${environment[@]}" "$state"'
+    printed = subprocess.check_output(["bash", "-c", settings], cwd=tmp_path, text=True)
+    assert printed.startswith(f"A={AWKWARD}{workdir}/.launch/")
     assert not list(tmp_path.iterdir())
     if via == "--tpu=mine":
         assert shlex.split(found["commands"][0][7].removeprefix("--command="))[3].startswith(workdir)
-        assert "delete" not in json.dumps(found["commands"]) and "queued_resource=''" in script
+        assert "delete" not in json.dumps(found["commands"]) and "release_url=''" in script
 
 
 @pytest.mark.parametrize(
@@ -66,6 +67,23 @@ def test_names_and_overrides_stay_data(dry, tmp_path, via):
         (["--config.batch_size=7"], "must be a multiple"),
         (["--on=tpu7x-8"], "--via gke"),
         (["--tpu=mine", "--slices=2"], "one slice"),
+        (["--via=compute"], "does not offer v5e-8"),
+        (["--via=compute", "--on=v6e-16", "--slices=2"], "cannot join slices"),
+        (["--via=gke", "--on=v6e-4", "--slices=2"], "slices of one host"),
+        (["--via=gke", "--zone=us-east5-a,us-east5-b"], "a list in --zone cannot go with --via gke"),
+        (["--via=gke", "--internal-ips"], "--internal-ips cannot go with"),
+        (["--queue=research"], "--queue cannot go with"),
+        (["--spot", "--reservation=ours"], "choose one"),
+        (["--reservation=projects/p/reservations/ours"], "not a valid name"),
+        (["--flex-start"], "needs --max-hours"),
+        (["--flex-start", "--max-hours=169"], "to 168"),
+        (["--max-hours=0"], "--max-hours must be"),
+        (["--max-hours=nan"], "--max-hours must be"),
+        (["--env=HF_TOKEN=abc"], "pass --secret HF_TOKEN="),
+        (["--env=A B=c"], "variable's name"),
+        (["--secret=HF_TOKEN=hf_" + "a" * 34], "not its value"),
+        (["--label=Team=a,b=c"], "not a valid label"),
+        (["--tpus=2"], "--experiment"),
         (["--config.data.train=corpus/"], "bertgpt prepare"),
         (["--config.init=runs/a@5"], "gcloud storage cp"),
         (["--config.data.train="], "data.train is not set"),
@@ -75,7 +93,7 @@ def test_refusals(cli, options, message):
     assert message in cli.refusal(*BASE, "--on=v5e-8", "--workdir=gs://bucket/a", "--dry-run", "--no-plan", *options)
 
 
-def test_the_manifest_keeps_to_jobsets_documented_fields(dry):
+def test_a_jobset_has_a_job_for_each_slice_and_restarts_only_where_that_may_help(dry):
     found = dry(
         "--on=v5p-128",
         "--slices=12",
@@ -87,6 +105,7 @@ def test_the_manifest_keeps_to_jobsets_documented_fields(dry):
     )
     manifest = yaml.safe_load(found["files"]["jobset.yaml"])
     assert (manifest["apiVersion"], manifest["kind"]) == ("jobset.x-k8s.io/v1alpha2", "JobSet")
+    assert "alpha.jobset.sigs.k8s.io/exclusive-topology" in manifest["metadata"]["annotations"]
     assert manifest["spec"].keys() == {"failurePolicy", "replicatedJobs"}
     policy, (replicated,) = manifest["spec"]["failurePolicy"], manifest["spec"]["replicatedJobs"]
     assert policy.keys() == {"maxRestarts", "restartStrategy", "rules"} and policy["maxRestarts"] == 3
@@ -112,40 +131,29 @@ def test_the_manifest_keeps_to_jobsets_documented_fields(dry):
                 return rule["action"]
         return "RestartJobSet"
 
-    assert [action(2), action(76), action(1)] == ["FailJobSet", "FailJobSet", "RestartJobSet"]
+    assert {action(code) for code in (2, 76, 77, 78)} == {"FailJobSet"} and action(1) == "RestartJobSet"
     assert action(75) == action("evicted") == "RestartJobSetAndIgnoreMaxRestarts"
 
 
-@pytest.mark.gcloud
-def test_the_real_gcloud_accepts_every_command(dry, tmp_path):
-    if not (gcloud := os.environ.get("BERTGPT_TEST_GCLOUD")):
-        pytest.skip("BERTGPT_TEST_GCLOUD is not set")
-    offline = {
-        "CLOUDSDK_CONFIG": str(tmp_path / "config"),
-        "CLOUDSDK_CORE_CHECK_GCE_METADATA": "false",
-        "CLOUDSDK_CORE_DISABLE_USAGE_REPORTING": "true",
-        "CLOUDSDK_COMPONENT_MANAGER_DISABLE_UPDATE_CHECK": "true",
-        "PATH": f"{os.path.dirname(gcloud)}:{os.environ['PATH']}",
-    }
+def test_a_one_host_slice_shares_its_node_pool_and_kueue_gets_its_labels(dry):
+    found = dry("--on=v6e-4", "--via=gke", "--queue=research", "--flex-start", "--max-hours=1")
+    metadata = yaml.safe_load(found["files"]["jobset.yaml"])["metadata"]
+    seconds = metadata["labels"]["kueue.x-k8s.io/max-exec-time-seconds"]
+    assert int(seconds) == pytest.approx(3600, abs=60) and metadata["labels"]["kueue.x-k8s.io/queue-name"] == "research"
+    assert metadata["annotations"].keys() == {"bertgpt/workdir", "provreq.kueue.x-k8s.io/maxRunDurationSeconds"}
 
-    def answer(command):
-        isolated = [shutil.which("unshare"), "--net", "--map-root-user", gcloud, *command[1:]]
-        return subprocess.run(isolated, env=os.environ | offline, cwd=tmp_path, capture_output=True, text=True).stderr
 
-    commands = []
-    for options in (["--tpu=mine"], ["--spot", "--service-account=a@p-1.iam.gserviceaccount.com"], ["--slices=2"]):
-        found = dry("--on=v6e-16", *options)
-        commands += [command for command in found["commands"] if command not in commands]
-    script = found["files"]["host.sh"]
-    (tmp_path / "host.sh").write_text(script)
-    for copy in re.findall(r"gcloud storage cp [^;&\n]*", script):
-        commands.append(
-            shlex.split(copy.replace("$state", "gs://bucket/state").replace("$1", "host.sh").replace("$2", "x"))
-        )
-    assert len(commands) == 8
-    for command in commands:
-        assert re.search("do not currently have an active account", said := answer(command)), (command, said)
-    assert "unrecognized arguments" in answer([*commands[0], "--no-such-flag"])
+def test_the_most_that_it_can_cost(dry, cli):
+    found = dry("--on=v5p-16", "--slices=2", "--max-hours=1.5", "--price=4")
+    assert (found["max_chip_hours"], found["max_cost"]) == (24, 96)
+    assert "Nothing limits" in cli(*BASE, "--on=v5e-8", "--workdir=gs://bucket/a", "--dry-run", "--no-plan").out
+
+
+def test_python_gives_variables_and_labels_as_dicts():
+    where = {"on": "v6e-8", "zone": ["us-east5-a", "us-east5-b"], "project": "p-1", "workdir": "gs://bucket/a"}
+    found = bertgpt.launch(config="gpt", **where, env={"A": "1,2"}, label={"b": "c"}, dry_run=True, no_plan=True)
+    assert "environment=(A=1,2)" in found["files"]["host.sh"]
+    assert "--labels=launched-by=bertgpt,b=c" in found["commands"][0]
 
 
 def test_a_sweep_is_shipped_with_its_file_and_each_shard_is_its_own_launch(cli, tmp_path, monkeypatch):

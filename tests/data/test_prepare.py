@@ -260,11 +260,23 @@ def test_a_prepared_corpus_is_a_source(cli, prepare, text, tmp_path):
     assert "no held-out text" in cli.refusal("batch", *flags("gpt", tmp_path / "all"))
 
 
+def test_a_small_corpus_in_a_bucket_is_read_once(prepare, bucket, emulator, text, tmp_path):
+    for folder in (bucket, tmp_path / "corpus"):
+        prepare(folder, text)
+    batches = make_job("gpt", bucket).data.loader
+    before = len(emulator.read_text().splitlines())
+    found = [batches.at(step).batch for step in range(20)]
+    assert len(emulator.read_text().splitlines()) - before <= 1
+    on_disk = make_job("gpt", tmp_path / "corpus").data.loader
+    np.testing.assert_equal(found, [on_disk.at(step).batch for step in range(20)])
+
+
 @pytest.mark.parametrize("recipe", ["gpt", "bert"])
 def test_a_large_corpus_in_a_bucket_costs_a_request_for_32_rows(
     prepare, bucket, emulator, tmp_path, monkeypatch, recipe
 ):
     monkeypatch.setattr(order, "LARGE", 100)
+    monkeypatch.setattr("bertgpt.data.corpus.SMALL_BYTES", 100)
     prepare(bucket, write_stories(tmp_path / "a.txt", 3000))
     batches, first = make_job(recipe, bucket).data.loader, 64 * 10**4  # Many epochs in.
     before = len(emulator.read_text().splitlines())

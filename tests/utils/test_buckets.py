@@ -1,12 +1,13 @@
 """gs:// paths, on the storage emulator; and the lease, on local files, where compare-and-swap is real."""
 
+import contextlib
 import gzip
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from gcsfs.retry import HttpError
+from gcsfs.retry import HttpError, validate_response
 from helpers import flags, results
 
 from bertgpt import UserError
@@ -65,6 +66,19 @@ def test_a_run_in_a_bucket_is_the_run_on_a_disk(cli, bucket, text, tmp_path, mon
         assert cli.json("score", bucket / format, "The cat")["results"] == [pytest.approx(expected["results"][0])]
     assert "already exists" in cli.refusal("export", bucket / "run", "--out", bucket / "hf")
     assert "not empty" in cli.refusal(*command[:-1], bucket / "hf")
+
+
+@pytest.mark.parametrize("status", [408, 429, 500, 502, 503, 504])
+def test_a_passing_error_is_never_taken_for_wrong_input(cli, bucket, text, monkeypatch, status):
+    def fail(*_, **__):
+        validate_response(status, b"", "a path")
+
+    storage.copy(text, bucket / text.name)
+    command = "tokenizer", "train", bucket / text.name, "--vocab-size=440", "--out", bucket / "tokenizer"
+    for method in ("_open", "_call"):  # While a reader has the file, and at any request.
+        monkeypatch.setattr(type(buckets.client()), method, fail)
+        with contextlib.suppress(HttpError):  # It is a traceback, and so status 1.
+            assert "just now" in cli(*command, status=1).err
 
 
 def test_sources_in_a_bucket_are_chosen_as_on_a_disk(bucket, tmp_path):

@@ -2,10 +2,11 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  It teaches NumPy the bfloat16 that safetensors asks for by name.
 import numpy as np
@@ -16,6 +17,7 @@ from bertgpt.utils.errors import Failed, UserError, one_line, require
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+PINS = "BERTGPT_HUB_PINS"  # A launch sets this variable to the commit of each `hf:` name, in JSON.
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -69,18 +71,45 @@ class Files:
         """Downloads those of the files that exist into the hub's cache, and returns their folder."""
         from huggingface_hub import snapshot_download
 
-        repository, _, named_revision = self.name.removeprefix("hf:").partition("@")
-        revision = commit or named_revision or None
-        try:
-            with _quiet_hub():
-                folder = snapshot_download(repository, revision=revision, allow_patterns=files)
-        except Exception as error:  # The hub's own errors, and those of whichever HTTP library it uses.
-            reason = one_line(error, limit=120)
-            if _is_refusal(error):
-                raise UserError(f"cannot download it: check the name, and `hf auth login` ({reason})") from None
-            advice = "check your network and disk, and try again"
-            raise Failed(f"cannot download it just now: {advice} ({reason})") from None
+        repository, revision = _locate(self.name)
+        with _reaching_hub():
+            folder = snapshot_download(repository, revision=commit or revision, allow_patterns=files)
         return Path(str(folder))
+
+
+class Revision(NamedTuple):
+    commit: str
+    needs_token: bool
+
+
+def look_up(name: str) -> Revision:
+    """What `hf:NAME` or `hf:NAME@REVISION` means just now."""
+    from huggingface_hub import HfApi
+
+    repository, revision = _locate(name)
+    with _reaching_hub():
+        info = HfApi().model_info(repository, revision=revision)
+    return Revision(str(info.sha), bool(info.gated or info.private))
+
+
+def _locate(name: str) -> tuple[str, str | None]:
+    """The repository, and the revision if the name or a launch's pins give one."""
+    repository, _, revision = name.removeprefix("hf:").partition("@")
+    pins = json.loads(os.environ.get(PINS, "{}"))
+    return repository, pins.get(name) or revision or None
+
+
+@contextlib.contextmanager
+def _reaching_hub() -> Iterator[None]:
+    try:
+        with _quiet_hub():
+            yield
+    except Exception as error:  # The hub's own errors, and those of whichever HTTP library it uses.
+        reason = one_line(error, limit=120)
+        if _is_refusal(error):
+            raise UserError(f"cannot download it: check the name, and `hf auth login` ({reason})") from None
+        advice = "check your network and disk, and try again"
+        raise Failed(f"cannot download it just now: {advice} ({reason})") from None
 
 
 @contextlib.contextmanager

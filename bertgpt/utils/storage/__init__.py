@@ -11,7 +11,7 @@ A bucket is reached through two clients, both of which Orbax needs in any case:
 `epath.Path` is the path type that Orbax takes. It passes its calls to gcsfs, or to TensorFlow where that is installed.
 """
 
-from bertgpt.utils.storage.buckets import is_outage, reaching
+from bertgpt.utils.storage.buckets import blaming_outages, is_outage, reaching
 from bertgpt.utils.storage.hashes import digest, fingerprint
 from bertgpt.utils.storage.kvstore import key_value_spec, key_values
 from bertgpt.utils.storage.links import plain, scratch
@@ -22,6 +22,7 @@ from bertgpt.utils.storage.writing import copy_objects, drafting, make_directory
 __all__ = [
     "PARTIAL",
     "File",
+    "blaming_outages",
     "copy",
     "copy_objects",
     "default_cache",

@@ -11,6 +11,12 @@ from bertgpt.utils.errors import Failed, UserError, one_line
 from bertgpt.utils.storage.paths import is_remote
 
 _BUSY_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+_TRANSPORT_ERRORS = (
+    "aiohttp",
+    "requests.exceptions",
+    "google.auth.exceptions.TransportError",
+    "gcsfs.retry.ChecksumError",
+)
 _TENSORSTORE_OUTAGE = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED):")  # It raises only ValueError.
 
 
@@ -23,7 +29,7 @@ def client() -> Any:
 def is_outage(error: BaseException | None) -> bool:
     """Whether an error, or its cause, is a network's or a server's fault, and so says nothing about the data."""
     while error:
-        if isinstance(error, ConnectionError | TimeoutError) or type(error).__module__.startswith("aiohttp"):
+        if isinstance(error, ConnectionError | TimeoutError) or _is_transport_error(error):
             return True
         status = getattr(error, "code", None)
         if isinstance(status, int) and (status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _BUSY_STATUSES):
@@ -32,6 +38,27 @@ def is_outage(error: BaseException | None) -> bool:
             return True
         error = error.__cause__
     return False
+
+
+def _is_transport_error(error: BaseException) -> bool:
+    """By name, since these libraries are slow to import. gcsfs raises a 502 as the `ProxyError` of `requests`."""
+    name = f"{type(error).__module__}.{type(error).__name__}"
+    is_passing_login_error = name.startswith("google.auth") and getattr(error, "retryable", False)
+    return name.startswith(_TRANSPORT_ERRORS) or is_passing_login_error
+
+
+@contextlib.contextmanager
+def blaming_outages() -> Iterator[None]:
+    """A reader that met an outage may have blamed its file. That would tell a launch not to try again."""
+    try:
+        yield
+    except UserError as error:
+        cause = error.__context__
+        while isinstance(cause, UserError):
+            cause = cause.__context__
+        if not is_outage(cause):
+            raise
+        raise Failed(f"the network or the bucket failed just now: try again ({error})") from None
 
 
 @contextlib.contextmanager
