@@ -1,7 +1,7 @@
 """Train on Cloud TPU: plan, ship the code, create the TPU, and replace it when it is preempted.
 
 The job releases its own TPU when it ends. Run the same command again to reattach to a running job, or to resume
-one that has stopped. See docs/tpu.md.
+one that has stopped. See docs/launching.md.
 
 examples:
   bertgpt launch --config gpt:small --config.data.train=gs://bucket/corpora/web --on v6e-8 --via compute --spot \\
@@ -245,6 +245,7 @@ def _make_backend(args: Namespace, workdir: Path) -> "Backend":
         labels=_pairs(args.label, "--label"),
         **options,
     )
+    backend.check_new()
     if len({zone.rpartition("-")[0] for zone in zones}) > 1:
         console.say_once("warning: these zones are in several regions, and reading a bucket from another is billed")
     return _with_deadline(backend)

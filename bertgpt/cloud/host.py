@@ -192,7 +192,8 @@ class Supervisor:
 
 def _copy_to_log(output: IO[bytes], secrets: Collection[str]) -> None:
     """The log goes to the bucket, so any secret that the job prints is taken out."""
-    secret_lines = [line.strip().encode() for secret in secrets for line in secret.splitlines() if line.strip()]
+    lines = [line.strip() for secret in secrets for line in secret.splitlines()]
+    secret_lines = [line.encode() for line in lines if any(map(str.isalnum, line))]  # Not a JSON key's braces.
     for line in output:
         for secret_line in secret_lines:
             line = line.replace(secret_line, b"[secret]")

@@ -104,6 +104,8 @@ def _compute_resource(kind: str, description: dict[str, Any]) -> Resource:
         return resource
     state = compute.group_state(description)
     billing = {"FAILED": "for its disks", "EMPTY": "no"}.get(state.name, _billing(state))
+    if description["status"].get("currentInstanceStatuses", {}).get("running"):  # Even in a slice that has failed.
+        billing = "yes"
     return resource._replace(state=state.name, billing=billing)
 
 

@@ -222,7 +222,10 @@ def release(backend: Backend) -> None:
             return
         except CommandFailed as error:  # A delete fails while a resource is changing state.
             if error.is_forbidden or attempt == _DELETE_ATTEMPTS:
-                raise UserError(f"{backend.name} may still exist: {error}") from None
+                advice = f"If it is gone, delete {_record_path(backend.workdir)}"
+                raise UserError(f"{backend.name} may still exist: {error}. {advice}") from None
+            if attempt == 1:
+                console.warn(f"cannot delete {backend.name} yet: {error}")
             time.sleep(host.PAUSE_SECONDS)
 
 

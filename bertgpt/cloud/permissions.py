@@ -87,6 +87,8 @@ def _find_secret(backend: Backend, reference: str) -> str | None:
     except CommandFailed as error:
         variable = next(name for name, value in backend.secrets.items() if value == reference)
         require(not error.is_not_found, f"--secret {variable}: the project {owner.project} has no secret of that name")
+        enable = shlex.join(owner.gcloud("services", "enable", "secretmanager.googleapis.com"))
+        require(not error.is_disabled, f"--secret needs Secret Manager: run `{enable}`")
         console.warn(f"cannot confirm that the secret for {variable} exists")
         return None
 

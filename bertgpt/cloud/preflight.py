@@ -21,7 +21,7 @@ def _is_local(name: str) -> bool:
 
 def check_job(job: Job, workdir: Path) -> None:
     """Refuses a file that is only on this machine. The error gives the commands that put it in the bucket."""
-    settings = job.settings
+    settings = job.config.settings  # Deriving the batch size would read the corpus.
     data = settings.data
     bucket_name, _, _folder = str(workdir).removeprefix("gs://").partition("/")
     bucket = f"gs://{bucket_name}"

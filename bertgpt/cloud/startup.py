@@ -17,12 +17,16 @@ _SCRIPT = r"""
 export HOME=${HOME:-/root} PATH=$PATH:/snap/bin:/usr/lib/google-cloud-sdk/bin
 home=${BERTGPT_HOST_HOME:-$HOME/.bertgpt}/$id
 mkdir -p "$home" && cd "$home" || exit 1
-exec 9>lock && flock --nonblock 9 || exit 0  # It is running already.
+exec 9>lock
+flock --nonblock --conflict-exit-code 9 9
+(($? == 9)) && exit 0  # It is running already.
 exec > >(tee --append log) 2>&1
 
-retry() { for _ in 1 2 3; do "$@" && return; sleep "$pause"; done; return 1; }
+tries=3 copy_seconds=120
+retry() { for _ in $(seq "$tries"); do "$@" && return; sleep "$pause"; done; return 1; }
 copy() {  # With a time limit, so that a transfer that hangs cannot hold up the release.
-  timeout --foreground --kill-after=10 120 gcloud storage cp --verbosity=error --no-user-output-enabled "$1" "$2"
+  timeout --foreground --kill-after=10 "$copy_seconds" \
+    gcloud storage cp --verbosity=error --no-user-output-enabled "$1" "$2"
 }
 send_log() {
   { tail --bytes=1000000 log; date -u "+Log sent at %FT%TZ."; } >"$1" &&
@@ -69,15 +73,19 @@ finish() {
   if ((status == interrupted)) && is_late; then
     status=$expired
   fi
+  is_late && tries=1 copy_seconds=20
   echo "This host ended with status $status."
   retry send_log last.log
   if is_final; then
-    echo "$status" >status && retry copy status "$state/status"
+    echo "$status" >status
+    copy "$state/status" ended 2>/dev/null || retry copy status "$state/status"  # The first status stands.
     if [[ $release_url ]]; then
       trap - TERM  # A shutdown must be able to end the loop.
       sleep "$pause"  # For the other hosts' logs.
       release
     fi
+  elif [[ $release_url ]]; then  # The signal may not have been a shutdown, and an idle TPU is billed.
+    { trap - TERM; sleep "$shutdown_seconds"; echo "This machine has not shut down."; release; } 9>&- &
   fi
   exit "$status"
 }
@@ -97,7 +105,8 @@ install() {
   copy "$state/code.tar.gz" . && mkdir -p code && tar -xzf code.tar.gz -C code || return
   [[ $installs ]] || return 0
   if ! python3 -m pip --version; then
-    as_root "${run[@]}" apt-get update && as_root "${run[@]}" apt-get install --yes python3-pip
+    as_root "${run[@]}" apt-get update && as_root "${run[@]}" \
+      apt-get install --yes --option DPkg::Lock::Timeout=300 python3-pip
   fi
   "${run[@]}" python3 -m pip install --quiet --upgrade --target tools "$uv" &&
     "${run[@]}" tools/bin/uv venv --clear --python "$python" venv &&
@@ -137,7 +146,9 @@ interpreter=python3
 env "${environment[@]}" PYTHONPATH="$home/code" "$interpreter" -m bertgpt.cloud.host "$home/code" "$orders" &
 child=$!
 trap 'kill -TERM "$child"' TERM
-while wait "$child"; status=$?; kill -0 "$child" 2>/dev/null; do :; done
+while wait "$child"; kill -0 "$child" 2>/dev/null; do :; done  # A signal ends a wait early.
+wait "$child"
+status=$?
 ((status == killed_by_term)) && exit "$interrupted"  # It had not yet set its own handler.
 exit "$status"
 """
@@ -159,6 +170,7 @@ def script(
         "uv": UV,
         "pause": orders.pause,
         "log_pause": 3 * orders.pause,
+        "shutdown_seconds": 30 * orders.pause,
         "install_seconds": _INSTALL_SECONDS,
         "save_seconds": orders.save_seconds,
         "stop_at": stop_at,

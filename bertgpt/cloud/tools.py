@@ -14,6 +14,7 @@ _MAX_ERROR_LENGTH = 600
 # The Cloud TPU API's words, Compute Engine's, and kubectl's.
 _NOT_FOUND = re.compile(r"NOT_FOUND|was not found|\(NotFound\)")
 _FORBIDDEN = re.compile(r"PERMISSION_DENIED|Required '[\w.]+' permission|not have permission|\(Forbidden\)")
+_DISABLED = re.compile(r"SERVICE_DISABLED|has not been used in project|not enabled on project")
 _INVALID = re.compile(r"INVALID_ARGUMENT|Invalid (value|choice)|LOCATION_POLICY_VIOLATED|UNSUPPORTED|not supported")
 _QUOTA = re.compile("quota", re.IGNORECASE)  # Its status code is also that of a zone with no free TPU.
 _RATE_LIMIT = re.compile(r"per ?minute|RATE_LIMIT", re.IGNORECASE)
@@ -29,6 +30,10 @@ class CommandFailed(UserError):
     @property
     def is_forbidden(self) -> bool:
         return bool(_FORBIDDEN.search(str(self)))
+
+    @property
+    def is_disabled(self) -> bool:
+        return bool(_DISABLED.search(str(self)))
 
 
 def is_lasting(message: str) -> bool:

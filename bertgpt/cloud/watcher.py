@@ -1,7 +1,9 @@
 """Watches launches from the user's machine, to replace lost TPUs, try other zones, and release what hosts cannot."""
 
 import contextlib
+import json
 import time
+import uuid
 from collections.abc import Sequence
 
 from bertgpt.cloud import host, launch
@@ -14,7 +16,9 @@ from bertgpt.utils.errors import Failed, Stopped, UserError
 # These count polls, of which there are three a minute.
 SILENT_POLLS = 60  # Of a running TPU that sends no log. A host sends one every minute.
 WAITING_POLLS = 90  # In one zone's queue, before the next zone is tried.
-_MISSING_POLLS = 3  # Another watcher of the same launch may be replacing the TPU.
+_MISSING_POLLS = 3  # A new resource may not be listed at once.
+
+_LEASE_SECONDS = 30 * 60  # For replacing a TPU, during which other watchers of the launch keep out.
 
 Outcome = int | str
 """The job's exit status, or the reason for giving up."""
@@ -27,6 +31,8 @@ class _Watcher:
         self._zones = list(backend.all_zones)  # Those that have not refused for good.
         self._checkpoints: list[str] | None = None
         self._losses = 0  # TPUs lost in a row with no new checkpoint.
+        self._id = uuid.uuid4().hex
+        self._lease = backend.launch_dir / "replacing"
         self._is_replacing = False
         self._failed_requests = 0
         self._logs: list[storage.File] | None = None
@@ -49,6 +55,11 @@ class _Watcher:
             return host.EXPIRED
         if self._checkpoints is None:
             self._checkpoints = launch.progress(backend).saves()
+        if self._another_is_replacing():
+            self._say("Another `launch` is replacing the TPU.")
+            self._is_replacing = False
+            self._polls_unchanged = 0
+            return None
         self._count_unchanged(state)
 
         if self._is_replacing:
@@ -97,6 +108,8 @@ class _Watcher:
 
     def _replace_tpu(self) -> str | None:
         """Deletes what is left of the TPU, and requests another. Returns the reason for giving up, if there is one."""
+        if not self._take_lease():
+            return None
         launch.release(self.backend)
         # The delete takes minutes.
         if not launch.is_latest(self.backend) or launch.exit_status(self.backend) is not None:
@@ -113,7 +126,21 @@ class _Watcher:
         self._is_replacing = False
         self._failed_requests = 0
         self._phase = None
+        storage.write_whole(self._lease, b"")
         return None
+
+    def _take_lease(self) -> bool:
+        lease = {"watcher": self._id, "until": time.time() + _LEASE_SECONDS}
+        storage.write_whole(self._lease, json.dumps(lease).encode())
+        time.sleep(host.PAUSE_SECONDS)  # Of two that write at once, the later one has it.
+        return not self._another_is_replacing()
+
+    def _another_is_replacing(self) -> bool:
+        content = storage.read(self._lease)
+        if not content:
+            return False
+        lease = json.loads(content)
+        return lease["watcher"] != self._id and time.time() < lease["until"]
 
     def _say(self, message: str) -> None:
         if message != self._last_message:

@@ -114,19 +114,21 @@ def _hub_models(jobs: Collection[Job], arms: list[Arm]) -> set[str]:
 
 def check(job: Job, tpu: Tpu, dry_run: bool, make_plan: bool) -> plan.Plan | None:
     """Refuses a job whose data, batch or mesh would fail on the TPU. Returns its plan, if it makes one."""
-    settings = job.settings
+    settings = job.config.settings
     require(
         settings.data.train, "data.train is not set: name your corpus, as in --config.data.train=gs://bucket/corpus"
     )
     mesh = sharding.mesh_sizes(settings.mesh, tpu.devices, tpu.slices)
-    setup.check_batch(settings, sharding.shards(mesh, "batch"))
-    if not dry_run:
-        job.data.check()
-    elif settings.init or settings.branch:
+    if dry_run and (settings.init or settings.branch):
+        if settings.batch_size:
+            setup.check_batch(settings, sharding.shards(mesh, "batch"))
         console.say("Not planned: a dry run does not read the model that init or branch names.")
         return None
-    else:
+    if dry_run:
         job = Job(config.resolve(job.config.flat | {"tokenizer.path": None})).without_bucket()
+    setup.check_batch(job.settings, sharding.shards(mesh, "batch"))
+    if not dry_run:
+        job.data.check()
     _ = job.model.module  # Building it checks the model against the task.
     setup.check_context(job, mesh)
     setup.check_layers(job)

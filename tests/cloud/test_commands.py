@@ -26,6 +26,7 @@ def dry(cli):
 def test_a_dry_run_contacts_nothing(dry, emulator, monkeypatch):
     monkeypatch.setenv("PATH", "")
     before = emulator.read_text()
+    dry("--on=v6e-8", "--config=speedrun:d12")  # Its batch size follows from the model.
     found = dry("--on=v5e-32", "--spot", "--config.tokenizer.path=gs://bucket/tokenizer")
     assert emulator.read_text() == before
     assert {"--accelerator-type=v5litepod-32", "--runtime-version=v2-alpha-tpuv5-lite", "--spot"} < set(
@@ -82,6 +83,12 @@ def test_names_and_overrides_stay_data(dry, tmp_path, via):
         (["--env=HF_TOKEN=abc"], "pass --secret HF_TOKEN="),
         (["--env=A B=c"], "variable's name"),
         (["--secret=HF_TOKEN=hf_" + "a" * 34], "not its value"),
+        (["--secret=WANDB_API_KEY=" + "0f" * 20], "not its value"),
+        (["--env=PIP_INDEX_URL=https://me:pw@example.com/simple"], "pass --secret PIP_INDEX_URL="),
+        (["--zone=us-east5"], "not a zone"),
+        (["--service-account=trainer"], "an email address"),
+        (["--subnetwork=projects/p/regions/us-west1/subnetworks/a"], "not in the region of us-east5-a"),
+        (["--reservation=ours/reservationBlocks/one"], "only --via compute"),
         (["--label=Team=a,b=c"], "not a valid label"),
         (["--tpus=2"], "--experiment"),
         (["--config.data.train=corpus/"], "bertgpt prepare"),

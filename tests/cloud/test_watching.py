@@ -86,6 +86,34 @@ def test_a_machine_that_boots_after_the_end_only_releases_itself(cloud, unwatche
 
 
 @pytest.mark.slow
+def test_a_machine_that_boots_after_the_deadline_leaves_the_status_as_it_is(cloud, unwatched, bucket):
+    cloud.zones["us-east5-a"] = "full"
+    unwatched("--via=compute", "--spot", "--max-hours=1")
+    launch.end(launch.find(bucket), host.FINISHED)
+    cloud.move_clock(3600)
+    cloud.zones.clear()
+    until(lambda: cloud.boots and not cloud.billed)
+    assert launch.exit_status(launch.find(bucket)) == host.FINISHED
+
+
+def test_only_one_of_two_watchers_replaces_a_lost_tpu(cloud, unwatched, bucket, idle_hosts, monkeypatch):
+    unwatched("--spot")
+    until(lambda: cloud.billed)
+    first, second = (watcher._Watcher(launch.find(bucket), False) for _ in range(2))
+    cloud.preempt()
+    request = launch.request
+
+    def request_slowly(*arguments):
+        assert [second.poll() for _ in range(6)] == [None] * 6, "no TPU exists now, and that ends nothing"
+        return request(*arguments)
+
+    monkeypatch.setattr(launch, "request", request_slowly)
+    until(lambda: first.poll() or cloud.calls.count("create in us-east5-a") == 2)
+    until(lambda: cloud.billed)
+    assert second.poll() is None and cloud.calls.count("create in us-east5-a") == 2
+
+
+@pytest.mark.slow
 def test_a_host_keeps_the_deadline_while_it_installs(cli, cloud, unwatched, bucket):
     cloud.set_fault("a slow install")
     assert "and the hosts enforce it" in unwatched("--via=compute", "--spot", "--max-hours=1").err
@@ -97,7 +125,8 @@ def test_a_host_keeps_the_deadline_while_it_installs(cli, cloud, unwatched, buck
 
 @pytest.mark.parametrize("options", ["--flex-start", "--via=compute", "--via=compute --flex-start", "--via=gke"])
 def test_the_service_keeps_the_deadline_of_hosts_that_do_nothing(cli, cloud, bucket, unwatched, idle_hosts, options):
-    assert "the hosts and the service enforce it" in unwatched("--max-hours=1", *options.split()).err
+    said = unwatched("--max-hours=1", *options.split()).err
+    assert ("the service enforce it" in said) == (options == "--via=compute"), "the others' clocks start with the TPU"
     until(lambda: cloud.billed)
     cloud.move_clock(3500)
     time.sleep(0.3)

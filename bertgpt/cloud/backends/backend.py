@@ -15,7 +15,7 @@ from bertgpt.devices import tpus
 from bertgpt.utils import storage
 from bertgpt.utils.errors import require
 
-IMAGE = "gcr.io/google.com/cloudsdktool/google-cloud-cli:slim"  # Any image with bash, gcloud and pip will do.
+IMAGE = "gcr.io/google.com/cloudsdktool/google-cloud-cli:slim"  # It needs bash, GNU's tools, gcloud and pip.
 PREFIX = "bertgpt-"  # Of the name of everything that a launch creates.
 SCOPES = "https://www.googleapis.com/auth/cloud-platform"
 CHIPS_PER_HOST = 4  # In a slice of several hosts.
@@ -30,7 +30,8 @@ _NAME_FORMATS = {
     "project": (r"[a-z][a-z0-9:.-]*", "my-project"),
     "tpu": (r"[a-zA-Z][\w-]*", "my-tpu"),
     "service_account": (r"\w[\w.-]*(@[\w.-]+)?", "trainer@my-project.iam.gserviceaccount.com"),
-    "reservation": (_RESOURCE_NAME, "my-reservation"),  # gcloud drops a queued resource's full path in silence.
+    # Not a full path, which gcloud drops from a queued resource in silence.
+    "reservation": (rf"{_RESOURCE_NAME}(/reservationBlocks/{_RESOURCE_NAME})?", "my-reservation"),
     "network": (rf"(projects/[\w:.-]+/global/networks/)?{_RESOURCE_NAME}", "my-network"),
     "subnetwork": (rf"(projects/[\w:.-]+/regions/[\w-]+/subnetworks/)?{_RESOURCE_NAME}", "my-subnet"),
     "runtime_version": (r"[a-z][a-z0-9.-]*", "v2-alpha-tpuv6e"),
@@ -39,6 +40,9 @@ _NAME_FORMATS = {
 _LABEL = re.compile(r"[a-z]([a-z0-9_-]{,61}[a-z0-9])?=[a-z0-9]([a-z0-9_-]{,61}[a-z0-9])?")  # Fits Kubernetes too.
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _NAMES_A_SECRET = re.compile(r"(^|_)(TOKEN|API_KEY|ACCESS_KEY|SECRET|PASSWORD)$", re.IGNORECASE)
+_TOKEN = re.compile(r"hf_[A-Za-z]{30,}|[0-9a-f]{32,}|wandb_v1_\w+")  # Hugging Face's, and Weights & Biases'.
+_URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
+_ZONE = re.compile(r"[a-z]+-[a-z]+\d+-[a-z0-9]+")
 # The options that only some routes have.
 _OPTIONAL = (
     "zones",
@@ -154,13 +158,26 @@ class Backend(abc.ABC):
         # These messages leave out the values, which may be secrets that were given by mistake.
         for name in (*self.env, *self.secrets):
             require(_VARIABLE.fullmatch(name), "--env and --secret must start with a variable's name, as in HF_TOKEN=")
-        for name in self.env:
+        for name, value in self.env.items():
             advice = f"put it in Secret Manager, and pass --secret {name}=SECRET"
-            require(not _NAMES_A_SECRET.search(name), f"--env would store {name} in the bucket: {advice}")
+            is_secret = _NAMES_A_SECRET.search(name) or _URL_WITH_PASSWORD.search(value)
+            require(not is_secret, f"--env would store {name} in the bucket: {advice}")
             require(name not in self.secrets, f"{name} is set by both --env and --secret")
         for name, secret in self.secrets.items():
-            is_reference = host.SECRET.fullmatch(secret) and not re.fullmatch(r"hf_[A-Za-z]{30,}", secret)
+            is_reference = host.SECRET.fullmatch(secret) and not _TOKEN.fullmatch(secret)
             require(is_reference, f"--secret {name}= takes the name of a secret in Secret Manager, and not its value")
+
+    def check_new(self) -> None:
+        """Refuses what the service would. A stored launch is not held to this, so that it can still be stopped."""
+        for zone in self.all_zones:
+            require(_ZONE.fullmatch(zone), f"--zone={zone} is not a zone: it should look like us-east5-a")
+            region, _, _letter = zone.rpartition("-")
+            if self.subnetwork and "/" in self.subnetwork:
+                require(f"/regions/{region}/" in self.subnetwork, f"--subnetwork is not in the region of {zone}")
+        if self.service_account and self.delete_permission:
+            require("@" in self.service_account, f"with {self.title}, --service-account takes an email address")
+        names_block = "/" in (self.reservation or "")
+        require(not names_block or self.via == "compute", "only --via compute can take one block of a reservation")
 
     @property
     def hardware(self) -> tpus.Tpu:
@@ -203,7 +220,7 @@ class Backend(abc.ABC):
 
     @property
     def service_enforces_deadline(self) -> bool:
-        """Otherwise only the hosts and the watcher do."""
+        """A limit on the time from the machine's start does not count, since it leaves out the wait."""
         return False
 
     @property

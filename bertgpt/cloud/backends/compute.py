@@ -36,7 +36,7 @@ class Compute(Backend):
 
     @property
     def service_enforces_deadline(self) -> bool:
-        return not (self.spot or self.reservation)  # A group allows no time limit for those.
+        return not (self.spot or self.reservation or self.flex_start)  # A group allows no end time for those.
 
     @property
     def recovers_unwatched(self) -> bool:

@@ -22,10 +22,6 @@ class Gke(Backend):
     options = ("flex_start", "reservation", "labels", "queue", "no_install")
 
     @property
-    def service_enforces_deadline(self) -> bool:
-        return True
-
-    @property
     def recovers_unwatched(self) -> bool:
         return True
 
@@ -146,7 +142,7 @@ class Gke(Backend):
             "ports": [{"containerPort": port} for port in _PORTS],
             "resources": {"limits": {"google.com/tpu": self.hardware.chips // self._hosts_per_slice}},
         }
-        pod = {
+        pod: dict[str, Any] = {
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": 300,
             "nodeSelector": self._node_selector(),
@@ -155,6 +151,8 @@ class Gke(Backend):
         if self.service_account:
             account_name, _, _domain = self.service_account.partition("@")
             pod["serviceAccountName"] = account_name
+        if self.queue and self.flex_start:  # Nodes of queued provisioning carry this taint.
+            pod["tolerations"] = [{"key": f"{_GKE_LABEL}gke-queued", "operator": "Exists", "effect": "NoSchedule"}]
         if self.host_network:
             pod |= {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
         return pod

@@ -37,10 +37,6 @@ class Queued(Backend):
     delete_permission = "tpu.nodes.delete"
     delete_role = "roles/tpu.admin"
 
-    @property
-    def service_enforces_deadline(self) -> bool:
-        return self.flex_start
-
     def files(self) -> dict[str, str]:
         resource = f"projects/{self.project}/locations/{self.zone}/queuedResources/{self.name}"
         return {"host.sh": self.script(self.max_restarts, f"https://tpu.googleapis.com/v2/{resource}?force=true")}
