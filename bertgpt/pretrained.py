@@ -13,7 +13,8 @@ from bertgpt import tasks
 from bertgpt.batch import Batch
 from bertgpt.checkpoints import exports, formats
 from bertgpt.checkpoints.stored import Finetuning, Stored
-from bertgpt.data.tokenizers import Tokenizer
+from bertgpt.data.tokenizers import Tokenizer, marked
+from bertgpt.data.tokenizers import chat as chat_template
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.devices import process, sharding
 from bertgpt.inference import data_parallel, internals, scoring, vectors
@@ -102,12 +103,15 @@ class Model:
         stop: Texts = (),
         plain: bool = False,
         stream: Callable[[str], Any] | None = None,
+        chat: bool = False,
+        system: str | None = None,
         **settings: Any,
     ) -> Results:
         """`{text, ids}` of what the model writes for each text.
 
         `settings` are fields of `Generation`, such as `temperature`, `top_k`, `top_p` and `beams`. They win over the
         checkpoint's own, which `plain` ignores. With none it is greedy. `stream` is called with each new piece of text.
+        With `chat`, each text is a user's message in the model's chat template, after any `system` message.
         """
         require(
             self.arch.decoder_layers,
@@ -119,9 +123,8 @@ class Model:
         generation = generate.settle(defaults, {"max_new_tokens": max_new_tokens, **settings})
 
         texts = _as_list(texts)
-        if self.arch.encoder_layers or self.framing.sentinels:
-            texts = [self._spell_gaps(text) for text in texts]
-        prompts = [self._add_special_tokens(self._tokenizer.encode_prompt(text)) for text in texts]
+        require(chat or system is None, "a system message needs --chat")
+        prompts = self._chat_prompts(texts, system) if chat else self._prompts(texts)
         self._require_fit(prompts)
 
         generator = generate.Generator(
@@ -181,7 +184,7 @@ class Model:
     def embed(self, texts: Texts, pool: str | None = None, layer: int = -1) -> Results:
         """`{vector}`: the "mean", "cls" (first) or "last" of a layer's hidden states. Layer 0 is the embeddings.
 
-        With no `pool`, it is the mean, unless contrastive fine-tuning taught the model another.
+        With no `pool`, it is the mean, unless contrastive fine-tuning or sentence-transformers' files say otherwise.
         """
         return [{"vector": vector} for vector in self._vectors(texts, pool, layer).tolist()]
 
@@ -200,7 +203,7 @@ class Model:
         return results
 
     def predict(self, texts: Texts | Sequence[Sequence[str]], context: Texts | None = None) -> Results:
-        """By the model's task: `{label, scores}`, `{score}`, `{entities}`, `{text}` or `{answer, ...}`.
+        """By its task: `{label, scores}`, `{labels, scores}`, `{score}`, `{entities}`, `{text}` or `{answer, ...}`.
 
         A pair is given as two texts in a tuple. `context` is the second of each: one for all, or a list.
         """
@@ -271,6 +274,16 @@ class Model:
         reads_ahead = self.arch.decoder_layers and not self.arch.causal
         require(not reads_ahead, f"this decoder has model.causal=false and reads ahead, so it cannot {action}")
 
+    def _prompts(self, texts: list[str]) -> list[list[int]]:
+        if self.arch.encoder_layers or self.framing.sentinels:
+            texts = [self._spell_gaps(text) for text in texts]
+        return [self._add_special_tokens(self._tokenizer.encode_prompt(text)) for text in texts]
+
+    def _chat_prompts(self, texts: list[str], system: str | None) -> list[list[int]]:
+        """The template writes any BOS itself."""
+        prompts = [chat_template.prompt(self.framing.chat, self._tokenizer, text, system) for text in texts]
+        return marked.encode_all(prompts, self._tokenizer)
+
     def _rows(self, texts: Texts, targets: Texts | None) -> list[tuple[list[int], ...]]:
         """For each text, the ids that each stack reads, as in `generate`."""
         inputs = [self._add_special_tokens(self._tokenizer.encode_prompt(text)) for text in _as_list(texts)]
@@ -293,7 +306,7 @@ class Model:
         require(-depth - 1 <= layer <= depth, f"layer must be from 0 (the embeddings) to {depth}, not {layer}")
 
         encoded = self._encode(texts)
-        context = self.arch.context
+        context = min(self.arch.context, self.framing.embed_window or self.arch.context)
         room = context - len(self.framing.prefix) - len(self.framing.suffix)
         truncated = sum(len(ids) > room for ids in encoded)
         if truncated:
@@ -303,9 +316,10 @@ class Model:
         pooling = self.framing.pooled_by(pool)
         if layer < 0:
             layer += depth + 1
-        if layer == depth:
-            return vectors.embed(self.module, self.params, rows, pooling, None)
-        return vectors.embed(self.module, self._unstacked_params, rows, pooling, layer)
+        if layer < depth:
+            return vectors.embed(self.module, self._unstacked_params, rows, pooling, layer)
+        pooled = vectors.embed(self.module, self.params, rows, pooling, None)
+        return vectors.unit(pooled) if self.framing.normalizes and not pool else pooled
 
     @functools.cached_property
     def _unstacked_params(self) -> Params:

@@ -14,6 +14,7 @@ from bertgpt.utils.schema import NOT_A_KEY
 OPTIMIZERS = ("adamw", "muon", "adafactor")
 SCHEDULES = ("constant", "linear", "cosine", "rsqrt", "wsd")
 _SEED_LIMIT = 2**32
+_LARGEST_SIDE = 2**24  # Of a batch.
 _VOCAB_LIMIT = 2**22
 
 
@@ -52,6 +53,8 @@ class Data:
     """
     label: str | None = None
     """The column that holds the label in a labelled file. If unset, it is found by its name or its content."""
+    no_label: str | None = None
+    """The labels, between commas, that mean that a row has none. If unset, those that docs/labelled.md lists."""
     limit: int | None = None  # Fine-tune on only this many labelled examples, drawn by `data.seed`.
     encoding: str | None = None  # The encoding of the text files. If unset, UTF-8 or what a byte-order mark says.
     tfds_dir: str | None = None  # The folder of TFDS data sets. If unset, `$TFDS_DATA_DIR` or `~/tensorflow_datasets`.
@@ -336,6 +339,9 @@ class Settings:
     def __post_init__(self) -> None:
         at_least(1, self, "", "steps tokens batch_size accumulate loss_chunk")
         at_least(8, self, "", "seq_len target_len")
+        for key in ("seq_len", "target_len", "batch_size"):
+            size = getattr(self, key) or 0
+            require(size <= _LARGEST_SIDE, f"{key}={size:,} would not fit in memory: the limit is {_LARGEST_SIDE:,}")
         _check_seed("seed", self.seed)
         for name in ("epochs", "tokens_per_parameter"):
             value = getattr(self, name)

@@ -15,6 +15,7 @@ from bertgpt.config import defaults, pick
 # Batch size, and the longest row in tokens. A batch of labelled examples is padded only to the next of a few lengths.
 SIZES = {
     "classify": (32, 512),
+    "multilabel": (32, 512),
     "regress": (32, 512),
     "tag": (32, 512),
     "qa": (16, 384),

@@ -40,6 +40,7 @@ SHAPE = MODEL_SHAPE | {
     "earlier": [{"until_step": int, "code?": {"*": str}}],
     "steps": int,
     "horizon?": int,
+    "edition?": int,
     "precision": str,
     "tokenizer": str,
     "flops_per_token": int | float,

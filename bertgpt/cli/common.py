@@ -86,7 +86,7 @@ def add_file_options(parser: ArgumentParser) -> None:
 
 
 def add_sources(parser: ArgumentParser, held_out: float) -> None:
-    source_help = "a file, folder or glob of text, JSONL or Parquet; tfds:NAME; a prepared corpus; or builtin"
+    source_help = "a file, folder or glob of text, JSONL, Parquet or CSV; tfds:NAME; a prepared corpus; or builtin"
     parser.add_argument("sources", metavar="SOURCE", nargs="+", help=source_help)
     parser.add_argument(
         "--held-out",
@@ -116,10 +116,22 @@ def add_model(parser: ArgumentParser) -> None:
     add_processes(parser, detected_on="Cloud TPU and GKE")
 
 
+def add_chat(parser: ArgumentParser) -> None:
+    parser.add_argument("--chat", action="store_true", help="give each prompt as a user's message in the chat template")
+    parser.add_argument("--system", metavar="TEXT", help="with --chat: the system message")
+
+
+def hint_at_chat(args: Namespace, model: "Model") -> None:
+    if model.framing.chat and not args.chat:
+        console.say("This model has a chat template, which --chat applies.")
+
+
 def add_texts(parser: ArgumentParser) -> None:
     parser.add_argument("texts", metavar="TEXT", nargs="*", default=[], help="one or more input texts")
-    parser.add_argument("--input", metavar="FILE", help="read texts from a file: one a line, or JSONL; - is stdin")
-    parser.add_argument("--text", metavar="FIELD", help="the JSONL field of --input that holds the text")
+    parser.add_argument(
+        "--input", metavar="FILE", help="read texts from a file: one a line, JSONL or a table; - is stdin"
+    )
+    parser.add_argument("--text", metavar="FIELD", help="the field or column of --input that holds the text")
     parser.add_argument("--encoding", metavar="NAME", help="the encoding of --input (default: UTF-8)")
     add_json(parser)
 
@@ -189,15 +201,20 @@ def model_and_texts(args: Namespace) -> tuple["Model", list[str]]:
 
 
 def read_texts(name: str, field: str | None, encoding: str | None) -> list[str]:
-    """Reads a file of one text a line, or of JSONL. Blank lines are skipped."""
+    """Reads a table's column of texts, JSONL, or one text a line. In the last, blank lines are skipped."""
     from bertgpt.data import readers
+    from bertgpt.data.tables import texts as table_texts
 
+    if table_texts.is_delimited(name) or name.lower().endswith(".parquet"):
+        return table_texts.read(name, field, encoding)
     with readers.reading(name), contextlib.ExitStack() as stack:
         stream = sys.stdin.buffer if name == "-" else stack.enter_context(readers.open_bytes(storage.to_path(name)))
         bounded_lines = readers.bounded(readers.lines(stream, name, encoding), name)
         is_json, lines = readers.sniff(bounded_lines, name)
         if is_json:
             return list(readers.records(lines, name, field))
+        if field:
+            console.warn(f"{name} is not JSONL, CSV, TSV or Parquet, so it has no field {field!r}: each line is a text")
         return [line.removesuffix("\n") for _, line in lines if line.strip()]
 
 

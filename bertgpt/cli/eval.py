@@ -1,7 +1,7 @@
 """Score a model on a file, with 95% bootstrap confidence intervals.
 
-TASK is perplexity, last-word, choice, pairs or retrieval; or a fine-tuning task: classify, regress, tag, qa, text2text,
-contrastive, causal or masked. A model with no classification head is prompted instead.
+TASK is perplexity, last-word, choice, pairs or retrieval; or a fine-tuning task: classify, multilabel, regress, tag,
+qa, text2text, contrastive, causal or masked. A model with no classification head is prompted instead.
 See docs/adapting.md.
 
 examples:
@@ -32,6 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("perplexity")
     group.add_argument("--stride", type=int, metavar="N", help="the tokens between windows (default: half the window)")
     group.add_argument("--max-tokens", type=int, metavar="N", help="score only the first N tokens")
+    common.add_chat(parser)
     group = parser.add_argument_group("prompting")
     group.add_argument(
         "--template", help="a prompt with {COLUMN} fields; the answer goes at [MASK], or else at the end"
@@ -40,6 +41,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--label-words", metavar="WORDS", help="a word for each label: bad,good in sorted order, or 0=bad,1=good"
     )
     group.add_argument("--choices", metavar="COL,COL", help="the columns that hold the choices")
+    group.add_argument("--first-choice", type=int, choices=(0, 1), help="the answers' number for the first choice")
     group.add_argument("--shots", type=int, default=0, metavar="K", help="put K solved examples before each prompt")
     group.add_argument(
         "--shots-from", metavar="FILE", help="draw the shots from this file (default: the rest of --data)"
@@ -54,12 +56,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from bertgpt import evaluate
+    from bertgpt.evaluate.options import TASKS
 
     args.data = labelled.files(args.data)
     args.shots_from = labelled.files(args.shots_from)
     option_names = [field.name for field in dataclasses.fields(evaluate.Options)]
     options = evaluate.Options(**{name: getattr(args, name) for name in option_names})
     predictions_path = labelled.predictions_path(args, args.data + args.shots_from)
-    scores = evaluate.score(common.model(args), options)
+    model = common.model(args)
+    if "chat" in TASKS[options.task] and not model.heads:
+        common.hint_at_chat(args, model)
+    scores = evaluate.score(model, options)
     labelled.write_predictions(predictions_path, scores.predictions)
     labelled.emit_scores(args, scores, {})

@@ -14,7 +14,7 @@ from bertgpt.cli import common, labelled
 from bertgpt.utils import storage
 from bertgpt.utils.errors import require
 
-TASKS = ("classify", "regress", "tag", "qa", "text2text", "contrastive", "causal", "masked")
+TASKS = ("classify", "multilabel", "regress", "tag", "qa", "text2text", "contrastive", "causal", "masked")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -73,6 +73,7 @@ def _overrides(args: Namespace) -> dict[str, Any]:
         "data.valid": args.valid,
         "data.text": args.text,
         "data.label": args.label,
+        "data.no_label": args.no_label,
         "data.encoding": args.encoding,
         "data.tfds_dir": args.tfds_dir,
         "epochs": args.epochs,

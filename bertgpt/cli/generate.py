@@ -38,6 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--stop", action="append", default=[], metavar="TEXT", help="stop before this text; may be repeated"
     )
+    common.add_chat(parser)
     parser.add_argument("--seed", type=int, default=0, metavar="S", help="the seed for sampling (default: 0)")
     parser.add_argument("--plain", action="store_true", help="ignore the checkpoint's own generation settings")
 
@@ -46,7 +47,8 @@ def run(args: Namespace) -> None:
     import jax
 
     model, texts = common.model_and_texts(args)
-    options = {name: getattr(args, name) for name in (*_DECODING_OPTIONS, "stop", "seed", "plain")}
+    options = {name: getattr(args, name) for name in (*_DECODING_OPTIONS, "stop", "seed", "plain", "chat", "system")}
+    common.hint_at_chat(args, model)
     # Without its sentinels, T5's answer would not show which words fill which gap.
     show_sentinels = model.framing.sentinels and any("[MASK]" in text or "<extra_id_" in text for text in texts)
     is_interactive = sys.stdout.isatty() and not args.json and jax.process_count() == 1
@@ -58,18 +60,18 @@ def run(args: Namespace) -> None:
     if show_sentinels and model.tokenizer:
         outputs = [model.tokenizer.decode(result["ids"], specials=True) for result in results]
     else:
-        outputs = [_echo(model, text) + result["text"] for text, result in zip(texts, results, strict=True)]
+        outputs = [_echo(model, text, args.chat) + result["text"] for text, result in zip(texts, results, strict=True)]
     common.emit(args, {"results": results}, ["\n\n".join(outputs)])
 
 
-def _echo(model: "Model", prompt: str) -> str:
-    """What is printed before the generated text: a decoder's prompt, but not an encoder-decoder's input."""
-    return "" if model.arch.encoder_layers else prompt
+def _echo(model: "Model", prompt: str, chat: bool) -> str:
+    """What is printed before the generated text: the prompt, if that text continues it."""
+    return "" if model.arch.encoder_layers or chat else prompt
 
 
 def _stream(model: "Model", prompt: str, options: dict[str, Any]) -> None:
     """Prints the text as it is generated. The prompt waits for the first piece, so that no message comes between."""
-    unprinted = _echo(model, prompt)
+    unprinted = _echo(model, prompt, options["chat"])
 
     def print_piece(piece: str) -> None:
         nonlocal unprinted

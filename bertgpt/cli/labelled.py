@@ -23,6 +23,9 @@ def add_columns(parser: ArgumentParser) -> None:
         help="the text column or pair of columns, by name or by number from 1 (default: detected)",
     )
     parser.add_argument("--label", metavar="COL", help="the label column, by name or by number (default: detected)")
+    parser.add_argument(
+        "--no-label", metavar="A,B", help="the labels that mean that a row has none (default: such as NA, NaN and -1)"
+    )
     common.add_file_options(parser)
     add_predictions(parser)
     common.add_json(parser)

@@ -62,6 +62,8 @@ def _format_result(result: dict[str, Any]) -> str:
     if "label" in result:
         probability = result["scores"][result["label"]]
         return f"{result['label']} ({probability:.1%})"
+    if "labels" in result:
+        return "; ".join(f"{label} ({result['scores'][label]:.1%})" for label in result["labels"]) or "(none)"
     if "entities" in result:
         return "; ".join(_format_entity(entity) for entity in result["entities"]) or "(none)"
     if "answer" in result:

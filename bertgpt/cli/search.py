@@ -14,7 +14,7 @@ _EXCERPT_LENGTH = 100
 def add_arguments(parser: ArgumentParser) -> None:
     common.add_model_and_texts(parser)
     parser.add_argument(
-        "--documents", required=True, metavar="FILE", help="the documents to search: one a line, or JSONL"
+        "--documents", required=True, metavar="FILE", help="the documents to search: one a line, JSONL or a table"
     )
     parser.add_argument("--top", type=int, default=5, metavar="K", help="show the K nearest documents (default: 5)")
     embed.add_pooling(parser)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertgpt.data import writing
+from bertgpt.data import passages, writing
 from bertgpt.data.sources import Source
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.utils import figures
@@ -51,7 +51,7 @@ def _count(tokenizer: Tokenizer, source: Source) -> tuple[int, int, int]:
         for text, ids in zip(batch, writing.encode(tokenizer, batch), strict=True):
             without_end = ids[:-1]
             tokens += len(without_end)
-            text_bytes += writing.utf8_size(text)
+            text_bytes += passages.utf8_size(text)
             unknown += int((without_end == tokenizer.special.unknown).sum())
     return tokens, text_bytes, unknown
 

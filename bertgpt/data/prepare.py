@@ -1,17 +1,19 @@
 """Gets a run's tokenizer and token streams, making each only if no earlier run left it in the cache."""
 
+import contextlib
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from bertgpt.data import corpus, tfds, tokenizers, writing
+from bertgpt.data import corpus, tfds, tokenizers, verifying, writing
 from bertgpt.data.sources import Source, training_text
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.settings import Data, TokenizerSettings
-from bertgpt.utils import console, storage
-from bertgpt.utils.errors import require
+from bertgpt.utils import console, editions, storage
+from bertgpt.utils.errors import UserError, require
 
 _MOST_FOR_TUNING = 0.1  # As a share of the training text.
 
@@ -26,12 +28,14 @@ class Streams(NamedTuple):
 class Text:
     """The training and validation sources that `data` names."""
 
-    def __init__(self, data: Data, shared_cache: Path | None = None) -> None:
-        held_out = 0.0 if data.valid else data.held_out
-        self._train = [Source(name, data.text, data.encoding, held_out, data.tfds_dir) for name in data.train]
-        self._valid = [Source(name, data.text, data.encoding, 0.0, data.tfds_dir) for name in data.valid]
-        held_out_of = () if data.valid else data.held_out_of
-        self._held_out = [Source(name, data.text, data.encoding, held_out, data.tfds_dir) for name in held_out_of]
+    def __init__(self, data: Data, shared_cache: Path | None = None, edition: int = editions.CURRENT) -> None:
+        def sources(names: Sequence[str], held_out: float) -> list[Source]:
+            return [Source(name, data.text, data.encoding, held_out, data.tfds_dir, edition=edition) for name in names]
+
+        self._train = sources(data.train, 0.0 if data.valid else data.held_out)
+        self._valid = sources(data.valid, 0.0)
+        self._held_out = sources(() if data.valid else data.held_out_of, data.held_out)
+        self._verified: set[Source] = set()
         self._sources = self._train + self._valid + self._held_out
         self._is_tuning = data.tuning
         self._cache = _cache_folder(data, shared_cache)
@@ -55,8 +59,12 @@ class Text:
         for source in self._sources:
             if not source.prepared:
                 source.checked()
-            elif tokenizer:
-                prepared = corpus.Corpus(source.prepared)
+                continue
+            prepared = corpus.Corpus(source.prepared)
+            if source not in self._verified:
+                verifying.require_whole(prepared)
+                self._verified.add(source)
+            if tokenizer:
                 require(
                     tokenizer.extends(prepared.tokenizer()),
                     f"{source.name} was prepared with another tokenizer than this run's: prepare it with that one",
@@ -71,11 +79,13 @@ class Text:
         self.check(None)
         key = [tokenizers.TRAINER, [source.key for source in self._train], dataclasses.asdict(settings)]
         directory = self._cache / "tokenizers" / storage.fingerprint(key)
-        if not tokenizers.exists(directory):
-            tokenizer = tokenizers.train(training_text(self._train), settings)
-            console.say(f"Trained a {settings.kind} tokenizer of {tokenizer.vocab_size:,} pieces.")
-            _make_cache_folder(directory)
-            tokenizer.save(directory)
+        if tokenizers.exists(directory):
+            with _rebuilding_on_damage(directory):
+                return tokenizers.load(directory)
+        tokenizer = tokenizers.train(training_text(self._train), settings)
+        console.say(f"Trained a {settings.kind} tokenizer of {tokenizer.vocab_size:,} pieces.")
+        _make_cache_folder(directory)
+        tokenizer.save(directory)
         return tokenizers.load(directory)
 
     def streams(self, tokenizer: Tokenizer) -> Streams:
@@ -117,7 +127,23 @@ class Text:
         directory = self._cache / "corpora" / writing.key([source], tokenizer)
         if not storage.exists(directory / corpus.MANIFEST):
             _make_cache_folder(directory)
-        return writing.write(directory, [source], tokenizer)
+        if storage.names(directory):
+            with _rebuilding_on_damage(directory):
+                writing.require_own_folder(directory, [source], tokenizer)
+        cached = writing.write(directory, [source], tokenizer)
+        if verifying.damaged_shards(cached, tokenizer):
+            return writing.write(directory, [source], tokenizer, verify=True)
+        return cached
+
+
+@contextlib.contextmanager
+def _rebuilding_on_damage(directory: Path) -> Iterator[None]:
+    """Removes an entry of the cache that cannot be read. The code after the block then makes it again."""
+    try:
+        yield
+    except UserError as error:
+        console.warn(f"making an entry of the cache again, since {error}")
+        storage.remove_tree(directory)
 
 
 def _for_tuning(streams: Streams) -> Streams:

@@ -59,7 +59,7 @@ def documents(path: Path, field: str | None = None, encoding: str | None = None,
             return
         if field:
             console.say_once(
-                f"Files that are not JSONL or Parquet have no field {field!r}, and are read as plain text."
+                f"Files that are not JSONL, Parquet, CSV or TSV have no field {field!r}, and are read as plain text."
             )
         yield from filter(str.strip, _plain_documents(numbered, trim))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,14 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from bertgpt.data import builtin, corpus, listing, readers, tfds, validation_split
+from bertgpt.data import builtin, corpus, listing, readers, tfds, validation_split, verifying
+from bertgpt.data.tables import texts as table_texts
 from bertgpt.settings import Data
-from bertgpt.utils import storage
+from bertgpt.utils import editions, storage
 from bertgpt.utils.errors import UserError, require
 from bertgpt.utils.storage import File
 
 BUILTIN = "builtin"
 _READER_VERSION = 1  # Part of every cache key. Raise it when the same files would give other documents.
+_WITH_TABLES = 2  # That of a source with a CSV or TSV file, which the first edition read as plain text.
 _SETTLED_SECONDS = 3  # A newer file could change again within one tick of the disk's clock.
 
 
@@ -41,6 +44,7 @@ class Source:
     held_out: float = 0.0  # The share that goes to the validation split.
     tfds_dir: str | None = None
     trim: bool = True  # Whether to drop the blank lines around a document of plain text.
+    edition: int = editions.CURRENT
 
     @property
     def _is_tfds(self) -> bool:
@@ -66,13 +70,22 @@ class Source:
             shards = tfds.shards(self.name, self.tfds_dir)
             units = [Unit(shard.file, functools.partial(tfds.documents, shard, self.field)) for shard in shards]
         elif self.prepared:
+            verifying.require_whole(corpus.Corpus(self.prepared))
             manifest = storage.describe(self.prepared / corpus.MANIFEST)
             units = [Unit(manifest, functools.partial(corpus.documents, self.prepared))]
         else:
-            read = functools.partial(readers.documents, field=self.field, encoding=self.encoding, trim=self.trim)
-            units = [Unit(file, functools.partial(read, file.path)) for file in listing.files(self.name)]
+            units = [Unit(file, self._reader(file)) for file in listing.files(self.name)]
         require(any(map(str.strip, read_all(units))), f"{self.name} holds no text")
         return units
+
+    def _reader(self, file: File) -> Callable[[], Iterable[str]]:
+        if self._is_table(file):
+            return functools.partial(table_texts.documents, file, self.field, self.encoding)
+        return functools.partial(readers.documents, file.path, self.field, self.encoding, self.trim)
+
+    def _is_table(self, file: File) -> bool:
+        fault = "read a CSV or TSV file as one document, with its header and all its columns"
+        return table_texts.is_delimited(file.path.name) and not editions.keeps_fault(self.edition, fault)
 
     @functools.cached_property
     def key(self) -> str:
@@ -80,7 +93,8 @@ class Source:
         files = [unit.file for unit in self.units if unit.file]
         content = _content_fingerprint(files) if files else sys.version
         tfds_name = self.name if self._is_tfds else False  # It may choose a slice of the files.
-        return storage.fingerprint([_READER_VERSION, content, tfds_name, self.field, self.encoding, self.held_out])
+        reader_version = _WITH_TABLES if any(map(self._is_table, files)) else _READER_VERSION
+        return storage.fingerprint([reader_version, content, tfds_name, self.field, self.encoding, self.held_out])
 
     @functools.cached_property
     def hold_out(self) -> validation_split.HoldOut:
@@ -113,14 +127,15 @@ def training_text(sources: Sequence[Source]) -> Iterator[str]:
         yield from _text_of_side(source, "train")
 
 
-def held_out_text(data: Data) -> Iterator[str]:
+def held_out_text(data: Data, edition: int = editions.CURRENT) -> Iterator[str]:
     """A run's validation documents."""
     if data.valid:
         for name in data.valid:
-            yield from Source(name, data.text, data.encoding, 0, data.tfds_dir, trim=False).documents()
+            yield from Source(name, data.text, data.encoding, 0, data.tfds_dir, trim=False, edition=edition).documents()
     else:
         for name in data.held_out_of or data.train:
-            yield from _text_of_side(Source(name, data.text, data.encoding, data.held_out, data.tfds_dir), "valid")
+            source = Source(name, data.text, data.encoding, data.held_out, data.tfds_dir, edition=edition)
+            yield from _text_of_side(source, "valid")
 
 
 def _text_of_side(source: Source, wanted: str) -> Iterator[str]:
@@ -138,8 +153,9 @@ def _content_fingerprint(files: list[File]) -> str:
         return storage.fingerprint([(file.path.suffix, file.size, file.stamp) for file in files])
     stamps = storage.fingerprint([(str(file.path), file.size, file.stamp) for file in files])
     cached = storage.default_cache() / "sources" / stamps
-    if storage.exists(cached):
-        return cached.read_text(encoding="utf-8")
+    remembered = storage.read(cached) or b""
+    if re.fullmatch(b"[0-9a-f]{%d}" % len(stamps), remembered):
+        return remembered.decode()
     with readers.reading(files[0].path.parent):
         now = time.time()
         last_change = max(file.path.stat().st_ctime for file in files)

@@ -2,12 +2,11 @@
 
 import collections
 import contextlib
-import functools
 import importlib.util
+import io
 import itertools
 import os
 import pickle
-import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertgpt.data import corpus, readers, tokenizers
+from bertgpt.data import corpus, passages, readers, tokenizers, verifying
 from bertgpt.data.corpus import FORMAT, SIDES
 from bertgpt.data.packing import ceil_div
 from bertgpt.data.sources import Source, Unit, read_all
@@ -32,10 +31,7 @@ TOLERATED_UNKNOWN = 0.01  # A greater share of unknown tokens gets a warning.
 
 _CORES = os.cpu_count() or 1
 _BATCH_CHARACTERS = 2**18 * _CORES
-_PASSAGES_PER_CALL = 256 * _CORES
 _CALLS_IN_FLIGHT = 2
-_PASSAGE = 2**14  # Characters. A longer document is tokenized in passages, to share it among cores in little memory.
-_WORD_END = re.compile(r"(?<=[^\s]) (?=[^\s])")
 _MEGABYTE = 10**6
 _QUIET_MEGABYTES = 10  # Up to this much text gets no progress line.
 
@@ -93,6 +89,13 @@ def write(
     written = _write_parts(directory, tokenizer, parts, verify)  # After Beam, this only reads each shard's record.
     _write_manifest(directory, tokenizer, written)
     return corpus.Corpus(directory)
+
+
+def require_own_folder(directory: Path, sources: Sequence[Source], tokenizer: Tokenizer) -> None:
+    """Refuses a folder in which `write` could not go on with this corpus."""
+    stored_key = _stored_key(directory)
+    if stored_key != key(sources, tokenizer):
+        _require_nothing_to_lose(directory, stored_key)
 
 
 def _stored_key(directory: Path) -> str | None:
@@ -216,9 +219,7 @@ def _is_unchanged(directory: Path, record: Record, tokenizer: Tokenizer) -> bool
     """Whether the shard's files still have the hashes in its record."""
     for entry in _token_files(record):
         path = directory / entry["file"]
-        ids = np.frombuffer(storage.read(path) or b"", _dtype(tokenizer))
-        documents = corpus.split(ids, tokenizer.special.end)
-        if functools.reduce(corpus.extend_hash, documents, 0) != int(entry["hash"], 16):
+        if not verifying.is_unchanged(path, entry, _dtype(tokenizer), tokenizer.special.end):
             console.warn(f"{path} has changed since it was written, so it is made again")
             return False
     return True
@@ -228,17 +229,17 @@ def _is_unchanged(directory: Path, record: Record, tokenizer: Tokenizer) -> bool
 class _TokenFile:
     """One side of a shard, while it is being filled."""
 
-    content: bytearray = field(default_factory=bytearray)
+    content: io.BytesIO = field(default_factory=io.BytesIO)  # It gives its bytes without a copy.
     documents: int = 0
     tokens: int = 0
     text_bytes: int = 0
     hash: int = 0
 
     def add(self, text: str, ids: np.ndarray) -> None:
-        self.content += ids.data
+        self.content.write(ids.data)
         self.documents += 1
         self.tokens += len(ids)
-        self.text_bytes += utf8_size(text)
+        self.text_bytes += passages.utf8_size(text)
         self.hash = corpus.extend_hash(self.hash, ids)
 
 
@@ -255,18 +256,19 @@ def _write_shard(
     for tokenized in _map_ahead(tokenize, _batches(documents, hold_out, record)):
         for (side, text), ids in tokenized:
             files[side].add(text, ids)
+            record["unknown"] += int(np.count_nonzero(ids == tokenizer.special.unknown))
 
     for side, file in sorted(files.items()):
-        ids = np.frombuffer(file.content, _dtype(tokenizer))
-        record["unknown"] += int(np.count_nonzero(ids == tokenizer.special.unknown))
         file_name = f"{name}.{side}"
-        storage.write_whole(directory / file_name, bytes(file.content))
+        content = file.content.getvalue()
+        storage.write_whole(directory / file_name, content)
         record[side] = {
             "file": file_name,
             "documents": file.documents,
             "tokens": file.tokens,
             "bytes": file.text_bytes,
             "hash": f"{file.hash:032x}",
+            "crc32c": verifying.checksum(content),
         }
     record["tokens"] = sum(file.tokens for file in files.values())
     record["bytes"] = sum(file.text_bytes for file in files.values())
@@ -309,36 +311,11 @@ def _map_ahead(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator
             yield future.result()
 
 
-def utf8_size(text: str) -> int:
-    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
-
-
 def encode(tokenizer: Tokenizer, documents: Sequence[str]) -> list[np.ndarray]:
     """The ids of each document as a corpus holds them: in its dtype, and closed by the end token."""
-    passages_by_document = [
-        _passages(text) if len(text) > _PASSAGE and tokenizer.splits_at_spaces else [text] for text in documents
-    ]
-    encoded = _encode_in_groups(tokenizer, itertools.chain.from_iterable(passages_by_document))
     end = np.array([tokenizer.special.end], np.int32)
     dtype = _dtype(tokenizer)
-    ids_by_document = []
-    for passages in passages_by_document:
-        passage_ids = itertools.islice(encoded, len(passages))
-        ids_by_document.append(np.concatenate([*passage_ids, end], dtype=dtype, casting="unsafe"))
-    return ids_by_document
-
-
-def _encode_in_groups(tokenizer: Tokenizer, passages: Iterator[str]) -> Iterator[np.ndarray]:
-    while group := list(itertools.islice(passages, _PASSAGES_PER_CALL)):
-        yield from tokenizer.encode_all(group)
-
-
-def _passages(text: str) -> list[str]:
-    """The text, cut before a space about every `_PASSAGE` characters."""
-    starts = [0]
-    while space := _WORD_END.search(text, starts[-1] + _PASSAGE):
-        starts.append(space.start())
-    return [text[start:end] for start, end in itertools.pairwise([*starts, len(text)])]
+    return [np.concatenate([*ids, end], dtype=dtype, casting="unsafe") for ids in passages.encode(tokenizer, documents)]
 
 
 def _pipeline(options: str) -> Any:

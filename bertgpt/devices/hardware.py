@@ -51,6 +51,14 @@ def usable_bytes(device: Any) -> int:
     return stats.get("bytes_limit", _UNKNOWN_DEVICE_BYTES)
 
 
+def capacity_bytes(mesh: Mesh) -> int:
+    """What each device really has. A CPU's devices share the machine's memory."""
+    device = sharding.device(mesh)
+    if device.platform != "cpu":
+        return usable_bytes(device)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(mesh.local_devices)
+
+
 def choose(settings: Settings, model: Transformer, target_len: int, mesh: sharding.AnyMesh) -> Compute:
     """How to compute the model on this mesh: the settings, with a choice made for each that is `auto` or unset."""
     device = sharding.device(mesh)

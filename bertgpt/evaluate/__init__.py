@@ -3,6 +3,7 @@
 import dataclasses
 
 from bertgpt import tasks
+from bertgpt.data.tables import templates
 from bertgpt.evaluate import corpus, minimal_pairs, prompting
 from bertgpt.evaluate.options import Options
 from bertgpt.inference.decoding.generate import settle
@@ -28,9 +29,13 @@ def score(model: Model, options: Options) -> Scores:
 
     task = _labelled_task(model, options)
     subject = _with_options(model, options)
-    examples = task.read(dataclasses.replace(options.wanted, count=model.framing.texts))
-    if isinstance(task, Text2Text) and options.shots:
+    classes = model.heads[0].labels if model.heads else ()
+    examples = task.read(dataclasses.replace(options.wanted, count=model.framing.texts, classes=classes))
+    if isinstance(task, Text2Text) and (options.shots or options.chat):
         return prompting.write_after_shots(subject, task, examples, options)
+    first = examples[0]
+    shown = templates.fill(task.template_for(subject.form), first.texts) if isinstance(task, Text2Text) else first.texts
+    prompting.show_example(shown, first.label)
     return task.score(subject, task.aligned(examples[: options.limit], subject.form))
 
 
@@ -51,8 +56,10 @@ def _labelled_task(model: Model, options: Options) -> tasks.Labelled:
     state = f"was fine-tuned for {finetuned_for}" if finetuned_for else "has no task head"
     advice = f"run finetune --task {name} first"
     require(finetuned_for == name, f"this model {state}, so it cannot be scored on {name}: {advice}")
-    is_prompted = options.template or options.shots or options.label_words
-    require(not is_prompted, "this model has a head for the task, so it takes no template, shots or label words")
+    is_prompted = options.template or options.shots or options.label_words or options.chat
+    require(
+        not is_prompted, "this model has a head for the task, so it takes no template, shots, label words or --chat"
+    )
     return model.labelled_task(name)
 
 
@@ -63,6 +70,8 @@ def _with_options(model: Model, options: Options) -> EvaluatedModel:
         defaults = Generation() if options.plain else model.generation
         overrides = {key: getattr(options, key) for key in ("beams", "max_new_tokens", "early_stopping")}
         subject = subject._replace(generation=settle(defaults, overrides))
+    if options.task in ("retrieval", "contrastive") and model.framing.embed_window and not options.window:
+        options = dataclasses.replace(options, window=min(model.framing.embed_window, model.arch.context))
     if options.window:
         framing = dataclasses.replace(model.framing, window=options.window_for(model.arch.context))
         subject = subject._replace(form=dataclasses.replace(subject.form, framing=framing))

@@ -8,21 +8,23 @@ from bertgpt.settings import at_least
 from bertgpt.utils.errors import nearest, require
 
 _PROMPTING = ("template", "shots", "shots_from")
+_CHAT = ("chat", "system")
 # Each task, and the options that it takes. An option that is listed for no task applies to all of them.
 TASKS = {
     "perplexity": ("window", "stride", "max_tokens"),
     "causal": ("window", "stride", "max_tokens"),
     "masked": ("window", "max_tokens"),
     "last-word": _PROMPTING,
-    "choice": (*_PROMPTING, "label_words", "choices"),
+    "choice": (*_PROMPTING, *_CHAT, "label_words", "choices", "first_choice"),
     "pairs": (),
     "retrieval": ("window", "pool"),
     "contrastive": ("window", "pool"),
-    "classify": (*_PROMPTING, "label_words", "window"),
+    "classify": (*_PROMPTING, *_CHAT, "label_words", "window"),
+    "multilabel": ("window",),
     "regress": ("window",),
     "tag": ("window",),
     "qa": ("window",),
-    "text2text": (*_PROMPTING, "window", "beams", "max_new_tokens", "early_stopping", "plain"),
+    "text2text": (*_PROMPTING, *_CHAT, "window", "beams", "max_new_tokens", "early_stopping", "plain"),
 }
 
 
@@ -49,6 +51,10 @@ class Options:
     max_new_tokens: int | None = None
     early_stopping: bool | None = None
     plain: bool = False
+    no_label: str | None = None
+    first_choice: int | None = None
+    chat: bool = False
+    system: str | None = None
 
     def __post_init__(self) -> None:
         require(self.task in TASKS, f"there is no task {self.task!r}: the nearest is {nearest(self.task, TASKS)}")
@@ -58,6 +64,8 @@ class Options:
         at_least(2, self, "--", "window")
         self._refuse_unused_options()
         require(self.shots or not self.shots_from, "--shots-from needs --shots K")
+        require(self.chat or self.system is None, "--system needs --chat")
+        require(self.first_choice in (None, 0, 1), f"--first-choice must be 0 or 1, not {self.first_choice}")
 
     def _refuse_unused_options(self) -> None:
         for field in dataclasses.fields(self):
@@ -70,7 +78,7 @@ class Options:
     @property
     def wanted(self) -> Wanted:
         """The files to read, with their columns and encoding."""
-        return Wanted(self.data, self.text, self.label, self.encoding, self.tfds_dir)
+        return Wanted(self.data, self.text, self.label, self.encoding, self.tfds_dir, no_label=self.no_label)
 
     def window_for(self, context: int) -> int:
         """The longest row to give a model with this context length."""

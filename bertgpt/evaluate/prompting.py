@@ -11,6 +11,7 @@ from scipy.special import log_softmax
 
 from bertgpt.data.keyed import mix
 from bertgpt.data.tables import templates
+from bertgpt.data.tokenizers import chat, marked
 from bertgpt.evaluate import questions
 from bertgpt.evaluate.options import Options
 from bertgpt.evaluate.questions import Question
@@ -29,26 +30,62 @@ BETWEEN_SHOTS = "\n\n"
 def choose(model: Model, options: Options) -> scores.Scores:
     """Scores multiple choice, classification by label words, or the last word of a passage."""
     model.require_language_model("be prompted")
-    test_set = questions.read(options.wanted, options)
+    subject = _for_prompts(model.subject, options)
+    spec = subject.form
+    test_set = questions.read(options.wanted, options, spec.tokenizer)
     shot_set = test_set
     if options.shots_from:
-        shot_set = questions.read(
-            dataclasses.replace(options.wanted, files=options.shots_from), options, test_set.labels
-        )
+        shots_wanted = dataclasses.replace(options.wanted, files=options.shots_from, classes=test_set.labels)
+        shot_set = questions.read(shots_wanted, options, spec.tokenizer, test_set.labels)
     asked = test_set.each[: options.limit]
 
     prompts = _few_shot_prompts(asked, shot_set.each, options)
-    log_p, is_greedy = _score_choices(model, asked, prompts, options.window_for(model.arch.context))
+    if options.chat:
+        require(
+            not any(question.gap for question in asked), "--chat cannot fill a gap: the answer is a turn of its own"
+        )
+        prompts = _in_chat(prompts, spec, options)
+        asked = [question._replace(choices=[choice.lstrip(" ") for choice in question.choices]) for question in asked]
+    first = asked[0]
+    gap = f"{marked.GAP}{first.after}" if first.gap else ""
+    show_example(prompts[0] + gap, first.choices[first.answer], first.choices)
+
+    log_p, is_greedy = _score_choices(model, spec, asked, prompts, options.window_for(model.arch.context))
+    prompts = [marked.unmarked(prompt) for prompt in prompts]
     if options.task == "last-word":
         return _last_word_scores(asked, prompts, log_p, is_greedy)
     return _choice_scores(asked, prompts, log_p, test_set.labels)
 
 
+def show_example(given: str | Sequence[str], expected: object, choices: Sequence[str] = ()) -> None:
+    """Prints the first example, so that a file that was misread shows at once."""
+    texts = marked.unmarked(given) if isinstance(given, str) else given[0] if len(given) == 1 else list(given)
+    line = f"The first example: {console.excerpt(texts)}"
+    if expected is not None:
+        line += f" -> {console.excerpt(expected)}"
+    if len(choices) > 1:
+        line += f", among {console.excerpt(list(choices))}"
+    console.say(line)
+
+
+def _for_prompts(subject: EvaluatedModel, options: Options) -> EvaluatedModel:
+    """A chat template writes any BOS itself."""
+    if not options.chat:
+        return subject
+    require(subject.form.arch.stacks == ("decoder",), "--chat is for decoders")
+    framing = dataclasses.replace(subject.form.framing, prefix=(), suffix=())
+    return subject._replace(form=dataclasses.replace(subject.form, framing=framing))
+
+
+def _in_chat(prompts: Sequence[str], spec: TaskSpec, options: Options) -> list[str]:
+    return [chat.prompt(spec.framing.chat, spec.tokenizer, prompt, options.system) for prompt in prompts]
+
+
 def _few_shot_prompts(asked: Sequence[Question], shots_from: Sequence[Question], options: Options) -> list[str]:
-    """Each question's prompt, after its solved examples."""
-    solved = [(shot.prompt, shot.prompt + shot.choices[shot.answer] + shot.after) for shot in shots_from]
-    prompts = [question.prompt for question in asked]
-    return [shots + prompt for shots, prompt in zip(_draw_shots(prompts, solved, options), prompts, strict=True)]
+    """Each question's prompt, after its heading and its solved examples."""
+    solved = [(shot.input, shot.prompt + shot.choices[shot.answer] + shot.after) for shot in shots_from]
+    all_shots = _draw_shots([question.input for question in asked], solved, options)
+    return [question.heading + shots + question.prompt for shots, question in zip(all_shots, asked, strict=True)]
 
 
 def _draw_shots(inputs: Sequence[Hashable], solved: Sequence[tuple[Hashable, str]], options: Options) -> Iterator[str]:
@@ -66,15 +103,17 @@ def _draw_shots(inputs: Sequence[Hashable], solved: Sequence[tuple[Hashable, str
 
 
 def _score_choices(
-    model: Model, asked: Sequence[Question], prompts: Sequence[str], window: int
+    model: Model, spec: TaskSpec, asked: Sequence[Question], prompts: Sequence[str], window: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """For every choice of every question in turn: its log-probability, and whether greedy decoding would give it."""
-    spec = model.subject.form
     cases_by_choice = []
     truncated_questions = set()
     for index, (question, prompt) in enumerate(zip(asked, prompts, strict=True)):
         for choice in question.choices:
-            choice_cases, was_truncated = cases(spec, prompt, choice, window, question.after, question.gap)
+            if question.scores_rest and spec.arch.stacks == ("decoder",):
+                choice_cases, was_truncated = cases(spec, prompt + choice, f" {question.after.strip()}", window)
+            else:
+                choice_cases, was_truncated = cases(spec, prompt, choice, window, question.after, question.gap)
             cases_by_choice.append(choice_cases)
             if was_truncated:
                 truncated_questions.add(index)
@@ -124,6 +163,8 @@ def _choice_scores(
     correct_per_character = []  # lm-evaluation-harness's acc_norm.
     for question, choice_log_p in zip(asked, log_p_by_question, strict=True):
         characters = [max(1, len(choice.removeprefix(" "))) for choice in question.choices]
+        if question.scores_rest:  # The same words are scored after each choice.
+            characters = [1] * len(characters)
         correct.append(np.argmax(choice_log_p) == question.answer)
         correct_per_character.append(np.argmax(choice_log_p / characters) == question.answer)
     return scores.means(records, accuracy=correct, accuracy_norm=correct_per_character)
@@ -224,21 +265,27 @@ def _warn_of_truncation(truncated: int, total: int, window: int) -> None:
 def write_after_shots(
     subject: EvaluatedModel, task: Text2Text, examples: Sequence[Example], options: Options
 ) -> scores.Scores:
-    """Few-shot text2text: generates each answer after some solved examples, and scores it."""
+    """text2text by prompting: generates each answer after some solved examples or in a chat, and scores it."""
     asked = examples[: options.limit]
     shots_from = examples
     if options.shots_from:
         shots_from = task.read(dataclasses.replace(options.wanted, files=options.shots_from))
 
-    template = task.template_for(subject.form)
+    subject = _for_prompts(subject, options)
+    template = task.marked_template(subject.form)
+    if options.chat and not (task.template or subject.form.framing.template):
+        template = "{text}\n" if options.shots else "{text}"
     space = "" if template[-1].isspace() else " "
     solved = [(shot.texts, templates.fill(template, shot.texts) + space + shot.label[0]) for shot in shots_from]
     all_shots = _draw_shots([example.texts for example in asked], solved, options)
     texts = [shots + templates.fill(template, example.texts) for shots, example in zip(all_shots, asked, strict=True)]
 
+    if options.chat:
+        texts = _in_chat(texts, subject.form, options)
+    show_example(texts[0], asked[0].label)
     prompts, truncated = fit_prompts(subject, texts)
     _warn_of_truncation(truncated, len(asked), subject.form.window)
-    return overlap_scores(asked, [{"text": text} for text in write(subject, prompts)])
+    return overlap_scores(asked, [{"text": text} for text in write(subject, prompts, options.chat)])
 
 
 def fit_prompts(subject: EvaluatedModel, texts: Sequence[str]) -> tuple[list[list[int]], int]:

@@ -1,23 +1,23 @@
-"""Reads a file as prompts with choices. The layouts of well-known benchmarks are recognised by their columns."""
+"""Reads a file as prompts with choices: a well-known benchmark, any other multiple choice, or a classification."""
 
 import re
-import string
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from bertgpt.data.tables import columns, templates
+from bertgpt.data.tables import columns, numbers, templates
 from bertgpt.data.tables.columns import Columns, Wanted
+from bertgpt.data.tokenizers import Tokenizer, marked
+from bertgpt.evaluate import benchmarks, choices
+from bertgpt.evaluate.benchmarks import Benchmark, Posed
 from bertgpt.evaluate.options import Options
 from bertgpt.tasks.finetuning.classify import in_order
 from bertgpt.utils import console
-from bertgpt.utils.errors import UserError, require
+from bertgpt.utils.errors import require
 
 _ANSWER_COLUMNS = ("label", "answer", "answerKey", "answer_idx", "gold", "correct", "target")
-_CHOICE_LIST_COLUMNS = ("choices", "choices.text", "endings", "options")
-_ONE_CHOICE_COLUMN = re.compile(r"(sol|choice|ending|option|answer|alternative)[ _]?[\da-e]|[a-e]|a\d", re.IGNORECASE)
-_QUESTION_COLUMNS = ("goal", "question")
+_QUESTION_COLUMNS = ("goal", "question", "question.stem")
 _OPENING_COLUMNS = ("ctx", "startphrase", "premise", "prompt", "context", "text", "sentence")  # A choice continues it.
-_WINOGRANDE_GAP = re.compile(r"(?<!\w)_(?!\w)")
+_NO_AND_YES = {"false": "0", "true": "1"}
 
 
 class _KnownPrompt(NamedTuple):
@@ -33,6 +33,8 @@ _SENTIMENT = "{a}\nQuestion: Is this sentence positive or negative?\nAnswer:"
 _GRAMMAR = "{a}\nQuestion: Does this sentence make sense?\nAnswer:"
 _TWO_WAY_NLI = "{a}\nQuestion: {b} True or False?\nAnswer:"
 _THREE_WAY_NLI = "{a}\nQuestion: {b} True, False or Neither?\nAnswer:"
+_QNLI = "{a}\n{b}\nQuestion: Does this response answer the question?\nAnswer:"
+_QNLI_PROMPT = _KnownPrompt(2, _QNLI, {"entailment": "yes", "not_entailment": "no"})
 _COLA_PROMPT = _KnownPrompt(1, _GRAMMAR, {"0": "no", "1": "yes"})
 _KNOWN_PROMPTS = [
     _KnownPrompt(1, _SENTIMENT, {"0": "negative", "1": "positive"}),
@@ -53,6 +55,14 @@ class Question(NamedTuple):
     """What follows the template's `[MASK]`."""
     gap: bool = False
     """Whether the template has a `[MASK]`, where the choice goes. Otherwise it goes at the end."""
+    scores_rest: bool = False
+    """Whether a decoder is scored only on what follows the gap, as in WinoGrande."""
+    heading: str = ""
+
+    @property
+    def input(self) -> tuple[str, ...]:
+        """What tells it from another question."""
+        return (self.prompt, self.after) if self.scores_rest else (self.prompt,)
 
 
 class Questions(NamedTuple):
@@ -61,30 +71,48 @@ class Questions(NamedTuple):
     """If all have the same choices, the class that each choice stands for."""
 
 
-def read(wanted: Wanted, options: Options, labels: tuple[str, ...] = ()) -> Questions:
+def read(wanted: Wanted, options: Options, tokenizer: Tokenizer, labels: tuple[str, ...] = ()) -> Questions:
     """The questions in a file. For a file of few-shot examples, `labels` are those of the file under test."""
-    template = templates.unescape(options.template) if options.template else None
-    table = wanted.open(also=(*_ANSWER_COLUMNS, *_QUESTION_COLUMNS, *templates.fields(template or "")))
+    template = marked.mark(templates.unescape(options.template), tokenizer) if options.template else None
+    known_names = (*_ANSWER_COLUMNS, *_QUESTION_COLUMNS, *benchmarks.COLUMN_NAMES)
+    table = wanted.open(also=(*known_names, *templates.fields(template or "")))
     if options.task == "last-word":
         return _read_last_words(table, template)
-    if options.task != "classify" and not options.label_words:
-        choice_columns = _choice_columns(table, options.choices)
-        if choice_columns:
-            return _read_multiple_choice(table, template, choice_columns)
-    return _read_classification(table, template, options.label_words, labels)
+    if options.label_words:
+        return _read_classification(table, template, options, labels)
+
+    is_choice = options.task == "choice"
+    choice_columns = choices.find_columns(table, options.choices) if is_choice else []
+    benchmark = benchmarks.find(table, choice_columns)
+    if benchmark and not options.choices and (is_choice or not benchmark.choices):
+        if wanted.label:
+            benchmark = benchmark._replace(answer=table.exactly(wanted.label))
+        if template or wanted.text:
+            return _read_multiple_choice(table, template, benchmark, options)
+        console.say(f"Reading it as {benchmark.name}, with lm-evaluation-harness's prompt.")
+        return _read_rows(table, benchmark, options.first_choice, may_be_blank=benchmark.texts[1:], is_known=True)
+    if choice_columns:
+        return _read_multiple_choice(table, template, _layout(table, choice_columns), options)
+    return _read_classification(table, template, options, labels)
 
 
-def _question(template: str, texts: Sequence[str], choices: Sequence[str], answer: int) -> Question:
+def _pose(template: str, texts: Sequence[str], options: Sequence[str]) -> Posed:
     """Fills in the template. It is split at its `[MASK]` first, so that a `[MASK]` in the data stays text."""
     values = dict(zip(templates.fields(template), texts, strict=True))
 
     def fill(part: str) -> str:
         return templates.fill(part, [values[name] for name in templates.fields(part)])
 
-    before_gap, gap, after_gap = template.partition("[MASK]")
-    prompt = fill(before_gap)
-    space = "" if gap or before_gap[-1:].isspace() or not prompt else " "
-    return Question(prompt, [space + choice for choice in choices], answer, fill(after_gap), bool(gap))
+    before_gap, gap, after_gap = template.partition(marked.GAP)
+    space = "" if before_gap[-1:].isspace() else " "
+    return Posed(fill(before_gap), options, fill(after_gap) if gap else None, space=space)
+
+
+def _question(posed: Posed, answer: int) -> Question:
+    if posed.after is not None:
+        return Question(posed.prompt, posed.choices, answer, posed.after, gap=True, scores_rest=posed.scores_rest)
+    space = posed.space if posed.prompt else ""
+    return Question(posed.prompt, [space + choice for choice in posed.choices], answer, heading=posed.heading)
 
 
 def _template_columns(table: Columns, template: str | None) -> list[str] | None:
@@ -98,7 +126,7 @@ def _announce(template: str, text_columns: Sequence[str], label_words: dict[str,
     require(fits_columns, "the template needs one field for each --text column")
     shown = templates.fill(template, [f"{{{name}}}" for name in text_columns])
     words = "".join(f"; {label} = {word!r}" for label, word in (label_words or {}).items())
-    console.say(f"Template: {shown!r}{words}")
+    console.say(f"Template: {marked.unmarked(shown)!r}{words}")
 
 
 # The last word of a passage, as in LAMBADA.
@@ -115,56 +143,66 @@ def _read_last_words(table: Columns, template: str | None) -> Questions:
     return Questions(questions)
 
 
-# Multiple choice, as in PIQA, ARC, HellaSwag, COPA and WinoGrande.
+# Multiple choice.
 
 
-def _choice_columns(table: Columns, choices_flag: str | None) -> list[str]:
-    """One column that holds lists of choices, or one column for each choice. Empty if the table has neither."""
-    if choices_flag:
-        return [table.exactly(name) for name in choices_flag.split(",")]
-    list_columns = table.usual(_CHOICE_LIST_COLUMNS)
-    if list_columns:
-        return list_columns[:1]
-    numbered_columns = sorted(filter(_ONE_CHOICE_COLUMN.fullmatch, table.table.columns), key=str.lower)
-    if len(numbered_columns) > 1:
-        return numbered_columns
-    if not table.table.named:
-        endings = table.prose()[1:]  # As in CODAH: a prompt, then its endings.
-        if len(endings) > 1:
-            return endings
-    return []
+def _layout(table: Columns, choice_columns: list[str]) -> Benchmark:
+    """That of a table which is no known benchmark's."""
+
+    def guess_answer() -> list[str]:
+        if not table.table.named and (answer := choices.answer_column_without_header(table)):
+            return [answer]
+        return [name for name in table.classes() if name not in choice_columns]
+
+    return Benchmark("", [], choice_columns, table.label(_ANSWER_COLUMNS, guess_answer), benchmarks.with_gap)
 
 
-def _read_multiple_choice(table: Columns, template: str | None, choice_columns: list[str]) -> Questions:
-    answer_column = table.label(
-        _ANSWER_COLUMNS, lambda: [name for name in table.classes() if name not in choice_columns]
-    )
-    is_copa = not template and _is_copa(table)
+def _read_multiple_choice(table: Columns, template: str | None, layout: Benchmark, options: Options) -> Questions:
+    """With the user's template, or with a plain one."""
     text_columns = _template_columns(table, template) or table.asked_texts()
-    if is_copa:
-        text_columns = [table.exactly("premise"), "question"]
-        template = "{a} {b}"
-    else:
-        text_columns, template = _complete_prompt(table, text_columns, template, but=[answer_column, *choice_columns])
-
-    roles = {"text": text_columns, "choices": choice_columns, "answer": [answer_column]}
-    rows = list(table.rows(roles, may_be_blank=choice_columns[2:]))  # Some questions may have only two choices.
+    text_columns, template = _complete_prompt(table, text_columns, template, but=[layout.answer, *layout.choices])
     _announce(template, text_columns)
 
-    all_choices = [_choices_of_row(cells[len(text_columns) : -1], where) for where, cells in rows]
-    written_answers = [(where, columns.as_label(cells[-1], where)) for where, cells in rows]
-    answers = _answer_indices(written_answers, all_choices)
+    def pose(row: benchmarks.Row) -> Posed:
+        if template == "{a}" and len(benchmarks.GAP.findall(row.texts[0])) == 1:
+            return benchmarks.with_gap(row)
+        return _pose(template, row.texts, row.choices)
+
+    layout = layout._replace(texts=text_columns, pose=pose)
+    return _read_rows(table, layout, options.first_choice, may_be_blank=(), is_known=bool(layout.name))
+
+
+def _read_rows(
+    table: Columns, layout: Benchmark, first_choice: int | None, may_be_blank: Sequence[str], is_known: bool
+) -> Questions:
+    key_columns = choices.key_column(table, layout.choices) if layout.choices else []
+    roles = {"text": layout.texts, "choices": layout.choices, "their keys": key_columns, "answer": [layout.answer]}
+    optional = [*may_be_blank, *layout.choices[2:], *key_columns]  # Some questions may have only two choices.
+    rows = []
+    for where, cells in table.rows(roles, optional, {layout.answer: table.wanted.asked_markers}):
+        texts = [columns.as_text(cell, where) for cell in cells[: len(layout.texts)]]
+        choice_cells = cells[len(layout.texts) :][: len(layout.choices)]
+        keys = [columns.as_label(key, where) for key in columns.as_list(cells[-2])] if key_columns else []
+        if choice_cells:
+            answered = choices.Answered(where, cells[-1], choices.of_row(choice_cells, where), keys)
+        else:
+            truth = columns.as_label(cells[-1], where)
+            answered = choices.Answered(where, _NO_AND_YES.get(truth, truth), ["no", "yes"], [])
+        rows.append((texts, answered))
+
+    with_gold = [(texts, answered) for texts, answered in rows if answered.has_gold]
+    require(with_gold, f"{table.table.name} has no gold answers, as in a test set: each is {rows[0][1].written!r}")
+    if len(with_gold) < len(rows):
+        console.warn(f"dropped {len(rows) - len(with_gold):,} of {len(rows):,} rows that have no gold answer")
+    if first_choice is None and is_known:
+        first_choice = layout.first_number
+    answers = choices.answer_indices([answered for _, answered in with_gold], layout.choices, first_choice)
 
     questions = []
-    for (where, cells), choices, answer in zip(rows, all_choices, answers, strict=True):
-        texts = [columns.as_text(cell, where) for cell in cells[: len(text_columns)]]
-        if is_copa:
-            questions.append(_copa_question(template, texts, choices, answer))
-        elif template == "{a}" and len(_WINOGRANDE_GAP.findall(texts[0])) == 1:
-            questions.append(_question("{a}[MASK]{b}", _WINOGRANDE_GAP.split(texts[0]), choices, answer))
-        else:
-            questions.append(_question(template, texts, choices, answer))
-    return Questions(questions)
+    for (texts, answered), answer in zip(with_gold, answers, strict=True):
+        posed = layout.pose(benchmarks.Row(texts, answered.choices, answered.where))
+        questions.append(_question(posed, answer))
+    return Questions(questions, labels=() if layout.choices else ("no", "yes"))
 
 
 def _complete_prompt(
@@ -184,88 +222,50 @@ def _complete_prompt(
     return text_columns, template
 
 
-def _is_copa(table: Columns) -> bool:
-    if not table.named("premise") or "question" not in table.table.columns:
-        return False
-    return set(map(str, table.table.columns["question"])) <= {"cause", "effect"}
-
-
-def _copa_question(template: str, texts: Sequence[str], choices: Sequence[str], answer: int) -> Question:
-    """Joins the premise and a choice into one sentence."""
-    premise, relation = texts
-    connective = "because" if relation == "cause" else "therefore"
-    clauses = [choice[:1].lower() + choice[1:] for choice in choices]
-    return _question(template, [premise.rstrip(". "), connective], clauses, answer)
-
-
-def _choices_of_row(cells: Sequence[Any], where: str) -> list[str]:
-    choices = []
-    for cell in cells:
-        choices += [columns.as_text(choice, where) for choice in columns.as_list(cell)]
-    has_hole = len(cells) > 1 and any(map(columns.is_blank, cells[: len(choices)]))
-    require(not has_hole, f"{where}: a choice is blank, and a later one is not")
-    return choices
-
-
-def _answer_indices(written_answers: list[tuple[str, str]], all_choices: list[list[str]]) -> list[int]:
-    """The index of each row's correct choice, from its (file and line, answer).
-
-    An answer is its choice's text, its letter, or its number: from 0, or from 1 if the file shows that.
-    """
-    answers = [answer for _, answer in written_answers]
-    if all(answer in choices for answer, choices in zip(answers, all_choices, strict=True)):
-        return [choices.index(answer) for answer, choices in zip(answers, all_choices, strict=True)]
-
-    distinct = set(answers)
-    first_number = 0
-    if "0" not in distinct and any(str(len(choices)) in distinct for choices in all_choices):
-        console.say("Reading the answers as numbered from 1.")
-        first_number = 1
-    index_of = {str(first_number + index): index for index in range(max(map(len, all_choices)))}
-    index_of |= {letter: index for index, letter in enumerate(string.ascii_uppercase)}
-
-    indices = []
-    for (where, answer), choices in zip(written_answers, all_choices, strict=True):
-        index = index_of.get(answer.upper())
-        if index is None or index >= len(choices):
-            raise UserError(f"{where}: {answer!r} is none of its {len(choices)} choices")
-        indices.append(index)
-    return indices
-
-
 # Classification, with a word for each label (a verbalizer).
 
 
 def _read_classification(
-    table: Columns, template: str | None, label_words_flag: str | None, other_labels: tuple[str, ...]
+    table: Columns, template: str | None, options: Options, other_labels: tuple[str, ...]
 ) -> Questions:
+    label_words_flag = options.label_words
     label_column = table.label(columns.LABELS, table.classes)
     text_counts = (1,) if template else (1, 2)
     text_columns = _template_columns(table, template) or table.texts(but=[label_column], counts=text_counts)
-    rows = list(table.rows({"text": text_columns, "label": [label_column]}))
+    rows = list(table.rows({"text": text_columns, "label": [label_column]}, markers=table.no_class(label_column)))
     row_labels = [columns.as_label(cells[-1], where) for where, cells in rows]
     labels = in_order([*other_labels, *row_labels])
 
-    known = _known_prompt(table, len(text_columns), labels)
+    if options.task == "choice" and not (label_words_flag or template):
+        choices.refuse_unseen_options(table, labels)
+    known = _known_prompt(table, text_columns, labels)
     if label_words_flag:
         label_words = _parse_label_words(label_words_flag, labels)
     else:
         label_words = _default_label_words(labels, known, has_template=bool(template))
     if not template:
         template = _default_template(len(text_columns), known, label_words if label_words_flag else {})
+        if template == _SENTIMENT and not label_words_flag and all(map(numbers.is_number, labels)):
+            console.warn("taking the labels for sentiment, 0 negative and 1 positive: otherwise, give --template")
     _announce(template, text_columns, label_words)
 
     class_ids = {label: class_id for class_id, label in enumerate(label_words)}
     questions = []
     for (where, cells), label in zip(rows, row_labels, strict=True):
         texts = [columns.as_text(cell, where).strip() for cell in cells[:-1]]
-        questions.append(_question(template, texts, list(label_words.values()), class_ids[label]))
+        questions.append(_question(_pose(template, texts, list(label_words.values())), class_ids[label]))
     return Questions(questions, labels=tuple(label_words))
 
 
-def _known_prompt(table: Columns, text_count: int, labels: Sequence[str]) -> _KnownPrompt | None:
-    is_cola = not table.table.named and len(table.table.columns) == 4
-    candidates = [_COLA_PROMPT, *_KNOWN_PROMPTS] if is_cola else _KNOWN_PROMPTS
+def _known_prompt(table: Columns, text_columns: Sequence[str], labels: Sequence[str]) -> _KnownPrompt | None:
+    text_count = len(text_columns)
+    candidates = list(_KNOWN_PROMPTS)
+    if (not table.table.named and len(table.table.columns) == 4) or "cola" in re.split(
+        r"[\W_]", table.table.name.lower()
+    ):
+        candidates.insert(0, _COLA_PROMPT)
+    if [name.lower() for name in text_columns] == ["question", "sentence"]:
+        candidates.insert(0, _QNLI_PROMPT)
     for known in candidates:
         if known.text_count == text_count and set(labels) <= known.label_words.keys():
             return known
@@ -274,7 +274,7 @@ def _known_prompt(table: Columns, text_count: int, labels: Sequence[str]) -> _Kn
 
 def _default_label_words(labels: Sequence[str], known: _KnownPrompt | None, has_template: bool) -> dict[str, str]:
     """A known prompt's words, or else the labels' own names. With the user's template, names come first."""
-    are_numbers = all(map(columns.is_number, labels))
+    are_numbers = all(map(numbers.is_number, labels))
     if known and (are_numbers or not has_template):
         return known.label_words
     require(

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -43,18 +43,19 @@ class Sets(NamedTuple):
         return facts
 
 
-def wanted(files: Sequence[str], data: Data) -> Wanted:
+def wanted(files: Sequence[str], data: Data, edition: int, classes: Collection[str] = ()) -> Wanted:
     """The files, with the columns and encoding that the config names."""
-    return Wanted(files, data.text, data.label, data.encoding, data.tfds_dir)
+    return Wanted(files, data.text, data.label, data.encoding, data.tfds_dir, None, data.no_label, classes, edition)
 
 
-def read(task: Labelled, data: Data) -> Sets:
+def read(task: Labelled, data: Data, edition: int) -> Sets:
     """Reads both splits. With no `data.valid`, a share of the training examples is held out."""
     require(data.train, "data.train is not set: name a labelled file")
-    examples = task.read(wanted(data.train, data))
-    if data.valid:
-        return Sets(train=examples, valid=task.read(wanted(data.valid, data)))
-    return hold_out(examples, task, data)
+    examples = task.read(wanted(data.train, data, edition))
+    if not data.valid:
+        return hold_out(examples, task, data)
+    classes = {example.label for example in examples if isinstance(example.label, str)}
+    return Sets(train=examples, valid=task.read(wanted(data.valid, data, edition, classes)))
 
 
 def hold_out(examples: list[Example], task: Labelled, data: Data) -> Sets:

@@ -336,6 +336,7 @@ class Head:
     labels: tuple[str, ...] = ()
     scale: float = 1.0  # Multiplies the output, so that a regression learns equally well in any unit.
     shift: float = 0.0  # Is added to the scaled output.
+    multi_label: bool = False  # Each output has a sigmoid of its own, in place of one softmax.
 
 
 NEXT_SENTENCE = Head("next_sentence", 2, through="pooler")

@@ -13,7 +13,7 @@ from bertgpt.settings import FREE_KEYS
 from bertgpt.study import manifest
 from bertgpt.study.experiment import folder_name
 from bertgpt.training import metrics
-from bertgpt.utils import schema, storage
+from bertgpt.utils import console, records, schema, storage
 from bertgpt.utils.errors import UserError, nearest, require
 
 
@@ -36,19 +36,32 @@ class Entry:
         return runs.Run(self.shared_run or self.path)
 
     @functools.cached_property
+    def _records(self) -> tuple[dict[str, Any], dict[str, Any] | None, str | None]:
+        """Its `run.json` and its `result.json`, or else the damage, which must not hide the other runs."""
+        try:
+            return (self.run.record() if self.run.exists() else {}), manifest.read_result(self.path), None
+        except records.Damaged as error:
+            console.say_once(f"warning: leaving out {self.name}: {error}")
+            return {}, None, str(error)
+
+    @property
     def record(self) -> dict[str, Any]:
         """Its `run.json`, or an empty dict."""
-        return self.run.record() if self.run.exists() else {}
+        return self._records[0]
+
+    @property
+    def result(self) -> dict[str, Any] | None:
+        """A finished trial's `result.json`."""
+        return self._records[1]
+
+    @property
+    def damage(self) -> str | None:
+        return self._records[2]
 
     @functools.cached_property
     def history(self) -> list[metrics.Line]:
         """The lines of its `metrics.jsonl`."""
         return metrics.read(self.run.path)
-
-    @functools.cached_property
-    def result(self) -> dict[str, Any] | None:
-        """A finished trial's `result.json`."""
-        return manifest.read_result(self.path)
 
     @functools.cached_property
     def settings(self) -> schema.Flat:
@@ -64,7 +77,7 @@ class Entry:
         if self.settings.get("eval.best") and self.is_trained:
             best_step = runs.best_step(self.run.checkpoints)
         latest: dict[str, Any] = {}
-        for line in self.history:
+        for line in [] if self.has_lost_metrics else self.history:
             if best_step is None or line["step"] <= best_step:
                 latest.update(line)
         if self.result:
@@ -77,7 +90,15 @@ class Entry:
 
     @property
     def is_trained(self) -> bool:
-        return bool(self.history) and self.history[-1]["step"] >= self.record["steps"]
+        return bool(self.history and self.record) and self.history[-1]["step"] >= self.record["steps"]
+
+    @functools.cached_property
+    def has_lost_metrics(self) -> bool:
+        """Whether it has finished, but the end of its `metrics.jsonl` is gone, and with it the final values."""
+        if not self.record or self.is_trained or self.record["steps"] not in runs.saved_steps(self.run.checkpoints):
+            return False
+        console.say_once(f"warning: {metrics.lost_end(self.run.path, self.record['steps'])}")
+        return True
 
     @property
     def has_diverged(self) -> bool:
@@ -98,7 +119,9 @@ class Entry:
     @property
     def state(self) -> str:
         """`finished`, `diverged`, `unfinished`, or `failed: ` and the error message."""
-        if self.result or (self.variant is None and self.is_trained):
+        if self.damage:
+            return f"failed: {self.damage}"
+        if self.result or (self.variant is None and (self.is_trained or self.has_lost_metrics)):
             return "diverged" if self.has_diverged else "finished"
         failure = storage.read(self.path / manifest.FAILURE)
         return f"failed: {failure.decode(errors='replace')}" if failure else "unfinished"

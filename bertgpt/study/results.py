@@ -16,8 +16,8 @@ from bertgpt.study.comparable import mixed_precision_notes, why_not_comparable
 from bertgpt.study.entries import Entry, full_metric_name, is_named
 from bertgpt.study.transfer_findings import Findings
 from bertgpt.study.trials import TUNING_SEED, trial_path, tuning_path
+from bertgpt.utils import console, editions, records, storage
 from bertgpt.utils import metric as declarations
-from bertgpt.utils import storage
 from bertgpt.utils.errors import UserError, require
 from bertgpt.utils.metric import Metric
 
@@ -133,13 +133,20 @@ def gather(folders: Sequence[str]) -> tuple[list[Entry], list[Sweep]]:
             else:
                 by_path[item.path] = item
     begun = [entry for entry in by_path.values() if entry.record or entry.state != "unfinished"]
+    if begun and all(entry.damage for entry in begun):
+        raise records.Damaged(begun[0].damage)
     return begun, sweeps
 
 
 def _walk(path: Path, name: str, depth: int) -> Iterator[Entry | Sweep]:
     children = storage.names(path) if path.is_dir() else []
     if manifest.MANIFEST in children:
-        yield read_sweep(path, name)
+        try:
+            yield read_sweep(path, name)
+        except records.Damaged as error:
+            if depth == 0:
+                raise
+            console.warn(f"leaving out {name}: {error}")
     elif "run.json" in children:
         yield Entry(name, path)
     elif depth < _MAX_SEARCH_DEPTH:
@@ -187,6 +194,8 @@ def _compare_variants(sweep: Sweep) -> Comparison:
     notes += Findings(sweep.entries).notes()
     notes += mixed_precision_notes(finished)
     notes += _mixed_code_notes(finished)
+    if len({(entry.result or {}).get("edition", editions.FIRST) for entry in finished}) > 1:
+        notes.append("Some runs read their data by an earlier edition of the rules, which docs/reference.md describes.")
     notes += _tuning_notes(sweep)
     notes += _lost_seed_notes(sweep, metric_names)
     notes += _missing_verdict_notes(sweep, rows)

@@ -10,7 +10,7 @@ from bertgpt.pretrained import Model, load
 from bertgpt.study import manifest, steps, suites
 from bertgpt.study.trials import Trial
 from bertgpt.training import loop, metrics
-from bertgpt.utils import records, storage
+from bertgpt.utils import editions, records, storage
 from bertgpt.utils.errors import Diverged, UserError
 
 
@@ -59,6 +59,7 @@ def _run(trial: Trial, allow_code_change: bool) -> None:
         tokenizer = formats.find_tokenizer(model_name).fingerprint
         result = {
             "metrics": manifest.as_stored(scores),
+            "edition": trial_run.record().get("edition", editions.FIRST) if arm.recipe else editions.CURRENT,
             "seconds": time.monotonic() - start_time,
             "steps": steps.all_conditions(arm.then, tokenizer),
         }

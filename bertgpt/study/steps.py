@@ -17,7 +17,7 @@ from bertgpt.study import suites
 from bertgpt.study.experiment import Benchmark, Evaluate, Finetune, Keys, Probe, Step, Steps, folder_name
 from bertgpt.study.suites import SuiteTask
 from bertgpt.training.finetune import finetune, fitted_recipe
-from bertgpt.utils import metric, schema, storage
+from bertgpt.utils import editions, metric, schema, storage
 from bertgpt.utils.errors import nearest, require
 from bertgpt.utils.metric import Metric
 from bertgpt.utils.usercode import Code
@@ -251,7 +251,7 @@ def _check_finetune(step: Finetune, read_data: bool) -> None:
         return
     for split in filter(None, (step.train, step.valid, step.test, *_mismatched(step))):
         if isinstance(resolved.task, tasks.Labelled):
-            resolved.task.read(examples.wanted(_file_names(split), resolved.settings.data))
+            resolved.task.read(examples.wanted(_file_names(split), resolved.settings.data, editions.CURRENT))
         else:
             for name in _file_names(split):
                 Source(name, resolved.settings.data.text).checked()

@@ -8,6 +8,7 @@ from bertgpt.model.arch import Head
 from bertgpt.tasks.finetuning.classify import Classify, Regress
 from bertgpt.tasks.finetuning.contrastive import Contrastive
 from bertgpt.tasks.finetuning.labelled import Labelled
+from bertgpt.tasks.finetuning.multilabel import MultiLabel
 from bertgpt.tasks.finetuning.qa import Qa
 from bertgpt.tasks.finetuning.tag import Tag
 from bertgpt.tasks.finetuning.text2text import Text2Text
@@ -28,6 +29,7 @@ __all__ = ["Labelled", "Layout", "Task", "file_of", "find"]
 
 LABELLED: dict[str, type[Labelled]] = {
     "classify": Classify,
+    "multilabel": MultiLabel,
     "regress": Regress,
     "tag": Tag,
     "qa": Qa,
@@ -64,6 +66,8 @@ def find(name: str) -> type[Task]:
 def taught(heads: Sequence[Head], framing: TokenTemplate) -> str | None:
     """The name of the task that a model with these heads was fine-tuned for. None if it was only pretrained."""
     for head in heads:
+        if head.multi_label:
+            return "multilabel"
         if head.name in LABELLED:
             return "regress" if head.classes == 1 else head.name
     return None if framing.template is None else "text2text"

@@ -15,6 +15,7 @@ from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.data.windows import Windows
 from bertgpt.model.arch import Filled, Head
 from bertgpt.model.transformer import Transformer
+from bertgpt.utils import editions
 
 
 class Layout(NamedTuple):
@@ -24,6 +25,7 @@ class Layout(NamedTuple):
     seq_len: int
     target_len: int  # The length of the rows that targets point into.
     isolate: bool = True  # Whether documents that share a row are hidden from each other.
+    edition: int = editions.CURRENT
 
 
 def added(default: Any) -> Any:

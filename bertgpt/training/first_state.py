@@ -58,6 +58,8 @@ def _resumed(job: Job, trainer: Trainer, run: runs.Run) -> Position:
     if step < job.steps:
         console.say(f"Resuming from step {step:,}.")
         _warn_of_other_cores(job, trainer)
+        if gap := metrics.gap(run.path, job.start.first_step, step, run.config()["log.every"]):
+            console.warn(gap)
     else:
         console.say(f"Already finished, at step {step:,}.")
         if step == job.steps and (lost := metrics.lost_end(run.path, step)):

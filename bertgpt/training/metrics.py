@@ -54,6 +54,22 @@ def lost_end(run: Path, steps: int) -> str | None:
     return f"{run / 'metrics.jsonl'} has lost its last line: to get it back, delete checkpoints/{steps} and run again"
 
 
+def gap(run: Path, first_step: int, saved_step: int, every: int) -> str | None:
+    """Returns a warning if lines are missing that were written before this checkpoint."""
+    path = run / "metrics.jsonl"
+    lines = read(run)
+    last_logged = max((line["step"] for line in lines if line["step"] <= saved_step), default=first_step)
+    last_due = saved_step - saved_step % every
+    if last_logged < last_due:
+        return (
+            f"{path} has lost its lines after step {last_logged:,}, so its curves have a gap up to step {saved_step:,}"
+        )
+    whole_lines = (storage.read(path) or b"").count(b"\n")  # A kill may tear the last, which is then run again.
+    if len(lines) < whole_lines:
+        return f"{path} has {whole_lines - len(lines):,} damaged line(s), so its curves have gaps"
+    return None
+
+
 def is_far_worse(first_loss: float | None, last_loss: float | None) -> bool:
     """Whether a run that began and ended at these training losses has diverged."""
     if first_loss is None or last_loss is None:

@@ -111,6 +111,7 @@ def _new_record(job: Job, trainer: Trainer) -> dict[str, Any]:
         "order": job.data.order_facts(),
         "flops_per_token": job.model.flops_per_token,
         "horizon": job.horizon,
+        "edition": job.start.edition,
         "earlier": [],
     }
 

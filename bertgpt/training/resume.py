@@ -24,6 +24,7 @@ _COMPARED_BY_EFFECT = {
     "data.encoding",
     "data.tfds_dir",
     "data.label",
+    "data.no_label",
     *config.LENGTH_KEYS,
     "precision",
     "dropout_bits",

@@ -10,7 +10,7 @@ import numpy as np
 
 from bertgpt import tasks
 from bertgpt.checkpoints import runs
-from bertgpt.devices import hardware, sharding
+from bertgpt.devices import hardware, memory, sharding
 from bertgpt.evaluate import during_training
 from bertgpt.model import cost
 from bertgpt.settings import Settings
@@ -22,13 +22,34 @@ from bertgpt.training.job.start import Start
 from bertgpt.training.schedule import learning_rate
 from bertgpt.training.step import Trainer
 from bertgpt.utils import console
-from bertgpt.utils.errors import require
+from bertgpt.utils.errors import UserError, require
 
 _RATES_TRIED = 20
+_SURELY_TOO_LARGE = 2  # Times the memory.
 
 
 def make_trainer(job: Job, devices: Sequence[Any] | None = None) -> Trainer:
-    return trainer_on(job, sharding.make_mesh(job.settings.mesh, devices))
+    trainer = trainer_on(job, sharding.make_mesh(job.settings.mesh, devices))
+    check_memory(job, trainer)
+    return trainer
+
+
+def check_memory(job: Job, trainer: Trainer) -> None:
+    """Refuses a step that cannot fit. The estimate is rough, so one that is only somewhat too large is tried."""
+    settings, target_len = job.data.step_shapes(job.settings)
+    footprint = memory.Footprint(settings, trainer.model, target_len, trainer.mesh)
+    available = hardware.capacity_bytes(trainer.mesh)
+    if footprint.peak <= _SURELY_TOO_LARGE * available:
+        return
+    state = footprint.parameters + footprint.optimizer
+    if state > available:
+        what = f"the parameters and the optimizer's state need {state / 1e9:,.0f} GB"
+        advice = "make the model smaller, or use more devices"
+    else:
+        batch = f"{settings.batch_rows:,} rows of {settings.seq_len:,} tokens"
+        what = f"a step on {batch} needs about {footprint.peak / 1e9:,.0f} GB"
+        advice = "lower batch_size or seq_len, or raise accumulate"
+    raise UserError(f"{what} on each device, which has {available / 1e9:,.0f} GB: {advice}")
 
 
 def trainer_on(job: Job, mesh: sharding.AnyMesh) -> Trainer:

@@ -33,6 +33,12 @@ def visible(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char).strip("'") for char in text)
 
 
+def excerpt(value: object, most: int = 600) -> str:
+    """The value as Python would write it, without its middle if it is long."""
+    text = repr(value)
+    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
+
+
 def is_live() -> bool:
     """Whether a progress bar can be drawn."""
     return sys.stderr.isatty() and not muted

@@ -64,7 +64,7 @@ def naming(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing() -> Iterator[None]:
-    """Turns the error of a disk that is full, read-only or failing into one line."""
+    """Turns the error of a disk that is full, read-only or failing, or of memory that has run out, into one line."""
     try:
         yield
     except (UserError, Failed):
@@ -72,6 +72,9 @@ def writing() -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:  # As when a text is given for a path.
             raise UserError(f"{str(error.filename)[:80]!r}... is too long to be the name of a file") from None
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED: Out of memory" in str(error):
+            advice = "lower batch_size or seq_len, raise accumulate, or see `bertgpt plan --fit`"
+            raise Failed(f"out of memory ({one_line(error, limit=200)}): {advice}") from None
         text = one_line(f"{error} {error.__cause__ or ''}")
         numbers = [int(number) for number in _ERROR_NUMBER.findall(text)]
         disk_errors = [number for number in numbers if number in _DISK_ERRORS]

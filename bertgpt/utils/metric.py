@@ -15,7 +15,18 @@ class Metric:
 
 
 _ERRORS = ("loss", "nll", "bits_per_byte", "rmse", "mse", "mae", "wer", "cer")
-_SHARES = ("accuracy", "accuracy_norm", "f1", "f1_binary", "precision", "recall", "exact_match", "rouge_l", "mrr")
+_SHARES = (
+    "f1_macro",
+    "accuracy",
+    "accuracy_norm",
+    "f1",
+    "f1_binary",
+    "precision",
+    "recall",
+    "exact_match",
+    "rouge_l",
+    "mrr",
+)
 _CORRELATIONS = ("matthews", "pearson", "spearman")
 _STANDARD = (
     *(Metric(name, lower_is_better=True, low=0) for name in _ERRORS),

@@ -2,6 +2,7 @@ import gzip
 import importlib.util
 import json
 import os
+import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ import zstandard
 from helpers import KINDS, flags, make_job, results, snapshot, stories, write_stories
 
 from bertgpt import UserError
-from bertgpt.data import corpus, order, tokenizers, windows, writing
+from bertgpt.data import corpus, order, passages, tokenizers, windows, writing
 from bertgpt.settings import TokenizerSettings
 from bertgpt.utils import storage
 
@@ -86,8 +87,21 @@ def test_files_as_people_save_them_give_the_clean_corpus(prepare, tmp_path, monk
 def test_one_very_long_line_gives_the_ids_of_the_whole(kind):
     tokenizer = tokenizers.train(stories(200), TokenizerSettings(kind, 240 if kind in ("bpe", "wordpiece") else 430))
     line = " ".join(stories(600)).replace("cat", " cat\t")
-    assert len(writing._passages(line)) > 4 and tokenizer.splits_at_spaces
+    assert len(passages._passages(line, tokenizer)) > 4 and tokenizer.splits_at_spaces
     assert writing.encode(tokenizer, [line])[0].tolist() == [*tokenizer.encode(line), tokenizer.special.end]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("words", ["猫 狗 在 叫 。 \n 河边", "แมว หมา ร้อง ที่ น้ำ"], ids=["Chinese", "Thai"])
+def test_text_without_spaces_is_cut_into_passages_with_the_ids_of_the_whole(kind, words, monkeypatch):
+    monkeypatch.setattr(passages, "PASSAGE", 1000)
+    draw = random.Random(0)
+    lines = ["".join(draw.choices(words.split(" "), k=20)) for _ in range(200)]
+    settings = TokenizerSettings(kind, 240 if kind in ("bpe", "wordpiece") else 430)
+    tokenizer = tokenizers.train([*stories(200), *lines], settings)
+    whole = "\n".join(lines)
+    assert max(map(len, passages._passages(whole, tokenizer))) < 2500
+    assert writing.encode(tokenizer, [whole])[0].tolist() == [*tokenizer.encode(whole), tokenizer.special.end]
 
 
 def test_bad_files_are_named(cli, prepare, tmp_path):

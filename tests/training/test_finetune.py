@@ -19,6 +19,7 @@ from bertgpt.utils import records
 
 RECORDS = {
     "classify": lambda x: {"text": x["text"], "label": x["animal"]},
+    "multilabel": lambda x: {"text": x["text"], "labels": [x["animal"], *["short"] * (len(x["animal"]) == 3)]},
     "regress": lambda x: {"text": x["text"], "score": 2000 + 100 * len(x["sound"] + x["animal"])},
     "tag": lambda x: {"tokens": x["text"].split()[:5], "tags": ["O", "B-ACT", "I-ACT", "O", "B-NAME"]},
     "qa": lambda x: {"question": "at", "context": x["text"].partition(".")[0], "answer": x["animal"]},
@@ -55,6 +56,7 @@ def tune(trained, tmp_path):
     ("recipe", "task", "metric", "arguments", "expected"),
     [
         ("modern_bert", "classify", "accuracy", ["The owl hoots at bodega."], {"label": "owl"}),
+        slow("modern_bert", "multilabel", "f1", ["The owl hoots at bodega."], {"labels": ["owl", "short"]}),
         slow(
             "modern_bert",
             "regress",

@@ -464,10 +464,11 @@ QWEN3_MOE = replace(
 def _read_t5(config: Config) -> dict[str, Any]:
     mlp_type = config.get("feed_forward_proj") or "relu"
     activation = "gelu_new" if mlp_type == "gated-gelu" else mlp_type.removeprefix("gated-")
+    activation = config.get("dense_act_fn") or activation
     tied = config.get("scale_decoder_outputs", True) and config.get("tie_word_embeddings") is not False
     return {
         "decoder_layers": config.get("num_decoder_layers") or config["num_layers"],
-        "gated": mlp_type.startswith("gated-"),
+        "gated": config.get("is_gated_act", mlp_type.startswith("gated-")),
         "activation": our_activation(activation),
         "tied": tied,
         "scale_output": tied,

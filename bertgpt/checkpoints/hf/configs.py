@@ -8,7 +8,7 @@ from bertgpt.checkpoints.hf.architectures import Architecture, Config, hf_activa
 from bertgpt.inference.decoding.options import Generation
 from bertgpt.model.arch import PARTS, Arch, Filled, Part
 from bertgpt.model.experts import Experts
-from bertgpt.utils import console, schema
+from bertgpt.utils import schema
 from bertgpt.utils.errors import UserError, require
 
 # Each field of `Generation`, and its key in `generation_config.json`.
@@ -24,13 +24,6 @@ _GENERATION_KEYS = {
     "forced_first": "forced_bos_token_id",
     "forced_last": "forced_eos_token_id",
 }
-_NOT_IMPLEMENTED = (
-    "bad_words_ids",
-    "suppress_tokens",
-    "begin_suppress_tokens",
-    "min_p",
-    "encoder_no_repeat_ngram_size",
-)
 _DEFAULT_TOP_K = 50  # What `transformers` samples with.
 # Fields of `Arch` that do not change what a trained body computes.
 _NOT_PART_OF_BODY = (
@@ -117,9 +110,6 @@ def to_generation(config: Config, has_encoder: bool) -> Generation:
         fields["temperature"] = config.get("temperature") or 1.0
         fields["beams"] = 1
     fields["early_stopping"] = config.get("early_stopping") is True
-    for key in _NOT_IMPLEMENTED:
-        if config.get(key):
-            console.warn(f"this checkpoint's generation setting {key} is not supported, and is ignored")
     return schema.build(Generation, fields)
 
 

@@ -13,7 +13,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from bertgpt import parts, tasks
 from bertgpt.checkpoints.hf import configs, tensors, vocabulary
 from bertgpt.checkpoints.hf.architectures import ARCHITECTURES, HEAD_CLASSES, Architecture, Config, TaskHead
-from bertgpt.checkpoints.hf.files import WEIGHTS
+from bertgpt.checkpoints.hf.files import CHAT_TEMPLATE, WEIGHTS
 from bertgpt.checkpoints.stored import Stored
 from bertgpt.data.tokenizers.template import HABITS
 from bertgpt.model import sharing, transfer
@@ -83,6 +83,8 @@ def write(stored: Stored, params: dict[str, np.ndarray], folder: Path) -> None:
         files["generation_config.json"] = json.dumps(generation_config, indent=2).encode()
     if stored.tokenizer:
         files |= vocabulary.write(stored.tokenizer, stored.framing, arch)
+    if stored.framing.chat:
+        files[CHAT_TEMPLATE] = stored.framing.chat.encode()
     for name, content in files.items():
         storage.write_whole(folder / name, content)
 
@@ -211,7 +213,9 @@ def _head_config(head: Head) -> Config:
     }
     if head.pooling == "mean":
         config["classifier_pooling"] = "mean"
-    if head.classes == 1:
+    if head.multi_label:
+        config["problem_type"] = "multi_label_classification"
+    elif head.classes == 1:
         config["problem_type"] = "regression"
     return config
 

@@ -17,6 +17,7 @@ from bertgpt.utils.errors import Failed, UserError, one_line, require
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 PINS = "BERTGPT_HUB_PINS"  # A launch sets this variable to the commit of each `hf:` name, in JSON.
 _SMALL_FILES = [
     "config.json",
@@ -27,6 +28,12 @@ _SMALL_FILES = [
     "vocab.txt",
     "vocab.json",
     "merges.txt",
+    "added_tokens.json",
+    "adapter_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    CHAT_TEMPLATE,
     INDEX,
 ]
 _FILE_NAME_BYTES = 255
@@ -55,16 +62,16 @@ class Files:
             return None
         return self._local_copies.enter_context(storage.on_disk(path))
 
-    def json(self, file: str) -> dict[str, Any]:
+    def json(self, file: str, kind: type = dict) -> Any:
         """Returns the content of a JSON file, which is empty if there is no such file."""
         path = self.find(file)
         if path is None:
-            return {}
+            return kind()
         try:
             content = json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
             raise UserError(f"{file} is not JSON: {error}") from None
-        require(isinstance(content, dict), f"{file} does not hold a JSON object")
+        require(isinstance(content, kind), f"{file} does not hold a JSON {'object' if kind is dict else 'array'}")
         return content
 
     def _download(self, files: list[str], commit: str | None = None) -> Path:

@@ -10,7 +10,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from bertgpt import tasks
-from bertgpt.checkpoints.hf import configs, tensors, vocabulary
+from bertgpt.checkpoints.hf import configs, fields, side_files, tensors, vocabulary
 from bertgpt.checkpoints.hf.architectures import ARCHITECTURES, HEAD_CLASSES, Architecture, Config, TaskHead
 from bertgpt.checkpoints.hf.files import Files, Tensors
 from bertgpt.checkpoints.stored import Finetuning, Stored
@@ -20,7 +20,7 @@ from bertgpt.devices import sharding
 from bertgpt.model.arch import NEXT_SENTENCE, REPLACED, Filled, Head
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
-from bertgpt.utils import schema
+from bertgpt.utils import console, schema
 from bertgpt.utils.errors import UserError, naming, require
 
 _BUFFERS = r".*\.(position_ids|token_type_ids)"
@@ -34,6 +34,7 @@ _PRETRAINING_MODULES = (
 _DEFAULT_LABELS = 2  # `transformers` leaves this many out of the config.
 _TOO_MANY_LABELS = 2**20
 _NAMES_SHOWN = 4
+_PROBLEM_TYPES = (None, "single_label_classification", "multi_label_classification", "regression")
 
 
 @contextlib.contextmanager
@@ -52,20 +53,28 @@ def open_checkpoint(name: str) -> Stored:
         config = files.json("config.json")
         family = _family(config)
         arch = configs.to_arch(family, config)  # Refuses before the weights are downloaded.
+        fields.check(family, config)
         require(arch.layers, "config.json gives it no layers")
 
         weights = Tensors(files)
         names_in_file = {tensors.canonical_name(tensor, family): tensor for tensor in weights.names}
+        if arch.tied and _has_own_head(family, names_in_file, weights):
+            console.say_once(
+                "warning: config.json ties the LM head to the embeddings, but it has its own, which is used"
+            )
+            arch = dataclasses.replace(arch, tied=False)
         model, task_head = _model(family, config, arch, names_in_file, weights)
         links = list(tensors.links(family, model, task_head))
         needed = _needed_names(family, links)
-        names_in_file = _resolve_copies(family, links, needed, names_in_file)
+        names_in_file = _resolve_copies(family, links, needed, names_in_file, weights, model.arch.token_head)
         _check_names(family, needed, names_in_file)
 
         tokenizer = vocabulary.read(files)
         generation_config = files.json("generation_config.json") or config
         generation = configs.to_generation(generation_config, has_encoder=model.arch.encoder_layers > 0)
+        fields.warn_of_generation(generation_config)
         template = _token_template(config | generation_config, tokenizer, model.arch)
+        template = side_files.apply(files, template, tokenizer)
         finetuning = _finetuning(config)
 
     def read_tensor(tensor: str) -> np.ndarray:
@@ -116,7 +125,11 @@ def _finetuned_model(config: Config, arch: Filled, task: str, task_head: TaskHea
     pooling: Any = task_head.pooling
     if pooling == "first" and config.get("classifier_pooling") == "mean":
         pooling = "mean"
-    head = Head(task, len(labels), pooling, task_head.through, task_head.bias, labels)
+    problem = config.get("problem_type") if task == "classify" else None
+    require(problem in _PROBLEM_TYPES, f"problem_type={problem!r} is not supported")
+    require(problem != "regression" or len(labels) == 1, f"a regression with {len(labels)} outputs is not supported")
+    multi_label = problem == "multi_label_classification"
+    head = Head(task, len(labels), pooling, task_head.through, task_head.bias, labels, multi_label=multi_label)
     return Transformer(dataclasses.replace(arch, token_head=False, pooler=task_head.pooler), (head,))
 
 
@@ -126,7 +139,9 @@ def _labels(config: Config, task: str) -> tuple[str, ...]:
     if task == "qa":
         return ("start", "end")
     if label_by_id := config.get("id2label"):
-        return tuple(label_by_id[key] for key in sorted(label_by_id, key=int))
+        labels = [label_by_id[key] for key in sorted(label_by_id, key=int)]
+        # Scores are given by name, so two outputs cannot share one.
+        return tuple(label if labels.index(label) == n else f"{label} ({n})" for n, label in enumerate(labels))
     return tuple(f"LABEL_{number}" for number in range(count))
 
 
@@ -169,8 +184,27 @@ def _needed_names(family: Architecture, links: list[tensors.Link]) -> set[str]:
     return needed
 
 
+def _differ(weights: Tensors, name: str, other: str) -> bool:
+    return not np.array_equal(weights.read(name), weights.read(other), equal_nan=True)
+
+
+def _has_own_head(family: Architecture, names_in_file: dict[str, str], weights: Tensors) -> bool:
+    """Whether the file has an LM head that is not its embeddings. `transformers` then keeps it, whatever the config."""
+    head, embedding = (
+        names_in_file.get(tensors.canonical_name(f"{family.names.get(module)}.weight", family))
+        for module in ("output", "embedding")
+    )
+    can_be_untied = "tie_word_embeddings" not in family.required
+    return bool(can_be_untied and head and embedding and _differ(weights, head, embedding))
+
+
 def _resolve_copies(
-    family: Architecture, links: list[tensors.Link], needed: set[str], names_in_file: dict[str, str]
+    family: Architecture,
+    links: list[tensors.Link],
+    needed: set[str],
+    names_in_file: dict[str, str],
+    weights: Tensors,
+    has_lm_head: bool,
 ) -> dict[str, str]:
     """Drops the copies of tied tensors. A copy stands in for its original where the file lacks that."""
     hf_name_of = {link.path: link.names[-1] for link in links}
@@ -179,8 +213,14 @@ def _resolve_copies(
         copies = [name for name in resolved if re.fullmatch(pattern, name) and name not in needed]
         for copy in copies:
             name_in_file = resolved.pop(copy)
-            if original := hf_name_of.get(path):
-                resolved.setdefault(tensors.canonical_name(original, family), name_in_file)
+            if not (hf_name := hf_name_of.get(path)):
+                continue
+            original = resolved.setdefault(tensors.canonical_name(hf_name, family), name_in_file)
+            is_used = has_lm_head or "embed_tokens" in copy
+            if not is_used or original == name_in_file or not _differ(weights, original, name_in_file):
+                continue
+            require(path == "output/bias", f"{name_in_file} differs from {original}, which is not supported")
+            resolved[tensors.canonical_name(hf_name, family)] = name_in_file  # The one that the LM head applies.
     return resolved
 
 
@@ -215,14 +255,14 @@ def _finetuning(config: Config) -> Finetuning | None:
 
 
 def _token_template(config: Config, tokenizer: HuggingFace | None, arch: Filled) -> TokenTemplate:
-    fields = {"pad": config.get("pad_token_id"), "ends": _eos_ids(config, tokenizer)}
+    values = {"pad": config.get("pad_token_id"), "ends": _eos_ids(config, tokenizer)}
     if len(arch.stacks) == 2:
-        fields["decoder_start"] = config.get("decoder_start_token_id", config.get("pad_token_id"))
+        values["decoder_start"] = config.get("decoder_start_token_id", config.get("pad_token_id"))
     extras = config.get("bertgpt")  # What an export of ours adds to the config.
     if isinstance(extras, dict):
         schema.refuse_unknown(extras, [*HABITS, "task"])
-        fields |= {name: extras[name] for name in HABITS if name in extras}
-    template = schema.build(TokenTemplate, fields)
+        values |= {name: extras[name] for name in HABITS if name in extras}
+    template = schema.build(TokenTemplate, values)
 
     if tokenizer:
         prefix, suffix = tokenizer.surroundings()

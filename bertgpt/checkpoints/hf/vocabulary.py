@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import pre_tokenizers, processors
+from tokenizers import normalizers, pre_tokenizers, processors
 
 from bertgpt.checkpoints.hf.files import Files
 from bertgpt.data.tokenizers import Tokenizer, foreign
@@ -13,9 +13,14 @@ from bertgpt.data.tokenizers.huggingface import FILE, HuggingFace
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.model.arch import Filled
 from bertgpt.utils import storage
-from bertgpt.utils.errors import Failed, UserError
+from bertgpt.utils.errors import Failed, UserError, require
 
 _BPE_SPECIAL_TOKENS = ("<s>", "</s>", "<pad>", "<unk>", "<mask>", "<|endoftext|>")
+_NORMALIZER_KEYS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 
 
 def read(files: Files) -> HuggingFace | None:
@@ -23,7 +28,10 @@ def read(files: Files) -> HuggingFace | None:
     settings = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
     try:
         backend = _backend(files, settings)
-        return None if backend is None else foreign.with_roles(backend, settings)
+        if backend is None:
+            return None
+        _add_tokens(backend, files.json("added_tokens.json"), settings)
+        return foreign.with_roles(backend, settings)
     except (UserError, Failed):
         raise
     except Exception as error:  # The library raises a bare Exception.
@@ -38,6 +46,7 @@ def _backend(files: Files, settings: dict[str, Any]) -> Any:
             # Like SentencePiece, these classes drop outer whitespace, whatever the file says.
             steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
             backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        _apply_settings(backend, settings)
         return backend
     if path := files.find("vocab.txt"):
         return foreign.word_list(path.read_bytes(), {"do_lower_case": True} | settings)
@@ -46,6 +55,32 @@ def _backend(files: Files, settings: dict[str, Any]) -> Any:
     if vocab and merges:
         return _byte_level_bpe(vocab, merges, settings, files.json("config.json").get("model_type"))
     return None
+
+
+def _apply_settings(backend: Any, settings: dict[str, Any]) -> None:
+    """Where `tokenizer_config.json` and `tokenizer.json` disagree, the classes of `transformers` follow the first."""
+    if str(settings.get("tokenizer_class")).startswith(("PreTrainedTokenizer", "TokenizersBackend")):
+        return
+    if isinstance(backend.normalizer, normalizers.BertNormalizer):
+        for key, attribute in _NORMALIZER_KEYS.items():
+            if key in settings:
+                setattr(backend.normalizer, attribute, settings[key])
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and settings.get("add_prefix_space") is not None:
+        backend.pre_tokenizer.add_prefix_space = settings["add_prefix_space"]
+
+
+def _add_tokens(backend: Any, added_tokens: dict[str, int], settings: dict[str, Any]) -> None:
+    """Adds those that only the side files list, as a model's own markers often are."""
+    special_names = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or ()
+    options_by_id: dict[int, dict[str, Any]] = {}
+    for name, token in added_tokens.items():
+        options_by_id[token] = {"content": name, "special": name in special_names}
+    options_by_id |= {int(token): options for token, options in (settings.get("added_tokens_decoder") or {}).items()}
+    for token, options in sorted(options_by_id.items()):
+        if backend.token_to_id(options["content"]) is None:
+            backend.add_tokens([tokenizers.AddedToken(**options)])
+            is_in_place = backend.token_to_id(options["content"]) == token
+            require(is_in_place, f"its added token {options['content']!r} cannot have the id {token}")
 
 
 def _byte_level_bpe(vocab: Path, merges: Path, settings: dict[str, Any], model_type: str | None) -> Any:

@@ -1,18 +1,21 @@
 """Works out which columns of a table hold what: as asked, by their usual names, or else by their content."""
 
+import contextlib
 import itertools
 import math
-import numbers
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any
 
 from bertgpt.data import readers
-from bertgpt.data.tables.delimited import is_number, plain_name
+from bertgpt.data.tables import missing
+from bertgpt.data.tables.delimited import plain_name
+from bertgpt.data.tables.numbers import is_any_number, is_number
 from bertgpt.data.tables.reading import Reading, Table, read
-from bertgpt.utils import console
+from bertgpt.utils import console, editions
 from bertgpt.utils.errors import UserError, require
 
 # The usual names of each role's column. The first name in a list wins outright. Of the others, a table may have one.
@@ -48,7 +51,6 @@ _USUAL_NAMES = set(itertools.chain(TEXTS, LABELS, SCORES, SOURCES, TARGETS, WORD
 
 _SAMPLE_ROWS = 2000  # About this many are looked at to judge a column by its content.
 _LISTED_COLUMNS = 30  # In a message.
-_LARGEST_NUMBER = 1e30
 
 
 @dataclass(frozen=True)
@@ -61,13 +63,32 @@ class Wanted:
     encoding: str | None = None
     tfds_dir: str | None = None
     count: int | None = None  # The texts in an example, if the model is known to take one or a pair.
+    no_label: str | None = None  # The values that mean no label, between commas. None stands for the usual ones.
+    classes: Collection[str] = ()  # The model's, or the training data's, if they are known.
+    edition: int = editions.CURRENT
+
+    @property
+    def asked_markers(self) -> set[str]:
+        return {as_label(value, "--no-label") for value in (self.no_label or "").split(",")} - {""}
+
+    def markers(self, labels: Collection[str], classes: Collection[str] = ()) -> set[str]:
+        """Those of a file's distinct labels that mean that a row has none."""
+        if self.no_label is not None:
+            return self.asked_markers
+        known = classes or self.classes
+        if self.edition > editions.FIRST:
+            return missing.among_classes(labels, known, self.files[0])
+        with contextlib.suppress(UserError):
+            if missing.among_classes(labels, known, self.files[0]):
+                editions.keeps_fault(self.edition, "took a label such as -1 or NA, which means none, for a class")
+        return set()
 
     def open(self, by_word: bool = False, also: Sequence[str] = ()) -> "Columns":
         """Reads the files. `by_word` reads text files as CoNLL, and `also` has more names that mark a header."""
         asked = [*(self.text or "").split(","), self.label or ""]
         asked_names = [name for name in asked if not name.isdecimal()]
         header_names = {*_USUAL_NAMES, *asked_names, *also} - {""}
-        reading = Reading(self.encoding, self.tfds_dir, header_names, by_word)
+        reading = Reading(self.encoding, self.tfds_dir, header_names, by_word, self.edition)
         return Columns(read(self.files, reading), self)
 
 
@@ -195,30 +216,59 @@ class Columns:
                 samples[name] = filled
         return samples
 
+    def no_class(self, name: str, classes: Collection[str] = ()) -> dict[str, set[str]]:
+        """For `rows`: the values of a column of classes that mean that a row has none."""
+        return {name: self.wanted.markers(self._distinct(name), classes)}
+
+    def no_number(self, *names: str) -> dict[str, set[str]]:
+        """For `rows`: the values of these columns of numbers that mean that a row has none."""
+        return {name: missing.among_numbers(self._distinct(name)) | self.wanted.asked_markers for name in names}
+
+    def _distinct(self, name: str) -> set[str]:
+        cells = {cell for cell in self.table.columns[name] if isinstance(cell, str | Number)}
+        return {as_label(cell, name) for cell in cells if not is_blank(cell) and not missing.is_spreadsheet_error(cell)}
+
     def rows(
-        self, roles: Mapping[str, Sequence[str]], may_be_blank: Sequence[str] = ()
+        self,
+        roles: Mapping[str, Sequence[str]],
+        may_be_blank: Sequence[str] = (),
+        markers: Mapping[str, Collection[str]] | None = None,
     ) -> Iterator[tuple[str, list[Any]]]:
-        """Each row's place, and its cells in these columns. It prints the choice, and how many rows it dropped."""
+        """Each row's place, and its cells in these columns. It prints the choice, and how many rows it dropped.
+
+        It drops those with a blank cell, a spreadsheet's error, or one of that column's `markers`.
+        """
         table = self.table
         names = list(itertools.chain.from_iterable(roles.values()))
-        columns = [table.columns[name] for name in names]
-        kept = []
-        dropped = []
-        for where, *cells in zip(table.places, *columns, strict=True):
-            for name, cell in zip(names, cells, strict=True):
-                if name not in may_be_blank and is_blank(cell):
-                    dropped.append(f"{where} has no {name!r}")
-                    break
-            else:
-                kept.append((where, cells))
+        lacking: dict[int, str] = {}  # For each row to drop, what it has.
+        for name in names:
+            if name not in may_be_blank:
+                lacking = self._lacking(name, (markers or {}).get(name, ())) | lacking
+        all_rows = enumerate(zip(table.places, *(table.columns[name] for name in names), strict=True))
+        kept = [(where, cells) for index, (where, *cells) in all_rows if index not in lacking]
 
         choices = [f"{role}: column {', '.join(map(repr, chosen))}" for role, chosen in roles.items() if chosen]
         header_note = "" if table.named else ", no header"
         console.say(f"{table.name}: {len(kept):,} rows{header_note}; {'; '.join(choices)}.")
-        if dropped:
-            console.warn(f"dropped {len(dropped):,} of {len(table.places):,} rows for a blank cell ({dropped[0]})")
-        require(kept, f"{table.name} has no row with all of {', '.join(map(repr, names))} filled in")
+        if lacking:
+            first = min(lacking)
+            counts = f"{len(lacking):,} of {len(table.places):,} rows"
+            example = f"{table.places[first]} has {lacking[first]}"
+            require(kept, f"{table.name} has no row with all of {', '.join(map(repr, names))} filled in ({example})")
+            console.warn(f"dropped {counts} for a blank cell or a missing value ({example})")
         return iter(kept)
+
+    def _lacking(self, name: str, markers: Collection[str]) -> dict[int, str]:
+        lacking = {}
+        for index, cell in enumerate(self.table.columns[name]):
+            if is_blank(cell):
+                lacking[index] = f"no {name!r}"
+            elif missing.is_spreadsheet_error(cell):
+                if not editions.keeps_fault(self.wanted.edition, "took a spreadsheet's error, such as #N/A, for data"):
+                    lacking[index] = f"{cell!r} in {name!r}"
+            elif markers and isinstance(cell, str | Number) and as_label(cell, name) in markers:
+                lacking[index] = f"{cell!r} in {name!r}"
+        return lacking
 
 
 def _longest_column(samples: dict[str, list[str]]) -> str | None:
@@ -226,7 +276,8 @@ def _longest_column(samples: dict[str, list[str]]) -> str | None:
 
 
 def _is_numeric(cells: list[str]) -> bool:
-    return all(map(is_number, cells))
+    figures = [cell for cell in cells if not missing.is_spreadsheet_error(cell) and not missing.among_numbers([cell])]
+    return bool(figures) and all(is_number(cell) or is_any_number(cell) for cell in figures)
 
 
 def _is_mostly_phrases(cells: list[str]) -> bool:
@@ -255,7 +306,7 @@ def as_text(cell: Any, where: str) -> str:
     """A cell as a string. A list, such as a text's sentences, is joined by spaces."""
     if isinstance(cell, list) and not any(isinstance(item, list) for item in cell):
         return " ".join(as_text(item, where).strip() for item in cell)
-    if isinstance(cell, numbers.Number):
+    if isinstance(cell, Number):
         cell = str(cell)
     if not isinstance(cell, str | bytes | None):
         raise UserError(f"{where}: a cell holds {type(cell).__name__}, not text")
@@ -274,39 +325,9 @@ def as_label(cell: Any, where: str) -> str:
 
     It is the same for 1, "1" and a spreadsheet's 1.0, for any spelling of a Boolean, and however accents are encoded.
     """
-    require(not isinstance(cell, list | dict), f"{where}: a label must be one value, not a {type(cell).__name__}")
+    if isinstance(cell, list | dict):
+        advice = "for several labels in a row, use --task multilabel"
+        raise UserError(f"{where}: a label must be one value, not a {type(cell).__name__}; {advice}")
     label = unicodedata.normalize("NFC", as_text(cell, where).strip())
     label = re.sub(r"^(-?\d+)[.,]0*$", r"\1", label)
     return label.lower() if label.lower() in ("true", "false") else label
-
-
-def as_numbers(cells: Sequence[tuple[str, Any]]) -> list[float]:
-    """A column's numbers, from its (place, cell) pairs. A comma is a decimal one, unless it may group thousands."""
-    texts = [(where, re.sub(r"\s", "", str(cell)).replace("\u2212", "-")) for where, cell in cells]
-    separator = _thousands_separator(texts)
-    begins_grouped = re.compile(_grouped_digits(separator) + r"(\D|$)")
-    values = []
-    for where, text in texts:
-        ungrouped = text.replace(separator, "") if begins_grouped.match(text) else text
-        value = float(ungrouped.replace(",", ".")) if is_number(ungrouped) else math.nan
-        require(abs(value) < _LARGEST_NUMBER, f"{where}: {text[:40]!r} is not a number")
-        values.append(value)
-    return values
-
-
-def _grouped_digits(separator: str) -> str:
-    """A regular expression for an integer such as 1,200,000."""
-    return r"[-+]?[1-9]\d{0,2}(" + re.escape(separator) + r"\d{3})+"
-
-
-def _thousands_separator(texts: Sequence[tuple[str, str]]) -> str:
-    """A point if the column has decimal commas, and otherwise a comma. A column that could be either is refused."""
-    with_comma = [(where, text) for where, text in texts if "," in text]
-    grouped_by_commas = re.compile(_grouped_digits(",") + r"(\.\d+)?")
-    if not all(grouped_by_commas.fullmatch(text) for _, text in with_comma):
-        return "."
-    rules_out_decimal_commas = any("." in text or text.count(",") > 1 for _, text in texts)
-    if with_comma and not rules_out_decimal_commas:
-        where, text = with_comma[0]
-        raise UserError(f"{where}: the comma in {text} could be a decimal one or group thousands; write it without")
-    return ","

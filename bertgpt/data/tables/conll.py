@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from bertgpt.data.tables.delimited import plain_name
+from bertgpt.utils import editions
 from bertgpt.utils.errors import require
 
 CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -12,7 +13,9 @@ _COMMENT = re.compile(r"# [\w. ]+=|# new(doc|par)\b")
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's contractions and empty nodes.
 
 
-def read(lines: Sequence[str], name: str, known: Collection[str]) -> tuple[list[str] | None, list[tuple[int, list]]]:
+def read(
+    lines: Sequence[str], name: str, known: Collection[str], edition: int
+) -> tuple[list[str] | None, list[tuple[int, list]]]:
     """The columns' names if the file has any, and for each sentence, the number of its first line and its columns.
 
     `known` are the names, as `plain_name` gives them, by which a header is recognised.
@@ -37,6 +40,9 @@ def read(lines: Sequence[str], name: str, known: Collection[str]) -> tuple[list[
         if is_header:
             if len(cells) == width:
                 header = cells
+            continue
+        repeats_header = header and not words and list(map(plain_name, cells)) == list(map(plain_name, header))
+        if repeats_header and not editions.keeps_fault(edition, "took a repeated header for a word"):
             continue
         if is_conllu and _NOT_A_WORD.fullmatch(cells[0]):
             continue

@@ -2,19 +2,27 @@
 
 import collections
 import csv
+import functools
 import itertools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from bertgpt.data import readers
-from bertgpt.utils import console
+from bertgpt.data.tables.numbers import is_any_number, is_number
+from bertgpt.utils import console, editions
 from bertgpt.utils.errors import UserError, require
 
 DELIMITERS = "\t;,"  # The first wins a tie: decimal commas make a semicolon's file look regular under both.
-_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
+_TOTAL = re.compile(
+    r"((grand )?totals?|sums?|average|avg|mean|count|summe|gesamt\w*|ergebnis|合計|合计|итого):?"
+    r"|(?P<part>sub-?total:?|.+ total)",
+    re.IGNORECASE,
+)
+_TOTALS_WITHIN = 4  # Rows, from the end.
+_LINES_TO_CHOOSE_BY = 50_000
 _HEADER_WITHIN = 12  # Rows.
 _SAMPLE_ROWS = 2000  # That a possible header is compared with.
 _NEARLY_REGULAR = 0.9  # The share of rows of one width at which a TSV file's unclosed quote is a plain character.
@@ -45,17 +53,14 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def is_number(value: object) -> bool:
-    """Whether it is written as a number, with a decimal point or a decimal comma."""
-    return bool(_NUMBER.fullmatch(str(value).strip()))
-
-
 def split(lines: Sequence[str], delimiters: str) -> Split:
     """Splits by the delimiter that makes the most regular table. With none that does, each record is one cell."""
     hint = _EXCEL_HINT.fullmatch(lines[0]) if lines else None
     if hint:
         delimiters = hint[1]
         lines = ["", *lines[1:]]  # A blank line in its place keeps the line numbers.
+    if len(lines) > _LINES_TO_CHOOSE_BY and len(delimiters) > 1:
+        delimiters = split(lines[:_LINES_TO_CHOOSE_BY], delimiters).delimiter
     candidates = [_split_at(lines, delimiter) for delimiter in delimiters]
     return max(candidates, key=lambda candidate: (candidate.width > 1, candidate.share))
 
@@ -64,10 +69,10 @@ def _split_at(lines: Sequence[str], delimiter: str) -> Split:
     """Splits by one delimiter. Quotes are read as CSV's, unless the file shows that they are plain characters."""
     records = [Record(number, line.rstrip("\n").split(delimiter)) for number, line in enumerate(lines, 1)]
     literal = _measure(records, delimiter)
+    if not any('"' in line for line in lines):
+        return literal
     cells = itertools.chain.from_iterable(record.cells for record in literal.records)
     cells_with_quotes = [cell for cell in cells if '"' in cell]
-    if not cells_with_quotes:
-        return literal
     is_tsv = delimiter == "\t"
     is_regular = _is_regular(literal)
     # A writer that quotes would have quoted every cell with a quote in it. GLUE's files have them as plain characters.
@@ -126,7 +131,7 @@ def _measure(records: list[Record], delimiter: str) -> Split:
     return Split(records, delimiter, width=commonest, share=counts[commonest] / max(1, len(records)))
 
 
-def table(chosen: Split, name: str, known: Collection[str]) -> tuple[list[str] | None, list[Record]]:
+def table(chosen: Split, name: str, known: Collection[str], edition: int) -> tuple[list[str] | None, list[Record]]:
     """The header, if there is one, and the records below it, all of one width. `known` are likely column names."""
     require(not chosen.fault, f"{name}, {chosen.fault}")
     records = chosen.records
@@ -147,6 +152,8 @@ def table(chosen: Split, name: str, known: Collection[str]) -> tuple[list[str] |
         console.say(f"{name}: skipped {start} title row(s) above line {records[start].line}.")
 
     body = [record for record in records[start:] if record.cells != header]
+    if header:
+        body = _without_headers_and_totals(body, header, name, edition)
     multiline = [record.line for record in body if "\n" in "".join(record.cells)]
     if multiline:
         console.say(
@@ -156,9 +163,45 @@ def table(chosen: Split, name: str, known: Collection[str]) -> tuple[list[str] |
     return header, [_to_width(record, width, name) for record in body]
 
 
+def _without_headers_and_totals(body: list[Record], header: list[str], name: str, edition: int) -> list[Record]:
+    """Drops the rows that are no data: the header again, in any letter case, and a spreadsheet's totals."""
+    plain_header = _filled(map(plain_name, header))
+    first_title = header[0].strip().lower()
+    last_lines = {record.line for record in body[-_TOTALS_WITHIN:]}
+    values = functools.cache(lambda column: _count_values(body, column))
+    kinds = {}
+    for line, cells in body:
+        first_cell = cells[0].strip() or _filled(cells)[0]
+        if cells[0].strip().lower() == first_title and _filled(map(plain_name, cells)) == plain_header:
+            kinds[line] = "the header again"
+        elif total := _TOTAL.fullmatch(first_cell):
+            figures = [(column, cell) for column, cell in enumerate(cells) if cell.strip() not in ("", first_cell)]
+            # A text may well be "mean" or "total", but then its label occurs in other rows too.
+            is_sum = all(is_any_number(cell) for _, cell in figures)
+            is_unique = any(values(column)[cell] == 1 for column, cell in figures)
+            is_subtotal = total["part"] and (first_cell.lower().startswith("sub") or first_cell.endswith(" Total"))
+            if is_sum and is_unique and (is_subtotal or (line in last_lines and not total["part"])):
+                kinds[line] = "a row of totals"
+    if not kinds or editions.keeps_fault(edition, "took a repeated header or a row of totals for an example"):
+        return body
+    line, kind = next(iter(kinds.items()))
+    console.warn(f"{name}: skipped {len(kinds):,} row(s) that are no data: line {line} is {kind}")
+    return [record for record in body if record.line not in kinds]
+
+
+def _filled(cells: Iterable[str]) -> list[str]:
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+def _count_values(records: list[Record], column: int) -> collections.Counter[str]:
+    return collections.Counter(cells[column] for _, cells in records if column < len(cells))
+
+
 def _to_width(record: Record, width: int, name: str) -> Record:
     """Pads a short record with blank cells, and drops a long one's extra cells, which must be blank."""
     line, cells = record
+    if len(cells) == width:
+        return record
     if any(map(str.strip, cells[width:])):
         raise UserError(
             f"{name}, line {line}: {len(cells)} cells, where the table has {width} columns; "

@@ -1,5 +1,6 @@
 """Reads labelled files, whatever their format, into named columns. They are held in memory."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -8,14 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from bertgpt.data import readers, tfds
-from bertgpt.data.tables import conll, delimited, structured
-from bertgpt.utils import console, storage
+from bertgpt.data.tables import conll, delimited, numbers, structured
+from bertgpt.utils import console, editions, storage
 from bertgpt.utils.errors import require
 
 DEEPEST = 4  # Levels of nested objects that become columns.
+MOST_LINES = 5_000_000
+MOST_CELLS = 50_000_000
 _MOST_FIELDS = 1000
+_MOST_COLUMNS = 100_000
+_CELLS_FOR_NOTATION = 20_000  # Those that are looked at to learn how a file writes its numbers.
 _REGULAR_ENOUGH = 0.75  # The share of lines of one width that makes a table of a file whose name does not say.
-_DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
+DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_OPENING = re.compile(r'(\[\s*)?\{\s*"[^"]*"\s*:')
 _LANGUAGE_SUFFIX = r"\.[a-z]{2}"
@@ -33,6 +38,7 @@ class Table:
     """False if the columns have only their numbers, from 1."""
     loose: bool = False
     """True for a file of plain lines, which go beside another file's rows."""
+    notation: numbers.Notation = numbers.Notation()
 
 
 @dataclass(frozen=True)
@@ -43,11 +49,12 @@ class Reading:
     tfds_dir: str | None = None
     known: Collection[str] = ()  # Names by which a header is recognised.
     by_word: bool = False  # Whether text files are CoNLL.
+    edition: int = editions.CURRENT
 
 
 def has_columns(name: str) -> bool:
     """Whether the name alone shows that the source is a table."""
-    return name.startswith(tfds.PREFIX) or _suffix(name) in (*_DELIMITED_SUFFIXES, *_JSON_SUFFIXES, ".parquet")
+    return name.startswith(tfds.PREFIX) or suffix_of(name) in (*DELIMITED_SUFFIXES, *_JSON_SUFFIXES, ".parquet")
 
 
 def read(names: Sequence[str], reading: Reading) -> Table:
@@ -77,10 +84,13 @@ def read(names: Sequence[str], reading: Reading) -> Table:
             if name in columns:
                 name = str(len(columns) + 1)
             columns[name] = cells
-    return Table(", ".join(table.name for table in tables), columns, places, first.named)
+    notations = {table.notation for table in stacked}
+    notation = first.notation if len(notations) == 1 else numbers.Notation(has_semicolons=first.notation.has_semicolons)
+    notation = notation._replace(edition=reading.edition)
+    return Table(", ".join(table.name for table in tables), columns, places, first.named, notation=notation)
 
 
-def _suffix(name: str) -> str:
+def suffix_of(name: str) -> str:
     """The file's suffix in lower case, ignoring that of its compression."""
     uncompressed = re.sub(r"\.(gz|zst)$", "", Path(name).name.lower())
     return Path(uncompressed).suffix
@@ -109,12 +119,16 @@ def _read_one(name: str, reading: Reading, alone: bool) -> Table:
         return _from_records(name, _tfds_records(name, reading.tfds_dir))
     path = storage.to_path(name)
     require(storage.exists(path), f"{name}: no such file")
-    require(_suffix(name) not in (".xml", ".xlsx", ".xls", ".ods"), f"{name}: save it as CSV, TSV, JSONL or Parquet")
+    require(suffix_of(name) not in (".xml", ".xlsx", ".xls", ".ods"), f"{name}: save it as CSV, TSV, JSONL or Parquet")
     with readers.reading(name), readers.open_bytes(path) as stream:
         if readers.is_parquet(path, stream):
             return _from_records(name, structured.parquet_records(stream, name))
         numbered = readers.bounded(readers.lines(stream, name, reading.encoding), name)
-        lines = [line for _, line in numbered]
+        most_lines = MOST_LINES if reading.edition > editions.FIRST else readers.LARGEST
+        lines = [line for _, line in itertools.islice(numbered, most_lines + 1)]
+    require(
+        len(lines) <= most_lines, f"{name} is too large: it is held in memory, so the limit is {MOST_LINES:,} lines"
+    )
     while lines and not lines[-1].strip():
         lines.pop()
     require(lines, f"{name} is empty")
@@ -129,21 +143,35 @@ def _tfds_records(name: str, tfds_dir: str | None) -> structured.Records:
 
 def _from_text(name: str, lines: list[str], reading: Reading, alone: bool) -> Table:
     """Reads the lines as JSON, CoNLL, CSV or TSV, or else as one column."""
-    suffix = _suffix(name)
-    is_named_delimited = suffix in _DELIMITED_SUFFIXES
+    suffix = suffix_of(name)
+    is_named_delimited = suffix in DELIMITED_SUFFIXES
     opening = "".join(lines[:20]).lstrip()
     if suffix in _JSON_SUFFIXES or (not is_named_delimited and _JSON_OPENING.match(opening)):
         return _from_records(name, structured.json_records("".join(lines), name))
     if reading.by_word and suffix != ".csv" and not _has_a_sentence_per_line(lines):
-        header, sentences = conll.read(lines, name, set(map(delimited.plain_name, reading.known)))
+        header, sentences = conll.read(lines, name, set(map(delimited.plain_name, reading.known)), reading.edition)
         return _from_cells(name, header, sentences)
 
     may_be_csv = is_named_delimited or (alone and suffix in ("", ".txt", ".dat"))
-    split = delimited.split(lines, delimited.DELIMITERS if may_be_csv else "\t")
+    delimiters = delimited.DELIMITERS if may_be_csv else "\t"
+    if sum(map(len, lines)) > MOST_CELLS:
+        cells = max(sum(line.count(delimiter) for line in lines) for delimiter in delimiters)
+        require(cells <= MOST_CELLS, f"{name} is too large: it is held in memory, so the limit is {MOST_CELLS:,} cells")
+    split = delimited.split(lines, delimiters)
+    require(split.width <= _MOST_COLUMNS, f"{name} has {split.width:,} columns, and the limit is {_MOST_COLUMNS:,}")
     if is_named_delimited or (split.width > 1 and split.share >= _REGULAR_ENOUGH):
-        header, rows = delimited.table(split, name, reading.known)
-        return _from_cells(name, header, rows)
+        header, rows = delimited.table(split, name, reading.known, reading.edition)
+        table = _from_cells(name, header, rows)
+        return dataclasses.replace(table, notation=numbers.Notation(_decimal_mark(table), split.delimiter == ";"))
     return _from_plain_lines(name, lines)
+
+
+def _decimal_mark(table: Table) -> str | None:
+    """Only columns of numbers count, since a date such as 1.2 or a list such as 3,4 may stand among texts."""
+    rows = max(1, _CELLS_FOR_NOTATION // len(table.columns))
+    samples = [[cell for cell in cells[:rows] if cell.strip()] for cells in table.columns.values()]
+    numeric = [cells for cells in samples if 2 * sum(map(numbers.is_any_number, cells)) > len(cells)]
+    return numbers.decimal_mark(itertools.chain.from_iterable(numeric))
 
 
 def _has_a_sentence_per_line(lines: list[str]) -> bool:
@@ -153,7 +181,7 @@ def _has_a_sentence_per_line(lines: list[str]) -> bool:
 
 
 def _from_plain_lines(name: str, lines: list[str]) -> Table:
-    suffix = _suffix(name)
+    suffix = suffix_of(name)
     if "label" in storage.to_path(name).name.lower():
         column = "label"
     elif len(suffix) == len(".en"):  # A language's code.

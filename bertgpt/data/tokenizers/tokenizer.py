@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 
-from bertgpt.utils import records, storage
+from bertgpt.utils import editions, records, storage
 
 FORMAT = 1
 RECORD = "bertgpt-tokenizer.json"
@@ -20,8 +21,9 @@ ROLES = {"start": "<s>", "pad": "<pad>", "end": "</s>", "unknown": "<unk>", "sep
 SPECIALS = [*ROLES.values(), *SENTINELS]
 GAPS = [ROLES["mask"], *SENTINELS]  # These stand for hidden text. Each includes the space before it.
 
-# A letter or a digit. Kana and Han have no spaces, so each of their pieces counts as a word.
-_WORD_CHARACTER = re.compile(r"[^\W_\u3040-\u30ff\u3400-\u9fff]")
+# Kana and Han have no spaces, so each of their pieces counts as a word.
+_LETTER_OR_DIGIT = re.compile(r"[^\W_\u3040-\u30ff\u3400-\u9fff]")
+_WORD_CHARACTER = regex.compile(r"(?V1)[[\p{L}\p{N}\p{M}]--[\u3040-\u30ff\u3400-\u9fff]]")
 _SENTENCE_END = re.compile("[.!?\u3002\uff01\uff1f][\"')\\]\u2019\u201d]*\\s*$|\n\n$")
 
 
@@ -167,9 +169,18 @@ class Tokenizer(abc.ABC):
         """For each id, the length of its UTF-8 text. It is 0 for a special token."""
         return np.array([len(piece) for piece in self.pieces])
 
-    def word_starts(self, ids_BL: np.ndarray) -> np.ndarray:
-        """Whether each token starts a word: a run of letters and digits, or anything between two."""
-        begins_with_letter, ends_with_letter, begins_inside_character = self._word_tables
+    def word_starts(self, ids_BL: np.ndarray, edition: int = editions.CURRENT) -> np.ndarray:
+        """Whether each token starts a word: a run of letters, their marks and digits, or anything between two."""
+        starts_BL = self._word_starts(ids_BL, _WORD_CHARACTER)
+        if edition > editions.FIRST:
+            return starts_BL
+        first_edition_BL = self._word_starts(ids_BL, _LETTER_OR_DIGIT)
+        if (first_edition_BL != starts_BL).any():
+            editions.keeps_fault(edition, "ended a word at a combining mark")
+        return first_edition_BL
+
+    def _word_starts(self, ids_BL: np.ndarray, word_character: Any) -> np.ndarray:
+        begins_with_letter, ends_with_letter, begins_inside_character = _word_tables(self, word_character)
         previous_ids = ids_BL[:, :-1]
         next_ids = ids_BL[:, 1:]
         joins_letters = ends_with_letter[previous_ids] & begins_with_letter[next_ids]
@@ -177,18 +188,19 @@ class Tokenizer(abc.ABC):
         return np.pad(~continues_word, [(0, 0), (1, 0)], constant_values=True)
 
     @functools.cached_property
-    def _word_tables(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        # A lone byte of a longer character is taken for a letter, and a lone space joins the word after it.
-        texts = [piece.decode(errors="replace").replace("\ufffd", "a") for piece in self.pieces]
-        begins_with_letter = [bool(_WORD_CHARACTER.match(text)) for text in texts]
-        ends_with_letter = [text == " " or bool(_WORD_CHARACTER.match(text[-1:])) for text in texts]
-        begins_inside_character = [b"\x80" <= piece < b"\xc0" for piece in self.pieces]
-        return np.array(begins_with_letter), np.array(ends_with_letter), np.array(begins_inside_character)
-
-    @functools.cached_property
     def ends_sentence(self) -> np.ndarray:
         """For each id, whether its text ends a sentence or a paragraph."""
         return np.array([bool(_SENTENCE_END.search(piece.decode(errors="replace"))) for piece in self.pieces])
+
+
+@functools.lru_cache(8)
+def _word_tables(tokenizer: Tokenizer, word_character: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    # A lone byte of a longer character is taken for a letter, and a lone space joins the word after it.
+    texts = [piece.decode(errors="replace").replace("\ufffd", "a") for piece in tokenizer.pieces]
+    begins_with_letter = [bool(word_character.match(text)) for text in texts]
+    ends_with_letter = [text == " " or bool(word_character.match(text[-1:])) for text in texts]
+    begins_inside_character = [b"\x80" <= piece < b"\xc0" for piece in tokenizer.pieces]
+    return np.array(begins_with_letter), np.array(ends_with_letter), np.array(begins_inside_character)
 
 
 def byte_of_piece(name: str) -> bytes:

@@ -10,8 +10,9 @@ import numpy as np
 
 from bertgpt import config
 from bertgpt.checkpoints import formats
-from bertgpt.data.tables import columns
 from bertgpt.data.tables.columns import Columns, Wanted
+from bertgpt.data.tables.numbers import Notation
+from bertgpt.data.tables.numbers import read as read_numbers
 from bertgpt.model import cost
 from bertgpt.model.transformer import Transformer
 from bertgpt.study import comparable, results
@@ -258,8 +259,9 @@ def _from_table(file: str, choice: Choice) -> Study:
     )
 
     roles = {role: [column] for role, column in column_of.items()}
-    rows = list(table.rows(roles | {"by": by, "within": within, "best of": best_of}))
-    numbers = _read_numbers(rows, list(roles))
+    settings_roles = {"by": by, "within": within, "best of": best_of}
+    rows = list(table.rows(roles | settings_roles, markers=table.no_number(*column_of.values())))
+    numbers = _read_numbers(rows, list(roles), table.table.notation)
     extras = {role: values for role, values in numbers.items() if role not in Points._fields}
     extras |= _setup_columns(table, [place for place, _cells in rows])
     runs = []
@@ -281,7 +283,9 @@ def _setup_columns(table: Columns, places: Sequence[str]) -> dict[str, np.ndarra
         for column in table.usual(names)[:1]:
             cell_at = dict(zip(table.table.places, table.table.columns[column], strict=True))
             with contextlib.suppress(UserError):
-                found[role] = np.array(columns.as_numbers([(place, cell_at[place]) for place in places]))
+                found[role] = np.array(
+                    read_numbers([(place, cell_at[place]) for place in places], table.table.notation)
+                )
     return found
 
 
@@ -348,11 +352,13 @@ def _refuse_confounds(table: Columns, fixed: list[str], may_vary: list[str]) -> 
         require(splits < len(row_keys) / 5, f"the runs also differ in {name!r}: {_CONFOUND_ADVICE}")
 
 
-def _read_numbers(rows: Sequence[tuple[str, list[Any]]], roles: Sequence[str]) -> dict[str, np.ndarray]:
+def _read_numbers(
+    rows: Sequence[tuple[str, list[Any]]], roles: Sequence[str], notation: Notation
+) -> dict[str, np.ndarray]:
     """Every role's values. Each row is its place in the file and its cells, which begin with those of `roles`."""
     numbers = {}
     for index, role in enumerate(roles):
-        numbers[role] = np.array(columns.as_numbers([(place, cells[index]) for place, cells in rows]))
+        numbers[role] = np.array(read_numbers([(place, cells[index]) for place, cells in rows], notation))
     for role, values in numbers.items():
         place, _cells = rows[int(values.argmin())]
         require(values.min() > 0 or role == "score", f"{place}: {role} must be above 0")

@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,8 +11,8 @@ from jax import Array
 from scipy.special import log_softmax
 
 from bertgpt.batch import Batch
-from bertgpt.data.tables import columns
-from bertgpt.data.tables.columns import Wanted
+from bertgpt.data.tables import columns, numbers
+from bertgpt.data.tables.columns import Columns, Wanted
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.model import loss
 from bertgpt.model.arch import Head
@@ -25,23 +26,21 @@ MOST_CLASSES = 10_000
 
 
 @dataclass(frozen=True)
-class _WholeText(Labelled):
+class WholeText(Labelled):
     """What classification and regression share: one label for a whole text or pair, predicted from a pooled vector."""
 
     target = "classify"  # As in `transformers`, a regression is a classifier with one output.
     per_row = 1
 
-    def read(self, wanted: Wanted, labelled: bool = True) -> list[Example]:
-        table = wanted.open()
-        label_names = columns.SCORES if self.real_valued else columns.LABELS
-        guess_label = table.numbers if self.real_valued else table.classes
-        label_columns = [table.label(label_names, guess_label)] if labelled else []
-        text_counts = (wanted.count,) if wanted.count else (1, 2)
+    def _examples(
+        self, table: Columns, label_columns: list[str], label_names: Sequence[str], markers: Mapping[str, set[str]]
+    ) -> list[Example]:
+        """With their label cells as the file has them. With no `label_columns`, none is dropped."""
+        text_counts = (table.wanted.count,) if table.wanted.count else (1, 2)
         text_columns = table.texts(but=label_columns or table.usual(label_names), counts=text_counts)
-
         roles = {"text": text_columns, "label": label_columns}
         examples = []
-        for where, cells in table.rows(roles, may_be_blank=() if labelled else text_columns):
+        for where, cells in table.rows(roles, () if label_columns else text_columns, markers):
             texts = tuple(columns.as_text(cell, where).strip() for cell in cells[: len(text_columns)])
             examples.append(Example(texts, cells[-1], where))
         return examples
@@ -64,7 +63,7 @@ class _WholeText(Labelled):
 
 
 @dataclass(frozen=True)
-class Classify(_WholeText):
+class Classify(WholeText):
     """Predicts one class for each text or pair, and is trained with cross-entropy."""
 
     labels: tuple[str, ...] = ()
@@ -73,15 +72,17 @@ class Classify(_WholeText):
     metrics = ("accuracy", "f1", "matthews", "loss")
 
     def read(self, wanted: Wanted, labelled: bool = True) -> list[Example]:
-        examples = super().read(wanted, labelled)
+        table = wanted.open()
         if not labelled:
-            return examples
+            return self._examples(table, [], columns.LABELS, {})
+        label_column = table.label(columns.LABELS, table.classes)
+        examples = self._examples(table, [label_column], columns.LABELS, table.no_class(label_column, self.labels))
         return [example._replace(label=columns.as_label(example.label, example.where)) for example in examples]
 
     def head(self, examples: Sequence[Example], earlier: Head | None) -> Head:
         labels = self.labels or in_order(example.label for example in examples)
         _check_labels(labels, examples)
-        if earlier and not self.labels and set(labels) <= set(earlier.labels):
+        if earlier and not earlier.multi_label and not self.labels and set(labels) <= set(earlier.labels):
             return earlier
         return Head(self.target, len(labels), labels=labels)
 
@@ -112,23 +113,26 @@ class Classify(_WholeText):
 
 
 @dataclass(frozen=True)
-class Regress(_WholeText):
+class Regress(WholeText):
     """Predicts one number for each text or pair. The loss is the squared error, in units of the labels' variance."""
 
     metrics = ("spearman", "pearson", "rmse", "loss")
     real_valued = True
 
     def read(self, wanted: Wanted, labelled: bool = True) -> list[Example]:
-        examples = super().read(wanted, labelled)
+        table = wanted.open()
         if not labelled:
-            return examples
-        values = columns.as_numbers([(example.where, example.label) for example in examples])
+            return self._examples(table, [], columns.SCORES, {})
+        label_column = table.label(columns.SCORES, table.numbers)
+        examples = self._examples(table, [label_column], columns.SCORES, table.no_number(label_column))
+        values = numbers.read([(example.where, example.label) for example in examples], table.table.notation)
+        require(set(values) != {-1}, f"{table.table.name} has no gold scores: every one is -1, as in a test set")
         return [example._replace(label=value) for example, value in zip(examples, values, strict=True)]
 
     def head(self, examples: Sequence[Example], earlier: Head | None) -> Head:
         values = np.array([example.label for example in examples])
         require(values.std() > 0, f"every training example has the value {values[0]:g}, so there is nothing to learn")
-        if earlier and earlier.classes == 1:
+        if earlier and earlier.classes == 1 and not earlier.multi_label:
             return earlier
         return Head(self.target, 1, labels=("score",), scale=float(values.std()), shift=float(values.mean()))
 
@@ -180,6 +184,12 @@ def _check_labels(labels: Sequence[str], examples: Sequence[Example]) -> None:
         len(labels) <= most_classes,
         f"{file} has {len(labels):,} different labels: choose another --label, or --task regress",
     )
+
+    listing = [
+        label for label in labels if len(parts := re.split(r"\s*[|;,]\s*", label)) > 1 and set(parts) <= {*labels}
+    ]
+    if listing:
+        console.warn(f"the label {listing[0]!r} lists others, and is taken for one class: see --task multilabel")
 
     spellings = collections.Counter(label.casefold() for label in labels)
     lookalikes = [label for label in labels if spellings[label.casefold()] > 1]

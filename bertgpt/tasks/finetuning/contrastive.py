@@ -12,7 +12,7 @@ from scipy.special import logsumexp
 
 from bertgpt.batch import Batch
 from bertgpt.data.packing import pack
-from bertgpt.data.tables import columns
+from bertgpt.data.tables import columns, numbers
 from bertgpt.data.tables.columns import Wanted
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.inference import vectors
@@ -62,9 +62,10 @@ class Contrastive(Labelled):
         else:
             query_column, document_column = table.texts(but=label_columns, counts=(2,))
 
-        rows = list(table.rows({"query": [query_column], "document": [document_column], "label": label_columns}))
+        roles = {"query": [query_column], "document": [document_column], "label": label_columns}
+        rows = list(table.rows(roles, markers=table.no_number(*label_columns)))
         if label_columns:
-            rows = _matching_rows(rows)
+            rows = _matching_rows(rows, table.table.notation)
         examples = []
         for where, (query, document, *_) in rows:
             texts = tuple(columns.as_text(cell, where).strip() for cell in (query, document))
@@ -157,20 +158,20 @@ def _numbered(texts: Iterable[str]) -> dict[str, int]:
     return {text: number for number, text in enumerate(dict.fromkeys(texts))}
 
 
-def _matching_rows(rows: list[tuple[str, list]]) -> list[tuple[str, list]]:
+def _matching_rows(rows: list[tuple[str, list]], notation: numbers.Notation) -> list[tuple[str, list]]:
     """The rows whose label says that the two texts belong together."""
     first_line, _ = rows[0]
     label_cells = [(where, label) for where, (_, _, label) in rows]
     labels = [columns.as_label(cell, where).lower() for where, cell in label_cells]
     distinct = set(labels)
 
-    if all(map(columns.is_number, labels)) and not distinct <= {"0", "1"}:
+    if all(map(numbers.is_number, labels)) and not (distinct <= {"0", "1"} or distinct == {"-1", "1"}):
         require(
             len(distinct) > _MOST_CLASSES,
             f"{first_line}: the labels are classes, and which marks a match is unknown: give them names, "
             "or keep only the matching pairs",
         )
-        similarities = np.array(columns.as_numbers(label_cells))
+        similarities = np.array(numbers.read(label_cells, notation))
         threshold = similarities.min() + _MATCHING_SIMILARITY * np.ptp(similarities)
         matches = (similarities >= threshold).tolist()
         rule = f"at least {threshold:g}"

@@ -47,7 +47,7 @@ class Labelled(Task):
     metrics: ClassVar[tuple[str | Metric, ...]]
     """The metrics that can choose the best checkpoint. The first is the default. Declare your own as a `Metric`."""
     per_row: ClassVar[int] = 0
-    """How many labels a row has, if they belong to the whole row and not to its positions."""
+    """The fewest labels that a row has, if they belong to the whole row and not to its positions."""
     real_valued: ClassVar[bool] = False
     """Whether labels are floats, as in regression."""
     couples_rows: ClassVar[bool] = False
@@ -126,7 +126,8 @@ class Labelled(Task):
             at_BP = pad_rows([row.at or () for row in all_rows], 0).ids
             positions = at_BP.shape[1]
 
-        labels_BP = np.full((size, self.per_row or positions), np.nan)
+        label_count = max(self.per_row, len(rows[0].labels)) if self.per_row else positions
+        labels_BP = np.full((size, label_count), np.nan)
         for index, row in enumerate(rows):
             labels_BP[index, : len(row.labels)] = row.labels
         weights_BP = np.isfinite(labels_BP).astype(np.float32)

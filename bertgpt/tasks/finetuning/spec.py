@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from bertgpt.data.tokenizers import Tokenizer
+from bertgpt.data.tokenizers import Tokenizer, marked
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.model.arch import Filled, Head
-from bertgpt.utils import console
+from bertgpt.utils import console, editions
 from bertgpt.utils.errors import require
 
 
@@ -45,6 +45,7 @@ class TaskSpec:
     framing: TokenTemplate
     arch: Filled
     heads: tuple[Head, ...] = ()
+    edition: int = editions.CURRENT
 
     @property
     def head(self) -> Head:
@@ -70,7 +71,8 @@ class TaskSpec:
         return room
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [ids.tolist() for ids in self.tokenizer.encode_all(texts)]
+        """A special token's spelling stays text, unless `marked.mark` has marked it."""
+        return marked.encode_all(texts, self.tokenizer)
 
     def row(self, example: int, first: list[int], second: list[int] | None = None, **fields: Any) -> Row:
         """A text, or a pair of texts, with the model's special tokens. An empty row gets a BOS."""
@@ -94,11 +96,19 @@ class TaskSpec:
             other_tokens = sum(map(len, others))
             if len(first) + other_tokens > room:
                 truncated.append(example)
-            first = first[: max(room // 2, room - other_tokens)]
+            first = first[: max(self._half_for_first(room, len(first), other_tokens), room - other_tokens)]
             second = others[0][: room - len(first)] if others else None
             rows.append(self.row(index, first, second))
         self.report_cuts(truncated, len(examples))
         return rows
+
+    def _half_for_first(self, room: int, first: int, second: int) -> int:
+        """Of an odd room, the longer text gets the spare token, as in `transformers`."""
+        half = room // 2
+        gets_spare = room % 2 and first > second > half
+        if gets_spare and not editions.keeps_fault(self.edition, "gave a cut pair's spare token to the shorter text"):
+            return half + 1
+        return half
 
     def report_cuts(self, cut: Sequence[Example], total: int) -> None:
         """Warns that these examples were truncated."""

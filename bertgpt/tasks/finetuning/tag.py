@@ -12,16 +12,16 @@ import numpy as np
 from scipy.special import log_softmax
 from tokenizers.pre_tokenizers import BertPreTokenizer
 
-from bertgpt.data.tables import columns
+from bertgpt.data.tables import columns, missing
 from bertgpt.data.tables.columns import Columns, Wanted
 from bertgpt.data.tokenizers.huggingface import well_formed
 from bertgpt.model.arch import Filled, Head
+from bertgpt.tasks.finetuning import schemes
 from bertgpt.tasks.finetuning.labelled import EvaluatedModel, Labelled, Predictions, beside, first_stack
 from bertgpt.tasks.finetuning.spec import Example, Row, TaskSpec, windows
-from bertgpt.utils import scores
-from bertgpt.utils.errors import require
+from bertgpt.utils import console, editions, scores
+from bertgpt.utils.errors import UserError, require
 
-_PREFIXED_TAG = re.compile(r"(?P<prefix>[BIESLU])[-_](?P<type>.+)")  # As in the BIO, BIOES and BILOU schemes.
 _SENTENCE_ID_COLUMNS = ("sentence_id", "sent_id", "sentence")
 _UNSPACED = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\u3040-\u30ff\u3400-\u9fff]+")  # Kana and Han, one by one.
 _SAMPLED_ROWS = 500  # Enough to tell whether a column holds tags.
@@ -44,6 +44,7 @@ class Tag(Labelled):
         roles = _choose_columns(table)
         rows = list(table.rows(roles, may_be_blank=roles["sentence"]))
         examples = [self._example(where, words, tags) for where, (words, tags, *_) in rows]
+        _refuse_untagged_words(examples, wanted.edition)
 
         holds_no_lists = all(isinstance(words, str) for _, (words, *_) in rows)
         one_word_per_row = holds_no_lists and all(len(example.texts) == 1 for example in examples)
@@ -64,7 +65,7 @@ class Tag(Labelled):
         written_tags = [columns.as_label(cell, where) for cell in tag_cells]
         tags = [names.get(tag, tag) for tag in written_tags]
         advice = "numbers do not show where entities are: write the tags out, or list their names in task.labels"
-        require(not all(map(str.isdecimal, tags)), f"{where}: {advice}")
+        require(not all(tag.removeprefix("-").isdecimal() for tag in tags), f"{where}: {advice}")
         return Example(tuple(columns.as_text(word, where) for word in words), tags, where)
 
     def group(self, example: Example) -> str:
@@ -75,24 +76,26 @@ class Tag(Labelled):
 
     def head(self, examples: Sequence[Example], earlier: Head | None) -> Head:
         tags = {tag for example in examples for tag in example.label}
-        # A rare type may have shown only its B- tag, so every type gets every prefix.
-        prefixed_tags = [tag for tag in tags if _PREFIXED_TAG.fullmatch(tag)]
-        prefixes = {tag[:2] for tag in prefixed_tags}
-        types = {_entity_type(tag) for tag in prefixed_tags}
-        tags |= {prefix + entity_type for prefix, entity_type in itertools.product(prefixes, types)}
-
+        scheme = schemes.find(tags)
+        tags = scheme.completed(tags)
         require(len(tags) > 1, f"the training data has only one tag, {min(tags)!r}: choose the column with --label")
         if earlier and tags <= set(earlier.labels):
             return earlier
-        labels = sorted(tags, key=lambda tag: (tag != "O", _entity_type(tag), tag))
+        labels = sorted(tags, key=lambda tag: (tag not in scheme.outside, scheme.type_of(tag), tag))
         return Head(self.target, len(labels), "token", labels=tuple(labels))
 
     def aligned(self, examples: list[Example], form: TaskSpec) -> list[Example]:
-        known_types = dict.fromkeys(map(_entity_type, form.head.labels))
+        labels = form.head.labels
+        scheme = _scheme_of(labels, examples)
+        known_types = dict.fromkeys(map(scheme.type_of, labels))
         unseen = f"was not seen in training, which had {', '.join(known_types)}"
         for example in examples:
             for tag in example.label:
-                require(tag == "O" or _entity_type(tag) in known_types, f"{example.where}: the tag {tag!r} {unseen}")
+                is_known = tag in scheme.outside or scheme.type_of(tag) in known_types
+                require(is_known, f"{example.where}: the tag {tag!r} {unseen}")
+        if other_tags := sorted({tag for example in examples for tag in example.label} - set(labels)):
+            consequence = "The entities' figures hold, but its words count as wrong in accuracy, and not at all in loss"
+            console.warn(f"the model has no tag {other_tags[0]!r}. {consequence}")
         return examples
 
     def rows(self, examples: Sequence[Example], form: TaskSpec) -> list[Row]:
@@ -132,14 +135,14 @@ class Tag(Labelled):
 
     def score(self, subject: EvaluatedModel, examples: Sequence[Example]) -> scores.Scores:
         labels = subject.form.head.labels
-        has_outside = "O" in labels
+        scheme = _scheme_of(labels, examples)
         stats = []
         predictions = []
         for example, log_p in zip(examples, self._log_p(subject, examples), strict=True):
             true_tags = example.label
             predicted_tags = [labels[tag_id] for tag_id in log_p.argmax(1)]
-            true = set(entities(true_tags, has_outside))
-            predicted = set(entities(predicted_tags, has_outside))
+            true = set(scheme.entities(true_tags))
+            predicted = set(scheme.entities(predicted_tags))
             correct_tags = sum(map(str.__eq__, predicted_tags, true_tags))
             nats = -sum(log_p[word, labels.index(tag)] for word, tag in enumerate(true_tags) if tag in labels)
             stats.append((len(true & predicted), len(true), len(predicted), correct_tags, nats, len(predicted_tags)))
@@ -196,33 +199,8 @@ def _word_offsets(text: str) -> Iterator[tuple[int, int]]:
 # From tags to entities and metrics.
 
 
-def entities(tags: Sequence[str], has_outside: bool = True) -> list[tuple[str, int, int]]:
-    """Each entity's type, first word and last word, by conlleval's rules: a stray I- starts an entity.
-
-    A tag with no prefix joins like neighbours, unless the tag set has no O, as with parts of speech.
-    """
-    default_prefix = "I" if has_outside else "S"
-    spans: list[tuple[str, int, int]] = []
-    open_type = None  # The type of the entity that the next word may continue.
-    for word, tag in enumerate(tags):
-        if tag == "O":
-            open_type = None
-            continue
-        match = _PREFIXED_TAG.fullmatch(tag)
-        prefix = match["prefix"] if match else default_prefix
-        entity_type = _entity_type(tag)
-        first_word = word
-        if entity_type == open_type and prefix in "IEL":
-            _, first_word, _ = spans.pop()
-        spans.append((entity_type, first_word, word))
-        open_type = entity_type if prefix in "BI" else None
-    return spans
-
-
-def _entity_type(tag: str) -> str:
-    """PER for B-PER. A tag with no prefix is its own type."""
-    match = _PREFIXED_TAG.fullmatch(tag)
-    return match["type"] if match else tag
+def _scheme_of(labels: Sequence[str], examples: Sequence[Example]) -> schemes.Scheme:
+    return schemes.find(itertools.chain(labels, *(example.label for example in examples)))
 
 
 def _describe_entities(
@@ -231,7 +209,7 @@ def _describe_entities(
     """The predicted entities of one text. An entity's score is the mean probability of its words' tags."""
     tags = [labels[tag_id] for tag_id in log_p.argmax(1)]
     described = []
-    for entity_type, first_word, last_word in entities(tags, has_outside="O" in labels):
+    for entity_type, first_word, last_word in schemes.find(labels).entities(tags):
         start, _ = word_offsets[first_word]
         _, end = word_offsets[last_word]
         score = float(np.exp(log_p[first_word : last_word + 1].max(1)).mean())
@@ -261,6 +239,17 @@ def _untagged_texts(table: Columns) -> list[Example]:
     return [Example((columns.as_text(cell, where),), None, where) for where, (cell,) in rows]
 
 
+def _refuse_untagged_words(examples: Sequence[Example], edition: int) -> None:
+    """Among entity tags, a value such as NA would become a type of its own."""
+    tags = {tag for example in examples for tag in example.label}
+    markers = missing.among_numbers(tags) | set(filter(missing.is_spreadsheet_error, tags)) | (tags & {"-1", "-100"})
+    if not markers or not schemes.marks_entities(tags - markers) or not tags - markers:
+        return
+    if not editions.keeps_fault(edition, "took a tag such as NA, which means none, for a type of entity"):
+        first = next(example for example in examples if markers.intersection(example.label))
+        raise UserError(f"{first.where}: a word of this sentence has no tag, but {min(markers & set(first.label))!r}")
+
+
 def _choose_columns(table: Columns) -> dict[str, list[str]]:
     """The column of the words, that of the tags, and that of the sentence ids if there is one."""
     tag_column = table.label(columns.TAGS, lambda: _guess_tag_column(table))
@@ -278,12 +267,20 @@ def _choose_columns(table: Columns) -> dict[str, list[str]]:
 def _guess_tag_column(table: Columns) -> list[str]:
     """The last column whose values all look like entity tags; or else, in a file with no header, the last column."""
     candidates = list(table.table.columns)[1:]  # The first holds the words.
+    in_other_scheme: list[str] = []
     for name in reversed(candidates):
         sample = table.table.columns[name][:_SAMPLED_ROWS]
         tags = [str(tag) for cell in sample for tag in columns.as_list(cell)]
-        if all(tag == "O" or _PREFIXED_TAG.fullmatch(tag) for tag in tags):
-            return [name]
-    return [] if table.table.named else candidates[-1:]
+        if all(tag == "O" or schemes.PREFIXED.fullmatch(tag) for tag in tags):
+            fault = "passed over a column of tags in a scheme that it did not know"
+            return (
+                [name] if not in_other_scheme or editions.keeps_fault(table.wanted.edition, fault) else in_other_scheme
+            )
+        if not in_other_scheme and schemes.marks_entities(tags):
+            in_other_scheme = [name]
+    if table.table.named or table.wanted.edition > editions.FIRST:
+        return in_other_scheme or ([] if table.table.named else candidates[-1:])
+    return candidates[-1:]
 
 
 def _is_word_numbers(cell: object) -> bool:

@@ -1,14 +1,16 @@
 """Sequence-to-sequence fine-tuning. A decoder reads prompt and answer in one row, and only the answer has a loss."""
 
 import dataclasses
-import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import regex
 
 from bertgpt.data.tables import columns, templates
 from bertgpt.data.tables.columns import Columns, Wanted
+from bertgpt.data.tokenizers import marked
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.inference import data_parallel, scoring
 from bertgpt.inference.decoding.generate import Generator
@@ -16,10 +18,14 @@ from bertgpt.inference.decoding.options import Generation
 from bertgpt.model.arch import Filled
 from bertgpt.tasks.finetuning.labelled import EvaluatedModel, Labelled, Predictions, beside
 from bertgpt.tasks.finetuning.spec import Example, Row, TaskSpec
-from bertgpt.utils import scores
+from bertgpt.utils import console, editions, scores
 from bertgpt.utils.errors import require
 
-_ROUGE_WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")  # Kana and Han count one character at a time.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\u30fc]"
+# A word has its combining marks and joiners. In a script without spaces, each letter counts as one.
+_ROUGE_WORD = regex.compile(
+    rf"(?V1)[{_UNSPACED}&&[\p{{L}}\p{{N}}]]\p{{M}}*|(?:[[\p{{L}}\p{{N}}]--{_UNSPACED}][\p{{M}}\u200c\u200d]*)+"
+)
 _ANSWER_LENGTH_MARGIN = 1.25  # Generation may go on for this many times the longest training answer.
 
 
@@ -78,7 +84,7 @@ class Text2Text(Labelled):
         return dataclasses.replace(arch, token_head=True, pooler=None)
 
     def framed(self, form: TaskSpec, examples: Sequence[Example]) -> TokenTemplate:
-        return dataclasses.replace(form.framing, template=self.template_for(form))
+        return dataclasses.replace(form.framing, template=self.template_for(form), marks_template=True)
 
     def template_for(self, form: TaskSpec) -> str:
         """This task's template, or else the one that the model was fine-tuned with, or else a default."""
@@ -86,6 +92,15 @@ class Text2Text(Labelled):
             return templates.unescape(self.template)
         default = "{text}" if form.arch.encoder_layers else "{text}\n=>"
         return form.framing.template or default
+
+    def marked_template(self, form: TaskSpec) -> str:
+        """With its special tokens marked, unless the model was fine-tuned on their spellings as text."""
+        template = self.template_for(form)
+        with_marks = marked.mark(template, form.tokenizer)
+        if template != form.framing.template or form.framing.marks_template or with_marks == template:
+            return with_marks
+        editions.keeps_fault(editions.FIRST, "read the special tokens in its template as text")
+        return template
 
     def generation(self, form: TaskSpec, rows: Sequence[Row]) -> Generation:
         longest_answer = max(len(row.labels) for row in rows)
@@ -134,7 +149,7 @@ class Text2Text(Labelled):
 
     def _prompts(self, examples: Sequence[Example], form: TaskSpec) -> list[list[int]]:
         """Each example's filled template, tokenized and with its special tokens."""
-        template = self.template_for(form)
+        template = self.marked_template(form)
         fields = templates.fields(template)
         require(len(examples[0].texts) == len(fields), f"this model's template needs {', '.join(fields)}: give a table")
         texts = [templates.fill(template, example.texts) for example in examples]
@@ -144,7 +159,7 @@ class Text2Text(Labelled):
         """Cuts the end of the input text, but keeps what the template puts after it."""
         if len(prompt) <= room:
             return prompt
-        template_ending = form.tokenizer.encode(templates.ending(self.template_for(form)))
+        (template_ending,) = form.encode([templates.ending(self.marked_template(form))])
         tail_length = min(room // 2, len(template_ending) + len(form.framing.suffix))
         return prompt[: room - tail_length] + prompt[len(prompt) - tail_length :]
 
@@ -183,10 +198,10 @@ def writer(subject: EvaluatedModel, stop: Sequence[str]) -> Generator:
     return Generator(subject.module, params, form.tokenizer, form.framing, subject.generation, stop)
 
 
-def write(subject: EvaluatedModel, prompts: Sequence[list[int]]) -> list[str]:
+def write(subject: EvaluatedModel, prompts: Sequence[list[int]], chat: bool = False) -> list[str]:
     """Generates each prompt's answer. A decoder that was never fine-tuned to end one is stopped at a newline."""
     form = subject.form
-    is_pretrained_decoder = not form.arch.encoder_layers and form.framing.template is None
+    is_pretrained_decoder = not form.arch.encoder_layers and form.framing.template is None and not chat
     generate = writer(subject, stop=["\n"] if is_pretrained_decoder else [])
     return [result["text"].strip() for result in generate(prompts, seed=0, stream=None)]
 
@@ -199,6 +214,9 @@ def overlap_scores(examples: Sequence[Example], found: Predictions, log_p: Seque
     from sacrebleu import BLEU
 
     bleu = BLEU()
+    first_references = "".join(example.label[0] for example in examples[:100])
+    if 2 * len(regex.findall(_UNSPACED, first_references)) > len(first_references):
+        console.say_once("warning: BLEU splits words at spaces, so it means little in this script: see rouge_l")
     stats = []
     for index, (example, prediction) in enumerate(zip(examples, found, strict=True)):
         text = prediction["text"]
@@ -225,10 +243,14 @@ def overlap_scores(examples: Sequence[Example], found: Predictions, log_p: Seque
     return scores.Scores(np.array(stats, float), summarise, beside(examples, found))
 
 
+def _words(text: str) -> list[str]:
+    return _ROUGE_WORD.findall(unicodedata.normalize("NFC", text).lower())
+
+
 def rouge_l(text: str, reference: str) -> float:
     """The F1 of the longest common subsequence (LCS) of words, in lower case and unstemmed, in any script."""
-    words = _ROUGE_WORD.findall(text.lower())
-    reference_words = np.array(_ROUGE_WORD.findall(reference.lower()), object)
+    words = _words(text)
+    reference_words = np.array(_words(reference), object)
     # One row of the usual table: the length of the LCS of the words so far with each prefix of the reference.
     lcs = np.zeros(len(reference_words) + 1, int)
     for word in words:

@@ -15,6 +15,7 @@ from bertgpt.tasks.pretraining import formats
 from bertgpt.tasks.pretraining.pairs import sentence_pairs
 from bertgpt.tasks.pretraining.wrapping import wrap, wrapped_window
 from bertgpt.tasks.task import Layout, Task, added
+from bertgpt.utils import editions
 from bertgpt.utils.errors import require
 
 # Each use of a row's key gets independent random numbers. These values are part of the run format.
@@ -95,7 +96,7 @@ class Masked(Task):
             tokens, targets["next_sentence"] = sentence_pairs(windows, layout, keyed.mix(keys_B, _DRAW_PAIRS))
         else:
             tokens = wrap(windows, layout, layout.tokenizer.special.separator)
-        corrupted_BL, targets["tokens"] = self.corrupt(tokens, layout.tokenizer, keys_B)
+        corrupted_BL, targets["tokens"] = self.corrupt(tokens, layout.tokenizer, keys_B, layout.edition)
         return Batch(encoder=tokens._replace(ids=corrupted_BL), targets=targets)
 
     def _keys(self, windows: Windows) -> np.ndarray:
@@ -113,14 +114,16 @@ class Masked(Task):
     def _max_predictions(self, seq_len: int) -> int:
         return int(self._count(np.array(seq_len)))
 
-    def corrupt(self, tokens: Tokens, tokenizer: Tokenizer, keys_B: np.ndarray) -> tuple[np.ndarray, Target]:
+    def corrupt(
+        self, tokens: Tokens, tokenizer: Tokenizer, keys_B: np.ndarray, edition: int = editions.CURRENT
+    ) -> tuple[np.ndarray, Target]:
         """The ids with the chosen tokens corrupted, and the target that holds the originals."""
         ids_BL = tokens.ids.copy()
         L = ids_BL.shape[1]
         P = self._max_predictions(L)
 
         is_text_BL = tokenizer.byte_lengths[ids_BL] > 0  # Special tokens have no bytes.
-        starts_word_BL = tokenizer.word_starts(ids_BL) if self.whole_word else np.ones_like(is_text_BL)
+        starts_word_BL = tokenizer.word_starts(ids_BL, edition) if self.whole_word else np.ones_like(is_text_BL)
         counts_B = self._count((tokens.segments > 0).sum(1))
         draws_BL = keyed.uniform(keys_B, _DRAW_POSITIONS, L)
         if self.max_span > 1:  # A span's words share a draw, and so are taken one after another.

@@ -1,5 +1,7 @@
 """Rows for next-sentence prediction (NSP): `BOS A SEP B SEP`."""
 
+import itertools
+
 import numpy as np
 
 from bertgpt.batch import Target, Tokens
@@ -8,6 +10,7 @@ from bertgpt.data.packing import pack
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.data.windows import Windows
 from bertgpt.tasks.task import Layout
+from bertgpt.utils import editions
 
 _DRAW_REPLACEMENT_AND_CUT = 0  # Which random numbers to take from a row's key. It is part of the run format.
 
@@ -16,6 +19,7 @@ def sentence_pairs(windows: Windows, layout: Layout, keys_B: np.ndarray) -> tupl
     """Cuts the longest document in each window into A and B.
 
     Half of the time, B is replaced by text from elsewhere in the corpus. The label is then 1, as in BERT.
+    The window's other documents follow the pair, each as a segment of its own, with a BOS in place of its EOS.
     """
     tokenizer = layout.tokenizer
     special = tokenizer.special
@@ -27,15 +31,15 @@ def sentence_pairs(windows: Windows, layout: Layout, keys_B: np.ndarray) -> tupl
     batch_size = len(keys_B)
     ids_BL = np.zeros((batch_size, layout.seq_len), np.int32)
     types_BL = np.zeros_like(ids_BL)
-    real_BL = np.zeros(ids_BL.shape, bool)
+    starts_BL, real_BL = np.zeros((2, *ids_BL.shape), bool)  # A and B are one segment, and attend to each other.
     has_second_B = np.zeros(batch_size, np.float32)
     for row in range(batch_size):
-        document = _longest_document(windows.ids_BW[row], special.end)
+        document, *others = _documents(windows.ids_BW[row], special.end)
         cuts = _cut_points(document, tokenizer)
         cut = cuts[int(cut_draws_B[row] * len(cuts))]
         first, second = np.split(document, [cut])
         if replaced_B[row]:
-            other_document = _longest_document(other_windows.ids_BW[row], special.end)
+            other_document, *_ = _documents(other_windows.ids_BW[row], special.end)
             start = _cut_points(other_document, tokenizer)[0]
             second = other_document[start : start + len(second)]
 
@@ -46,18 +50,28 @@ def sentence_pairs(windows: Windows, layout: Layout, keys_B: np.ndarray) -> tupl
         real_BL[row, : len(pair)] = len(first) > 0
         has_second_B[row] = len(second) > 0
 
-    no_starts_BL = np.zeros_like(real_BL)  # A and B are one segment, so that they attend to each other.
-    tokens = pack(ids_BL, no_starts_BL, real_BL, special.pad, layout.isolate)
+        if others and editions.keeps_fault(layout.edition, "left short documents out of next-sentence prediction"):
+            continue
+        column = len(pair)
+        for other in others:
+            stop = column + 1 + len(other)
+            ids_BL[row, column:stop] = [special.start, *other]
+            starts_BL[row, column] = True
+            real_BL[row, column:stop] = True
+            column = stop
+
+    tokens = pack(ids_BL, starts_BL, real_BL, special.pad, layout.isolate)
     at_bos_B1 = np.zeros((batch_size, 1), np.int32)
     target = Target(at=at_bos_B1, labels=replaced_B[:, None].astype(np.int32), weights=has_second_B[:, None])
     return tokens._replace(types=types_BL), target
 
 
-def _longest_document(ids: np.ndarray, eos: int) -> np.ndarray:
-    """The longest run of tokens with no EOS in it."""
-    edges = np.concatenate([[-1], np.flatnonzero(ids == eos), [len(ids)]])
-    longest = np.diff(edges).argmax()
-    return ids[edges[longest] + 1 : edges[longest + 1]]
+def _documents(ids: np.ndarray, eos: int) -> list[np.ndarray]:
+    """The runs of tokens with no EOS in them: the longest, and then the others that are not empty."""
+    edges = [-1, *np.flatnonzero(ids == eos).tolist(), len(ids)]
+    documents = [ids[start + 1 : stop] for start, stop in itertools.pairwise(edges)]
+    longest = documents.pop(int(np.diff(edges).argmax()))
+    return [longest, *filter(len, documents)]
 
 
 def _cut_points(document: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:

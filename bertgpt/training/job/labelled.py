@@ -28,7 +28,7 @@ from bertgpt.training import metrics, validation
 from bertgpt.training.job.architecture import reads_same_features, resolve_arch
 from bertgpt.training.job.data import Data
 from bertgpt.training.step import Trainer
-from bertgpt.utils import metric
+from bertgpt.utils import console, editions, metric
 from bertgpt.utils.errors import UserError, require
 from bertgpt.utils.metric import Metric
 from bertgpt.utils.scores import Scores
@@ -61,7 +61,7 @@ class LabelledData(Data):
 
     @functools.cached_property
     def _untuned_splits(self) -> examples.Sets:
-        return examples.read(self.task, self.settings.data)
+        return examples.read(self.task, self.settings.data, self.start.edition)
 
     @functools.cached_property
     def splits(self) -> examples.Sets:
@@ -90,17 +90,17 @@ class LabelledData(Data):
         """The labels decide the head, and the head decides how examples become rows."""
         if self.start.shape:
             arch, heads, template = self.start.shape
-            return TaskSpec(self.tokenizer, template, arch, heads)
+            return TaskSpec(self.tokenizer, template, arch, heads, self.start.edition)
 
         parent = self.start.parent
         assert parent
         module = self._with_head(parent)
         token_template = dataclasses.replace(
-            parent.framing, window=self.settings.seq_len, abstains=False, texts=None, pooling=None
+            parent.framing.without_embedding(), window=self.settings.seq_len, abstains=False, texts=None
         )
         if not module.arch.token_head:
             token_template = dataclasses.replace(token_template, template=None)  # A task head takes no prompt.
-        spec = TaskSpec(self.tokenizer, token_template, module.arch, module.heads)
+        spec = TaskSpec(self.tokenizer, token_template, module.arch, module.heads, self.start.edition)
         return dataclasses.replace(spec, framing=self.task.framed(spec, self._training_files))
 
     def _with_head(self, parent: Stored) -> Transformer:
@@ -171,7 +171,9 @@ class LabelledData(Data):
     def test_set(self, files: Sequence[str]) -> Iterable[Any]:
         if not files:
             return self.valid
-        return self.task.aligned(self.task.read(examples.wanted(files, self.settings.data)), self.spec)
+        classes = self.spec.head.labels if self.spec.heads else ()
+        wanted = examples.wanted(files, self.settings.data, editions.CURRENT, classes)
+        return self.task.aligned(self.task.read(wanted), self.spec)
 
     def score(self, model: Model, test_set: Iterable[Any]) -> Scores:
         return self.task.score(model.subject, list(test_set))
@@ -192,7 +194,13 @@ class LabelledData(Data):
             if len(labels) > _LABELS_SHOWN:
                 shown.append("...")
             lines.append(f"Labels: {', '.join(shown)}.")
-        return lines
+        return [*lines, self._first_example()]
+
+    def _first_example(self) -> str:
+        row = self.loader.rows[0]
+        label = self.train[row.example].label
+        text = self.tokenizer.decode(row.ids, specials=True)
+        return f"The first row: {console.excerpt(text)}" + ("" if label is None else f" -> {console.excerpt(label)}")
 
     @property
     def train_size(self) -> int:

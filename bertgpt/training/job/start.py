@@ -1,11 +1,13 @@
 """Where a run starts: fresh, from `init`'s parameters, from `branch`'s whole state, or from its own checkpoint."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
 from bertgpt.checkpoints import formats, runs
 from bertgpt.checkpoints.stored import Stored
 from bertgpt.settings import Settings
+from bertgpt.utils import editions
 from bertgpt.utils.errors import naming, require
 from bertgpt.utils.usercode import Code
 
@@ -24,6 +26,16 @@ class Start:
     """A branch counts on from its trunk's step. A resume does not change this."""
     shape: formats.Shape | None = None
     """The model that `record` describes."""
+
+    @functools.cached_property
+    def edition(self) -> int:
+        """Of the rules that make its batches. A branch goes on with its trunk's."""
+        earlier = self.record or (self.trunk.record() if self.trunk else None)
+        edition = earlier.get("edition", editions.FIRST) if earlier else editions.CURRENT
+        require(
+            edition <= editions.CURRENT, f"this run reads its data by edition {edition} of the rules: upgrade bertgpt"
+        )
+        return edition
 
 
 def find_start(settings: Settings, existing: runs.Run | None, code: Code) -> Start:

@@ -42,7 +42,7 @@ class TextData(Data):
 
     @functools.cached_property
     def text(self) -> Text:
-        return Text(self._sources, self.shared_cache)
+        return Text(self._sources, self.shared_cache, self.start.edition)
 
     @functools.cached_property
     def _inherited(self) -> dict[str, Any]:
@@ -73,7 +73,7 @@ class TextData(Data):
         return self._layout_for(self.tokenizer)
 
     def _layout_for(self, tokenizer: Tokenizer) -> Layout:
-        return Layout(tokenizer, self.settings.seq_len, self.target_len, self.settings.data.isolate)
+        return Layout(tokenizer, self.settings.seq_len, self.target_len, self.settings.data.isolate, self.start.edition)
 
     @functools.cached_property
     def loader(self) -> TrainLoader:
@@ -117,7 +117,7 @@ class TextData(Data):
         if not (own.ends and self.start.parent):
             return own
         ends = dict.fromkeys(own.ends + self.start.parent.framing.ends)  # The parent may have more EOS tokens.
-        return dataclasses.replace(own, ends=tuple(ends))
+        return dataclasses.replace(own, ends=tuple(ends), chat=self.start.parent.framing.chat)
 
     @property
     def generation(self) -> Generation:
@@ -137,7 +137,7 @@ class TextData(Data):
         if not files and self.settings.data.tuning:
             return [text for stream in self.streams.valid.values() for text in stream.decoded(self.tokenizer)]
         if not files:
-            return held_out_text(self._sources)
+            return held_out_text(self._sources, self.start.edition)
         return list(held_out_text(dataclasses.replace(self.settings.data, valid=tuple(files))))
 
     def score(self, model: Model, test_set: Iterable[Any]) -> Scores:

@@ -13,7 +13,7 @@ from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.loaders.examples import ExampleLoader, limited
 from bertgpt.model.arch import Head
 from bertgpt.settings import Settings
-from bertgpt.tasks.finetuning import classify, qa, tag, text2text
+from bertgpt.tasks.finetuning import classify, qa, schemes, tag, text2text
 from bertgpt.tasks.finetuning.contrastive import Contrastive
 from bertgpt.tasks.finetuning.labelled import EvaluatedModel
 from bertgpt.tasks.finetuning.spec import Example, TaskSpec
@@ -58,8 +58,9 @@ def test_entities_point_at_their_characters(form, monkeypatch):
 
 def test_entities_follow_conlleval():
     tags = "I-A I-A B-A I-B O B-C E-C S-C I-C".split()
-    assert tag.entities(tags) == [("A", 0, 1), ("A", 2, 2), ("B", 3, 3), ("C", 5, 6), ("C", 7, 7), ("C", 8, 8)]
-    assert tag.entities(["NOUN", "NOUN"], has_outside=False) == [("NOUN", 0, 0), ("NOUN", 1, 1)]
+    found = schemes.find(tags).entities(tags)
+    assert found == [("A", 0, 1), ("A", 2, 2), ("B", 3, 3), ("C", 5, 6), ("C", 7, 7), ("C", 8, 8)]
+    assert schemes.find(["NOUN"]).entities(["NOUN", "NOUN"]) == [("NOUN", 0, 0), ("NOUN", 1, 1)]
 
 
 @pytest.mark.parametrize("recipe", ["bert", "gpt"])
@@ -164,3 +165,17 @@ def test_figures_agree_with_other_implementations():
     assert found["matthews"] == pytest.approx(stats.pearsonr(true, given).statistic)
     assert found["f1_binary"] == pytest.approx(2 * (true & given).sum() / (true + given).sum())
     assert scored.intervals()["accuracy"] == pytest.approx(list(exact), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "text, reference, expected",
+    [
+        ("दिन", "दान", 0),
+        ("दिन", "दिन", 1),
+        ("अच्छा दिन", "बुरा दिन", 0.5),
+        ("cafe\u0301 noir", "Café noir.", 1),
+        ("猫が好き", "犬が好き", 0.75),
+    ],
+)
+def test_rouge_keeps_a_word_with_its_marks(text, reference, expected):
+    assert text2text.rouge_l(text, reference) == pytest.approx(expected)

@@ -93,6 +93,12 @@ def test_next_sentence_labels_tell_the_truth(book):
             assert (a + b in whole) == (label == 0)
 
 
+def test_next_sentence_rows_keep_the_short_documents(text):
+    with_pairs = make_job("bert", text, seq_len=128).data.loader.at(0).batch.encoder
+    assert (with_pairs.segments > 0).mean() > 0.95
+    assert with_pairs.segments.max() > 1
+
+
 def test_validation_is_the_same_whatever_the_training_settings(text):
     def rows(size, **overrides):
         job = make_job("bert", text, **overrides)
