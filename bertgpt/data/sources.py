@@ -153,7 +153,7 @@ def _content_fingerprint(files: list[File]) -> str:
         return storage.fingerprint([(file.path.suffix, file.size, file.stamp) for file in files])
     stamps = storage.fingerprint([(str(file.path), file.size, file.stamp) for file in files])
     cached = storage.default_cache() / "sources" / stamps
-    remembered = storage.read(cached) or b""
+    remembered = cached.read_bytes() if storage.exists(cached) else b""
     if re.fullmatch(b"[0-9a-f]{%d}" % len(stamps), remembered):
         return remembered.decode()
     with readers.reading(files[0].path.parent):

@@ -77,7 +77,7 @@ class Entry:
         if self.settings.get("eval.best") and self.is_trained:
             best_step = runs.best_step(self.run.checkpoints)
         latest: dict[str, Any] = {}
-        for line in [] if self.has_lost_metrics else self.history:
+        for line in [] if self.damage or self.has_lost_metrics else self.history:
             if best_step is None or line["step"] <= best_step:
                 latest.update(line)
         if self.result:

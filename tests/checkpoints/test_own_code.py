@@ -152,7 +152,7 @@ def test_a_launch_ships_the_layer_with_its_imports(cli):
         (lambda record: record, "routing"),
         (lambda record: record["arch"], "experts"),
         (lambda record: record["arch"]["mlp"], "depth"),
-        (lambda record: record["framing"], "chat"),
+        (lambda record: record["framing"], "tools"),
         (lambda record: record["generation"], "min_p"),
         (lambda record: record["config"]["adapter"], "dora"),
     ],

@@ -109,7 +109,7 @@ def test_a_small_batch_on_many_chips_is_limited_by_its_exchanges(cli, no_libtpu,
 
 def test_without_libtpu_a_launch_is_checked_and_fit_leaves_a_margin(cli, no_libtpu):
     options = "--config=gpt:gpt3-1.3b", "--config.data.train=gs://bucket/a", "--config.batch_size=2048", "--on=v5e-8"
-    launch = "launch", *options, "--zone=a", "--project=p", "--workdir=gs://bucket/a", "--dry-run"
+    launch = "launch", *options, "--zone=us-east5-a", "--project=p", "--workdir=gs://bucket/a", "--dry-run"
     assert "--no-plan" in cli.refusal(*launch)
     flags = cli("plan", *options, "--fit").out.splitlines()[-1].split()
     assert "Fits on v5e-8" in cli(*launch, *flags).err
@@ -196,7 +196,9 @@ def test_what_does_not_fit_is_not_launched_and_fit_mends_it(cli):
         "--config.unroll=false",
         "--on=v5e-1",
     )
-    said = cli("launch", *options, "--zone=a", "--project=p", "--workdir=gs://bucket/a", "--dry-run", status=2).err
+    said = cli(
+        "launch", *options, "--zone=us-east5-a", "--project=p", "--workdir=gs://bucket/a", "--dry-run", status=2
+    ).err
     assert re.search(r"Does not fit on v5e-1: [\d,.]+ GB of 16.91 GB", said) and "plan --fit" in said
     report = cli.json("plan", *options, "--fit", "--price=2", "--utilisation=0.5")
     assert report["fits"] and report["parameter_bytes"] < report["peak_bytes"] < report["memory_bytes"]

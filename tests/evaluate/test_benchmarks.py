@@ -5,14 +5,10 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import OptionalModule, write_jsonl
+from helpers import write_jsonl
 
 from bertgpt import UserError
-from bertgpt.data.tables.columns import Wanted
 from bertgpt.evaluate import Options, questions
-
-hf = OptionalModule("transformers")
-torch = OptionalModule("torch")
 
 
 def arc(question, texts, keys, answer):
@@ -62,7 +58,8 @@ ROWS = {
 @pytest.fixture
 def read(tokenizer):
     def each(path, **options):
-        return questions.read(Wanted([str(path)]), Options("choice", [str(path)], **options), tokenizer).each
+        asked = Options("choice", [str(path)], **options)
+        return questions.read(asked.wanted, asked, tokenizer).each
 
     return each
 
@@ -80,6 +77,7 @@ def test_each_choice_has_the_harnesss_log_probability(cli, trained, tmp_path, mo
     for variable, value in {"HF_DATASETS_OFFLINE": 1, "HF_UPDATE_DOWNLOAD_COUNTS": 0}.items():
         monkeypatch.setenv(variable, str(value))
     lm_eval = pytest.importorskip("lm_eval")
+    pytest.importorskip("accelerate")
     from lm_eval.api.task import ConfigurableTask
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks._yaml_loader import load_yaml
@@ -152,7 +150,7 @@ def test_a_doubtful_layout_names_the_flag_that_settles_it(read, tmp_path):
     assert [read(numbered, first_choice=first)[0].answer for first in (0, 1)] == [1, 0]
     rows = [["question", "left", "right", "answer"], ["Who purrs?", "cat", "dog", "A"], ["Who moos?", "a", "cow", "B"]]
     with pytest.raises(UserError, match="--choices"):
-        read(write_csv(tmp_path / "b.csv", rows))
+        read(write_csv(tmp_path / "b.csv", rows), label="answer")
 
 
 def test_rows_without_a_gold_answer_are_dropped_or_refused(read, tmp_path, capsys):

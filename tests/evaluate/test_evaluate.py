@@ -7,6 +7,7 @@ import pytest
 from helpers import labelled, logits, rows, stories, write_jsonl
 
 import bertgpt
+from bertgpt.data import tokenizers
 from bertgpt.data.sources import held_out_text
 from bertgpt.evaluate import Options, corpus, prompting, questions
 from bertgpt.settings import Data
@@ -128,7 +129,9 @@ def test_shots_never_hold_the_example_or_a_copy_of_it(cli, trained, tmp_path):
 )
 def test_the_well_known_layouts_need_no_template(tmp_path, record, prompt, choices):
     options = Options("choice", [str(write_jsonl(tmp_path / "a.jsonl", [record]))])
-    assert questions.read(options.wanted, options).each == [questions.Question(prompt, choices, 1)]
+    assert questions.read(options.wanted, options, tokenizers.plain_bytes()).each == [
+        questions.Question(prompt, choices, 1)
+    ]
 
 
 def test_options_that_would_be_ignored_are_refused(cli, trained, text):

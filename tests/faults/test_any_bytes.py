@@ -123,7 +123,7 @@ def parallel(path):
 
 
 def asked(task):
-    return lambda path: questions.read(Wanted([str(path)]), Options(task, (str(path),)))
+    return lambda path: questions.read(Wanted([str(path)]), Options(task, (str(path),)), tokenizers.plain_bytes())
 
 
 def default_config(path):
@@ -218,7 +218,7 @@ def prepared(path):
     """As after a kill, so that it reads what the first try left."""
     (path.parent / corpus.MANIFEST).unlink(missing_ok=True)
     made = writing.write(path.parent, [Source("pets.csv")], tokenizers.load(Path("corpus/tokenizer").absolute()))
-    assert made.manifest["documents"] == 1 and made.is_whole()
+    assert made.manifest["documents"] == 8 and made.is_whole()
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_a_buckets_listing_shows_the_damage(prepared, bucket, monkeypatch):
         verifying.require_whole(corpus.Corpus(bucket))
 
 
-@pytest.mark.parametrize("pattern", ["corpora/*/corpus.json", "corpora/*/train*", "tokenizers/*/*.model"])
+@pytest.mark.parametrize("pattern", ["corpora/*/corpus.json", "corpora/*/*.train", "tokenizers/*/*.model"])
 def test_a_damaged_cache_entry_is_made_again(text, tmp_path, pattern):
     def first_batch():
         return make_job("gpt", text, data__cache=str(tmp_path)).data.loader.at(0).batch.decoder.ids.tolist()
@@ -74,7 +74,7 @@ def test_a_report_names_the_damage_and_shows_the_other_runs(cli, trained, tmp_pa
     assert "broken/run.json" in said and "cut/metrics.jsonl" in said
     rows = {row["run"].rpartition("/")[2]: row for row in cli.json("report", tmp_path)["results"]}
     assert rows["whole"]["state"] == rows["cut"]["state"] == "finished"
-    assert rows["whole"]["valid/loss"] and not rows["cut"].get("valid/loss"), "an earlier loss is not the final one"
+    assert rows["whole"]["metrics"] and not rows["cut"]["metrics"], "an earlier loss is not the final one"
 
 
 def test_a_resume_names_the_gap_in_its_metrics(cli, text, tmp_path):

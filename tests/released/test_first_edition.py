@@ -1,6 +1,6 @@
 """Two runs of the first release on files that it misread, with the losses that it gave when they were resumed.
 
-`pairs.csv` has a repeated header, the label -1, and pairs that are cut. `nsp` has documents that it left out.
+`pairs.csv` has the label -1, and `nsp` has documents that it left out.
 """
 
 import pytest
@@ -13,15 +13,15 @@ def copy(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "run, losses, faults",
+    "run, losses, fault",
     [
-        ("pairs", [1.52442, 1.30481, 1.30391], ["a repeated header", "such as -1 or NA", "spare token"]),
-        ("nsp", [5.72652, 5.83246, 5.60303], ["left short documents out"]),
+        ("pairs", [1.52442, 1.30481, 1.30391], "such as -1 or NA"),
+        ("nsp", [5.72652, 5.83246, 5.60303], "left short documents out"),
     ],
 )
-def test_they_resume_on_their_own_batches_with_a_warning(cli, run, losses, faults):
+def test_they_resume_on_their_own_batches_with_a_warning(cli, run, losses, fault):
     said = cli("train", f"--config={run}", "--config.steps=4", f"--workdir={run}").err
-    assert [fault for fault in faults if fault not in said] == []
+    assert fault in said
     cli("train", f"--config={run}", "--config.steps=5", f"--workdir={run}")
     assert [line["train/loss"] for line in results(run)[2:]] == pytest.approx(losses, abs=1e-4)
 

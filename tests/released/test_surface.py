@@ -30,7 +30,8 @@ def parameters(name, function):
     for place, parameter in enumerate(inspect.signature(function).parameters.values() if callable(function) else ()):
         if parameter.name.startswith("_") or name == "Context":  # A user is given one, and never makes one.
             continue
-        yield f"python {name}({'*' if parameter.kind == parameter.KEYWORD_ONLY else place}: {parameter.name})"
+        where = {parameter.KEYWORD_ONLY: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, place)
+        yield f"python {name}({where}: {parameter.name})"
 
 
 def members(cls, inherited):

@@ -12,7 +12,7 @@ def titled(title):
 
 
 def test_a_character_that_the_usual_font_lacks_comes_from_another(capsys):
-    figure = titled("\u2311")  # Matplotlib brings STIX, which has it.
+    figure = titled("\u23de")  # Matplotlib brings STIX, which has it.
     figures.render(figure, "png")
     assert len(figure.axes[0].title.get_fontfamily()) == 2 and not capsys.readouterr().err
 

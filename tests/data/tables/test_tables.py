@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from bertgpt import UserError
+from bertgpt.data import tokenizers
 from bertgpt.data.tables import templates
 from bertgpt.data.tables.columns import Wanted
 from bertgpt.evaluate import Options, questions
@@ -87,8 +88,8 @@ def test_numbers_are_read_in_either_convention_and_doubt_is_refused(read):
     assert read('text,score\nso so,"1,200.5"\nfine,-2e1\n', task="regress") == [("so so", 1200.5), ("fine", -20)]
     with pytest.raises(UserError, match=r"line 2: the comma in 1,200 could be"):
         read("text;score\nso so;1,200\nfine;3\n", task="regress")
-    with pytest.raises(UserError, match=r"line 3: 'n/a' is not a number"):
-        read("text;score\nso so;1\nfine;n/a\n", task="regress")
+    with pytest.raises(UserError, match=r"line 3: 'good' is not a number"):
+        read("text;score\nso so;1\nfine;good\n", task="regress")
 
 
 def test_the_choice_of_columns_and_the_dropped_rows_are_shown(read, capsys):
@@ -243,7 +244,9 @@ def test_the_public_sets_load_as_they_stand(real_data, task, counts):
     for names, count in counts.items():
         options = Options(task, [str(real_data / name) for name in names.split()])
         found = (
-            LABELLED[task]().read(options.wanted) if task in LABELLED else questions.read(options.wanted, options).each
+            LABELLED[task]().read(options.wanted)
+            if task in LABELLED
+            else questions.read(options.wanted, options, tokenizers.plain_bytes()).each
         )
         assert len(found) == count, names
         if task == "classify":
@@ -315,4 +318,4 @@ def test_any_text_gives_examples_or_one_message(read, tmp_path, content, name):
     for task in ("choice", "last-word"):
         with contextlib.suppress(UserError):
             options = Options(task, (str(tmp_path / name),))
-            assert questions.read(options.wanted, options).each
+            assert questions.read(options.wanted, options, tokenizers.plain_bytes()).each

@@ -85,8 +85,9 @@ def test_next_sentence_labels_tell_the_truth(book):
     batch, written, _ = masked(job)
     whole, target = book.read_text(), batch.targets["next_sentence"]
     assert target.labels.mean() == pytest.approx(0.5, abs=0.07) and (target.at == 0).all()
-    for ids, types, (label,) in zip(written, batch.encoder.types, target.labels, strict=True):
-        a, b = (job.data.tokenizer.decode(ids[types == kind]) for kind in (0, 1))
+    in_pair = batch.encoder.segments == 1
+    for ids, types, is_pair, (label,) in zip(written, batch.encoder.types, in_pair, target.labels, strict=True):
+        a, b = (job.data.tokenizer.decode(ids[is_pair & (types == kind)]) for kind in (0, 1))
         assert a.endswith(".") and b in whole
         assert ids[types.argmax() - 1] == job.data.tokenizer.special.separator
         if min(len(a), len(b)) > 45:  # Shorter ones occur twice by chance.
