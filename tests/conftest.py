@@ -47,6 +47,16 @@ def cache(shared, tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def no_cloud(tmp_path_factory):
+    """Hides this machine's gcloud and kubectl, which would call a real service."""
+    folder = tmp_path_factory.mktemp("bin")
+    for tool in ("gcloud", "kubectl"):
+        (folder / tool).write_text("#!/bin/sh\necho 'ERROR: this test needs the cloud fixture' >&2; exit 1\n")
+        (folder / tool).chmod(0o755)
+    os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.fixture(scope="session", autouse=True)
 def draw_losses():
     """The real `Writer._draw`. Drawing is a tenth of a small run, so runs in this process go without it."""
     draw = metrics.Writer._draw

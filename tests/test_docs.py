@@ -16,7 +16,7 @@ from bertgpt.data import builtin
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-ELSEWHERE = re.compile(r"gs://|\$BUCKET|^bertgpt check")  # These need a cloud, or are meant for an accelerator.
+ELSEWHERE = re.compile(r"gs://|\$BUCKET|^bertgpt (check|launch)")  # These need a cloud or an accelerator.
 # The commands of these pages run many sweeps, or download large checkpoints.
 HEAVY = ("experiments", "findings", "huggingface", "tokenizers")
 SMALL = {"model.width": 16, "seq_len": 16, "batch_size": 8, "eval.tokens": 64, "precision": "float32", "log.every": 500}

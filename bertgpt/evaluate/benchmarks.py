@@ -10,6 +10,7 @@ from bertgpt.data.tables.columns import Columns
 from bertgpt.data.tables.delimited import plain_name
 
 GAP = re.compile(r"(?<!\w)_(?!\w)")  # WinoGrande's.
+PASSAGE_COLUMNS = ("context", "passage", "article")
 _MMLU_FILE = re.compile(r"(?P<subject>[a-z_]+)_(dev|val|test)\.csv")
 _MMLU_WIDTH = 6
 
@@ -149,7 +150,8 @@ def find(table: Columns, choice_columns: Sequence[str]) -> Benchmark | None:
     for known in _KNOWN:
         names: list[Any] = [table.named(name) for name in (*known.texts, *known.choices, known.answer)]
         has_same_choices = set(map(plain_name, choice_columns)) == set(map(plain_name, known.choices))
-        if all(names) and has_same_choices:
+        leaves_a_passage = any(table.named(name) and name not in known.texts for name in PASSAGE_COLUMNS)
+        if all(names) and has_same_choices and not leaves_a_passage:
             *texts_and_choices, answer = names
             found = known._replace(
                 texts=names[: len(known.texts)], choices=texts_and_choices[len(known.texts) :], answer=answer
@@ -160,10 +162,12 @@ def find(table: Columns, choice_columns: Sequence[str]) -> Benchmark | None:
 
 
 def _has_its_values(benchmark: Benchmark, table: Columns) -> bool:
-    """Other data sets share these two benchmarks' columns."""
+    """Other data sets share these benchmarks' columns."""
     cells = table.table.columns
     if benchmark.name == "COPA":
         return set(map(str, cells[benchmark.texts[1]])) <= {"cause", "effect"}
+    if benchmark.name == "MMLU":
+        return _distinct(cells[benchmark.answer]) <= {*"0123ABCD", "-1"}
     if benchmark.name == "BoolQ":
         return _distinct(cells[benchmark.answer]) <= {"true", "false", "0", "1", "-1"}
     return True

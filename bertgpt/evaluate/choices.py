@@ -77,7 +77,7 @@ def _between_question_and_answer(table: Columns) -> list[str]:
 
 def refuse_unseen_options(table: Columns, labels: Sequence[str]) -> None:
     """Letters for labels mean that there are choices, which a classification prompt would never show."""
-    are_letters = all(len(label) == 1 and label in "ABCDEFGHIJ" for label in labels)
+    are_letters = all(re.fullmatch(r"[A-J\d]", label) for label in labels) and any(map(str.isalpha, labels))
     doubt = "the answers are letters, but no columns are known to hold their choices"
     require(not are_letters, f"{table.table.name}: {doubt}; {_ASK_FOR_CHOICES}, from {table.listing()}")
 
@@ -125,7 +125,9 @@ def answer_indices(rows: Sequence[Answered], choice_columns: Sequence[str], firs
     """
     are_texts = all(isinstance(row.answer, str) and row.written in row.choices and not row.keys for row in rows)
     if are_texts and first_number is None:
-        return [row.choices.index(row.written) for row in rows]
+        indices = [row.choices.index(row.written) for row in rows]
+        _refuse_if_also_places(rows, indices)
+        return indices
 
     if first_number is None:
         first_number = _first_number([row for row in rows if not row.keys], is_list=len(choice_columns) == 1)
@@ -142,6 +144,15 @@ def answer_indices(rows: Sequence[Answered], choice_columns: Sequence[str], firs
             raise UserError(f"{row.where}: {row.written!r} is none of its {len(row.choices)} choices")
         indices.append(index)
     return indices
+
+
+def _refuse_if_also_places(rows: Sequence[Answered], indices: Sequence[int]) -> None:
+    """An answer such as 2 or B may be a choice's text, and also the place of another choice."""
+    for names in (string.digits, string.digits[1:], string.ascii_uppercase):
+        places = [names.find(row.written, 0, len(row.choices)) if len(row.written) == 1 else -1 for row in rows]
+        if min(places) >= 0 and places != indices:
+            doubt = "each answer could be a choice's text or its place"
+            raise UserError(f"{rows[0].where}: {doubt}; write places, and pass --first-choice 0 or 1")
 
 
 def _first_number(rows: Sequence[Answered], is_list: bool) -> int:

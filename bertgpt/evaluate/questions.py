@@ -210,7 +210,7 @@ def _complete_prompt(
 ) -> tuple[list[str], str]:
     """The text columns and the template. Whichever the user did not give is worked out from the table."""
     if not text_columns and not template:
-        passage_columns = table.usual(("context", "passage"))
+        passage_columns = table.usual(benchmarks.PASSAGE_COLUMNS)
         if passage_columns and table.named("question"):
             return [passage_columns[0], table.exactly("question")], "{a}\nQuestion: {b}\nAnswer:"
     if not text_columns:
@@ -229,7 +229,8 @@ def _read_classification(
     table: Columns, template: str | None, options: Options, other_labels: tuple[str, ...]
 ) -> Questions:
     label_words_flag = options.label_words
-    label_column = table.label(columns.LABELS, table.classes)
+    has_answers = options.task == "choice" and table.usual(_ANSWER_COLUMNS)
+    label_column = table.label(_ANSWER_COLUMNS if has_answers else columns.LABELS, table.classes)
     text_counts = (1,) if template else (1, 2)
     text_columns = _template_columns(table, template) or table.texts(but=[label_column], counts=text_counts)
     rows = list(table.rows({"text": text_columns, "label": [label_column]}, markers=table.no_class(label_column)))
@@ -243,6 +244,8 @@ def _read_classification(
         label_words = _parse_label_words(label_words_flag, labels)
     else:
         label_words = _default_label_words(labels, known, has_template=bool(template))
+    advice = "choose another column with --label, or list all the labels in --label-words"
+    require(len(label_words) > 1, f"{table.table.name}: every row's {label_column!r} is {labels[0]!r}: {advice}")
     if not template:
         template = _default_template(len(text_columns), known, label_words if label_words_flag else {})
         if template == _SENTIMENT and not label_words_flag and all(map(numbers.is_number, labels)):

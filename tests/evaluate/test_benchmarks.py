@@ -153,6 +153,26 @@ def test_a_doubtful_layout_names_the_flag_that_settles_it(read, tmp_path):
         read(write_csv(tmp_path / "b.csv", rows), label="answer")
 
 
+def test_answers_that_are_both_texts_and_places_are_refused(read, tmp_path):
+    data = write_csv(tmp_path / "a.csv", [["question", "A", "B", "C", "answer"], ["One and one?", 2, 1, 3, 2]])
+    with pytest.raises(UserError, match="--first-choice"):
+        read(data)
+    assert read(data, first_choice=1)[0].answer == 1
+
+
+def test_arcs_csv_with_the_options_in_its_questions_is_refused(read, tmp_path):
+    rows = [["AnswerKey", "question", "category"], *([key, "Who? (A) Bo (B) Ki", "Test"] for key in "AB2")]
+    with pytest.raises(UserError, match="no columns are known to hold their choices"):
+        read(write_csv(tmp_path / "a.csv", rows))
+
+
+@pytest.mark.parametrize("passage", ["article", "context"])
+def test_a_passage_is_never_left_out(read, tmp_path, passage):
+    row = {passage: "Owls hoot.", "question": "Who hoots?", "subject": "birds", "choices": ["a cat", "an owl"]}
+    (found,) = read(write_jsonl(tmp_path / "a.jsonl", [row | {"answer": "an owl"}]))
+    assert (found.prompt, found.answer) == ("Owls hoot.\nQuestion: Who hoots?\nAnswer:", 1)
+
+
 def test_rows_without_a_gold_answer_are_dropped_or_refused(read, tmp_path, capsys):
     rows = ROWS["piqa/piqa"]
     assert len(read(write_jsonl(tmp_path / "a.jsonl", [*rows, rows[0] | {"label": -1}]))) == 2

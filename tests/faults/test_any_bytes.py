@@ -262,7 +262,8 @@ def test_stored_records(tmp_path, name, read, monkeypatch):
     if name.endswith("json"):
         contents += reshaped(json.loads(content), RESHAPED_RECORDS)
     refused = survive(read, root / name, contents)
-    assert refused or name == "new/00000-00000.json"  # Whose shard is made again.
+    # The first one's shard is made again, and a report goes on without a damaged trial.
+    assert refused or name in ("new/00000-00000.json", "sweep/slow/seed-0/result.json")
 
 
 def test_metrics_keep_their_whole_lines_whatever_follows(tmp_path):

@@ -14,7 +14,7 @@ _READ = """
     global_attn_every_n_layers classifier_activation embedding_size num_experts num_local_experts num_experts_per_tok
     decoder_sparse_step mlp_only_layers moe_intermediate_size norm_topk_prob router_aux_loss_coef feed_forward_proj
     dense_act_fn is_gated_act num_decoder_layers scale_decoder_outputs tie_word_embeddings decoder_attention_heads
-    decoder_ffn_dim
+    decoder_ffn_dim sentence_transformers sbert_ce_default_activation_function
 """.split()
 # These change nothing that a trained model computes in `transformers`, or only what its tensors also show.
 _HARMLESS = """
@@ -27,7 +27,7 @@ _HARMLESS = """
     pooler_num_fc_layers pooler_size_per_head pooler_type num_hidden_layers normalize_embedding add_bias_logits
     static_position_embeddings extra_pos_embeddings force_bos_token_to_be_generated is_llama_config rope_interleaved
     tf_legacy_loss torchscript use_bfloat16 tie_encoder_decoder cross_attention_hidden_size attn_implementation
-    transformers.js_config sentence_transformers sbert_ce_default_activation_function
+    transformers.js_config
 """.split()
 _HARMLESS_PATTERN = re.compile(r"_.*|output_.*|summary_.*|initializer_.*|.*(dropout|pdrop|layerdrop)")
 
@@ -69,6 +69,10 @@ def check(family: Architecture, config: Config) -> None:
     if is_decoder:
         other_types = set(config.get("layer_types") or ()) - {"full_attention"}
         require(not other_types, f"layer_types has {', '.join(sorted(other_types))}, which is not supported")
+    cross_encoder = config.get("sentence_transformers") or {}
+    activation = str(cross_encoder.get("activation_fn") or config.get("sbert_ce_default_activation_function") or "")
+    if activation and not activation.endswith("Identity"):
+        console.say_once(f"warning: a score is given before this cross-encoder's activation, {activation!r}")
     if names := unknown(family, config):
         listing = console.visible(", ".join(names[:10]))
         console.say_once(f"warning: config.json has fields that are not known, and are ignored: {listing}")

@@ -192,6 +192,10 @@ class Columns:
         longest = _longest_column(samples)
         return [name for name, cells in samples.items() if name == longest or _is_mostly_phrases(cells)]
 
+    def varied_texts(self) -> list[str]:
+        """The columns that hold neither numbers nor classes."""
+        return [name for name, cells in self._samples().items() if not _is_numeric(cells) and not _repeats(cells)]
+
     def classes(self) -> list[str]:
         """The columns whose values repeat. If some of those are numeric, only the numeric ones."""
         samples = self._samples()

@@ -2,26 +2,20 @@
 
 import collections
 import csv
-import functools
 import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from bertgpt.data import readers
-from bertgpt.data.tables.numbers import is_any_number, is_number
+from bertgpt.data.tables import totals
+from bertgpt.data.tables.numbers import is_number
 from bertgpt.utils import console, editions
 from bertgpt.utils.errors import UserError, require
 
 DELIMITERS = "\t;,"  # The first wins a tie: decimal commas make a semicolon's file look regular under both.
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
-_TOTAL = re.compile(
-    r"((grand )?totals?|sums?|average|avg|mean|count|summe|gesamt\w*|ergebnis|合計|合计|итого):?"
-    r"|(?P<part>sub-?total:?|.+ total)",
-    re.IGNORECASE,
-)
-_TOTALS_WITHIN = 4  # Rows, from the end.
 _LINES_TO_CHOOSE_BY = 50_000
 _HEADER_WITHIN = 12  # Rows.
 _SAMPLE_ROWS = 2000  # That a possible header is compared with.
@@ -167,21 +161,13 @@ def _without_headers_and_totals(body: list[Record], header: list[str], name: str
     """Drops the rows that are no data: the header again, in any letter case, and a spreadsheet's totals."""
     plain_header = _filled(map(plain_name, header))
     first_title = header[0].strip().lower()
-    last_lines = {record.line for record in body[-_TOTALS_WITHIN:]}
-    values = functools.cache(lambda column: _count_values(body, column))
     kinds = {}
     for line, cells in body:
-        first_cell = cells[0].strip() or _filled(cells)[0]
         if cells[0].strip().lower() == first_title and _filled(map(plain_name, cells)) == plain_header:
             kinds[line] = "the header again"
-        elif total := _TOTAL.fullmatch(first_cell):
-            figures = [(column, cell) for column, cell in enumerate(cells) if cell.strip() not in ("", first_cell)]
-            # A text may well be "mean" or "total", but then its label occurs in other rows too.
-            is_sum = all(is_any_number(cell) for _, cell in figures)
-            is_unique = any(values(column)[cell] == 1 for column, cell in figures)
-            is_subtotal = total["part"] and (first_cell.lower().startswith("sub") or first_cell.endswith(" Total"))
-            if is_sum and is_unique and (is_subtotal or (line in last_lines and not total["part"])):
-                kinds[line] = "a row of totals"
+    kinds |= dict.fromkeys(
+        totals.find([record for record in body if record.line not in kinds], name), "a row of totals"
+    )
     if not kinds or editions.keeps_fault(edition, "took a repeated header or a row of totals for an example"):
         return body
     line, kind = next(iter(kinds.items()))
@@ -191,10 +177,6 @@ def _without_headers_and_totals(body: list[Record], header: list[str], name: str
 
 def _filled(cells: Iterable[str]) -> list[str]:
     return [cell.strip() for cell in cells if cell.strip()]
-
-
-def _count_values(records: list[Record], column: int) -> collections.Counter[str]:
-    return collections.Counter(cells[column] for _, cells in records if column < len(cells))
 
 
 def _to_width(record: Record, width: int, name: str) -> Record:

@@ -7,15 +7,18 @@ from bertgpt.data.tables import numbers
 from bertgpt.utils import console
 from bertgpt.utils.errors import UserError
 
-# What a formula that failed leaves in a cell, in English, German, French and Spanish, and in LibreOffice.
+# What a formula that failed leaves in a cell, in several languages and in LibreOffice, or a column too narrow.
 _SPREADSHEET_ERROR = re.compile(
     r"#(N/A|NV|N/D|DIV/0!|(VALUE|WERT|VALEUR|REF|BEZUG|NUM|ZAHL|NOMBRE|NULL|NUL|SPILL|CALC|ERROR)!|(NAME|NOM)\?"
-    r"|¡(DIV/0|VALOR|REF|NUM|NULO)!|¿NOMBRE\?)|Err:\d{3}"
+    r"|¡(DIV/0|VALOR|REF|NUM|NULO)!|¿NOMBRE\?"
+    r"|N/B|(WAARDE|VERW|GETAL|DEEL/0|DELING\.DOOR\.0|VALORE|VALOR|RIF|ЗНАЧ|ДЕЛ/0|ССЫЛКА|ЧИСЛО)!|(NAAM|NOME|ИМЯ)\?|Н/Д"  # noqa: RUF001
+    r"|#{4,})|Err:\d{3}"
 )
 # As R, pandas, SQL and SNLI write a missing value.
-_MARKERS = ("NA", "N/A", "n/a", "NaN", "nan", "NAN", "<NA>", "NULL", "null", "\\N", "-")
+_MARKERS = ("NA", "N/A", "n/a", "NaN", "nan", "NAN", "NaT", "<NA>", "NULL", "null", "\\N", "-")
 _MARKERS_AMONG_NUMBERS = ("None", "none", "na", "?", ".", "--")  # Among words, these are often classes.
 _NO_GOLD = "-1"  # In `datasets` and TFDS.
+_IGNORED_INDEX = "-100"  # In PyTorch.
 _ADVICE = "--no-label lists the values that mean no label (in a config, data.no_label), and may be empty"
 
 
@@ -32,6 +35,9 @@ def among_classes(labels: Collection[str], known: Collection[str], file: str) ->
     """Those of a column's distinct labels that are no class. `known` are a model's classes, or the training data's."""
     candidates = among_numbers(labels) | ({_NO_GOLD} & set(labels))
     classes = set(labels) - candidates
+    if _IGNORED_INDEX in classes and all(len(label) <= 2 for label in classes - {_IGNORED_INDEX}):
+        classes.remove(_IGNORED_INDEX)
+        candidates.add(_IGNORED_INDEX)
     are_numbers = all(numbers.is_number(label) or label in ("true", "false") for label in classes)
     if not are_numbers:
         candidates -= set(_MARKERS_AMONG_NUMBERS)

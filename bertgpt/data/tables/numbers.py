@@ -86,11 +86,22 @@ def _thousands_separator(texts: Sequence[tuple[str, str]], notation: Notation) -
         advice = f"the comma in {text} could be a decimal one or group thousands; write it without"
         if not notation.decimal_mark and is_number(text):
             raise UserError(f"{where}: {advice}")
-        return "." if notation.decimal_mark == "," else ","
+        if notation.decimal_mark == ",":
+            return "."
+        if notation.decimal_mark:
+            _warn_of_thousands(where, text)
+        return ","
     if notation.decimal_mark == ",":
-        return "," if editions.keeps_fault(notation.edition, "read 125.000 as 125 beside decimal commas") else "."
+        if editions.keeps_fault(notation.edition, "read 125.000 as 125 beside decimal commas"):
+            return ","
+        _warn_of_thousands(where, text)
+        return "."
     if notation.has_semicolons and not notation.decimal_mark and is_number(text):
         console.say_once(
             f"warning: {where}: reading {text} as {float(text):g}. If its point groups thousands, remove it"
         )
     return ","
+
+
+def _warn_of_thousands(where: str, text: str) -> None:
+    console.say_once(f"warning: {where}: reading {text} as thousands, going by the decimal marks of other columns")

@@ -162,16 +162,20 @@ def _from_text(name: str, lines: list[str], reading: Reading, alone: bool) -> Ta
     if is_named_delimited or (split.width > 1 and split.share >= _REGULAR_ENOUGH):
         header, rows = delimited.table(split, name, reading.known, reading.edition)
         table = _from_cells(name, header, rows)
-        return dataclasses.replace(table, notation=numbers.Notation(_decimal_mark(table), split.delimiter == ";"))
+        return dataclasses.replace(
+            table, notation=numbers.Notation(_decimal_mark(table, split.delimiter), split.delimiter == ";")
+        )
     return _from_plain_lines(name, lines)
 
 
-def _decimal_mark(table: Table) -> str | None:
+def _decimal_mark(table: Table, delimiter: str) -> str | None:
     """Only columns of numbers count, since a date such as 1.2 or a list such as 3,4 may stand among texts."""
     rows = max(1, _CELLS_FOR_NOTATION // len(table.columns))
     samples = [[cell for cell in cells[:rows] if cell.strip()] for cells in table.columns.values()]
     numeric = [cells for cells in samples if 2 * sum(map(numbers.is_any_number, cells)) > len(cells)]
-    return numbers.decimal_mark(itertools.chain.from_iterable(numeric))
+    mark = numbers.decimal_mark(itertools.chain.from_iterable(numeric))
+    goes_against_delimiter = (delimiter, mark) in ((",", ","), (";", "."))
+    return None if goes_against_delimiter else mark
 
 
 def _has_a_sentence_per_line(lines: list[str]) -> bool:

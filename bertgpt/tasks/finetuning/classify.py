@@ -127,6 +127,8 @@ class Regress(WholeText):
         examples = self._examples(table, [label_column], columns.SCORES, table.no_number(label_column))
         values = numbers.read([(example.where, example.label) for example in examples], table.table.notation)
         require(set(values) != {-1}, f"{table.table.name} has no gold scores: every one is -1, as in a test set")
+        if {value for value in values if value < 0} == {-1} and max(values) > 1:
+            console.warn("taking -1 for a score, though no other is negative. If it means none, pass --no-label=-1")
         return [example._replace(label=value) for example, value in zip(examples, values, strict=True)]
 
     def head(self, examples: Sequence[Example], earlier: Head | None) -> Head:

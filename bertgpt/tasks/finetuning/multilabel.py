@@ -1,8 +1,6 @@
 """Multi-label classification: a text or a pair may have any number of labels, each with its own sigmoid."""
 
-import ast
-import contextlib
-import re
+import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +11,7 @@ from jax import Array
 from scipy.special import expit
 
 from bertgpt.batch import Batch
-from bertgpt.data.tables import columns, missing
+from bertgpt.data.tables import columns, lists, missing
 from bertgpt.data.tables.columns import Columns, Wanted
 from bertgpt.model.arch import Head
 from bertgpt.model.transformer import Transformer
@@ -47,14 +45,16 @@ class MultiLabel(WholeText):
         label_columns = _label_columns(table) if labelled else []
         text_counts = (wanted.count,) if wanted.count else (1, 2)
         text_columns = table.texts(but=label_columns or table.usual(_LABEL_COLUMNS), counts=text_counts)
+        has_flags = len(label_columns) > 1 or any(_is_one_flag(table, name) for name in label_columns)
         # In one column, a blank cell is an empty list of labels.
-        may_be_blank = (label_columns if len(label_columns) == 1 else []) if labelled else text_columns
-        markers = {name: values | {"-1"} for name, values in table.no_number(*label_columns).items()}
+        may_be_blank = ([] if has_flags else label_columns) if labelled else text_columns
+        no_gold = {"-1"} if wanted.no_label is None else set()
+        markers = {name: values | no_gold for name, values in table.no_number(*label_columns).items()}
         rows = list(table.rows({"text": text_columns, "labels": label_columns}, may_be_blank, markers))
 
         label_cells = [(where, cells[len(text_columns) :]) for where, cells in rows]
         all_labels: Sequence[list[str] | None] = [None] * len(rows)
-        if len(label_columns) > 1:
+        if has_flags:
             all_labels = [_named_by_flags(label_columns, cells, where) for where, cells in label_cells]
         elif labelled:
             all_labels = _listed([(where, cell) for where, (cell,) in label_cells])
@@ -62,13 +62,13 @@ class MultiLabel(WholeText):
         for (where, cells), labels in zip(rows, all_labels, strict=True):
             texts = tuple(columns.as_text(cell, where).strip() for cell in cells[: len(text_columns)])
             examples.append(Example(texts, labels, where))
-        return self._with_gold(examples, wanted) if len(label_columns) == 1 else examples
+        return self._with_gold(examples, wanted) if labelled and not has_flags else examples
 
     def _with_gold(self, examples: list[Example], wanted: Wanted) -> list[Example]:
-        distinct = {label for example in examples for label in example.label}
+        distinct = {label for example in examples for label in example.label or ()}
         markers = wanted.markers(distinct, self.labels) | set(filter(missing.is_spreadsheet_error, distinct))
-        kept = [example for example in examples if not markers.intersection(example.label)]
-        listed = ", ".join(map(repr, sorted(markers & distinct)))
+        kept = [example for example in examples if example.label is not None and markers.isdisjoint(example.label)]
+        listed = ", ".join(map(repr, sorted(markers & distinct))) or "null"
         require(kept, f"{wanted.files[0]} has no gold labels: every row has {listed}")
         if len(kept) < len(examples):
             console.warn(f"dropped {len(examples) - len(kept):,} of {len(examples):,} rows whose label is {listed}")
@@ -150,14 +150,22 @@ def _label_columns(table: Columns) -> list[str]:
     return [table.one(usual, "label", "COL[,COL]")]
 
 
+def _is_one_flag(table: Columns, name: str) -> bool:
+    """Whether a lone column of 0 and 1 is named for its label. Under a name such as `labels`, they number labels."""
+    return name not in table.usual(_LABEL_COLUMNS) and _holds_flags(table.table.columns[name])
+
+
 def _holds_flags(cells: Sequence[Any]) -> bool:
-    """Whether they are 0 and 1, or false and true, apart from missing values."""
+    """Whether nearly all are 0 and 1, or false and true. A stray value must be refused, and not hide its label."""
     if any(isinstance(cell, list | dict) for cell in cells):
         return False
-    filled = {cell for cell in cells if not columns.is_blank(cell) and not missing.is_spreadsheet_error(cell)}
-    values = {columns.as_label(cell, "") for cell in filled} - {"-1"}
-    values -= missing.among_numbers(values)
-    return bool(values) and values <= _TRUTHS.keys()
+    filled = [cell for cell in cells if not columns.is_blank(cell) and not missing.is_spreadsheet_error(cell)]
+    counts = collections.Counter(filled)
+    values = {cell: columns.as_label(cell, "") for cell in counts}
+    markers = {"-1", *missing.among_numbers(values.values())}
+    flags = sum(counts[cell] for cell, value in values.items() if value in _TRUTHS)
+    others = sum(counts[cell] for cell, value in values.items() if value not in _TRUTHS and value not in markers)
+    return flags > 2 * others
 
 
 def _named_by_flags(names: Sequence[str], cells: Sequence[Any], where: str) -> list[str]:
@@ -167,24 +175,33 @@ def _named_by_flags(names: Sequence[str], cells: Sequence[Any], where: str) -> l
     return [name for name, flag in zip(names, flags, strict=True) if _TRUTHS[flag]]
 
 
-def _listed(cells: Sequence[tuple[str, Any]]) -> list[list[str]]:
-    """Each row's labels, from a list of names or numbers, from names between separators, or from a multi-hot list."""
+def _listed(cells: Sequence[tuple[str, Any]]) -> list[list[str] | None]:
+    """Each row's labels, from a list of names or numbers, from names between separators, or from a multi-hot list.
+
+    None is for a row with no gold labels.
+    """
     texts = [cell for _, cell in cells if isinstance(cell, str)]
     separator = next((mark for mark in _SEPARATORS if any(mark in text for text in texts)), _SEPARATORS[0])
-    lists = [[columns.as_label(item, where) for item in _as_items(cell, separator)] for where, cell in cells]
-    has_one_length = len({len(items) for items in lists}) == 1
-    repeats_a_value = any(len(set(items)) < len(items) for items in lists)
-    if has_one_length and repeats_a_value and all(item in _TRUTHS for items in lists for item in items):
+    rows = [[columns.as_label(item, where) for item in _as_items(cell, separator)] for where, cell in cells]
+    with_gold = [items for items in rows if any(items) and "-1" not in items and not missing.among_numbers(items)]
+    lengths = {len(items) for items in with_gold}
+    if len(lengths) == 1 and min(lengths) > 1 and all(item in _TRUTHS for items in with_gold for item in items):
         console.say("Reading each list as a 0 or a 1 for each of the labels 0, 1, 2 and so on.")
-        return [[str(index) for index, item in enumerate(items) if _TRUTHS[item]] for items in lists]
-    return [list(in_order(filter(None, items))) for items in lists]
+        return [_from_multi_hot(items) for items in rows]
+    named = [list(in_order(filter(None, items))) for items in rows]
+    return [None if cell is None else labels for (_, cell), labels in zip(cells, named, strict=True)]
+
+
+def _from_multi_hot(items: list[str]) -> list[str] | None:
+    if not items or not all(item in _TRUTHS for item in items):
+        return None
+    return [str(index) for index, item in enumerate(items) if _TRUTHS[item]]
 
 
 def _as_items(cell: Any, separator: str) -> list[Any]:
     if not isinstance(cell, str):
         return columns.as_list(cell)
-    if bracketed := re.fullmatch(r"\s*\[(.*)\]\s*", cell, re.DOTALL):  # As pandas writes a list, or NumPy an array.
-        with contextlib.suppress(ValueError, SyntaxError, MemoryError, RecursionError):
-            return list(ast.literal_eval("[" + re.sub(r"(?<=['\d.])\s+(?=['\d])", ", ", bracketed[1]) + "]"))
-        cell = bracketed[1]
-    return cell.split(separator)
+    if (items := lists.parse(cell)) is not None:
+        return items
+    unbracketed = lists.inside(cell) if cell.lstrip().startswith("[") else None
+    return (unbracketed or cell).split(separator)

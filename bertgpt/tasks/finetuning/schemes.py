@@ -61,9 +61,11 @@ def find(tags: Iterable[str]) -> Scheme:
     tags = set(tags)
     marking = tags - {"O", "o"}
     for pattern in (_ANY_PREFIXED, _SUFFIXED, _UNTYPED):
-        matches = [pattern.fullmatch(tag) for tag in marking]
-        begins_or_continues = any(match and match["place"] in "BIbi" for match in matches)
-        if all(matches) and (begins_or_continues or pattern is _ANY_PREFIXED):
+        matches = [match for tag in marking if (match := pattern.fullmatch(tag))]
+        begins_or_continues = any(match["place"] in "BIbi" for match in matches)
+        fits_all = len(matches) == len(marking)
+        fits_most = 2 * len(matches) > len(marking) and pattern is not _UNTYPED  # A head may have an X or a [PAD].
+        if (fits_all and pattern is _ANY_PREFIXED) or (begins_or_continues and (fits_all or fits_most)):
             return Scheme(pattern, tuple(sorted(tags - marking)))
     return Scheme(PREFIXED, ("O",) if "O" in tags else ())
 

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import log_softmax
 from tokenizers.pre_tokenizers import BertPreTokenizer
 
-from bertgpt.data.tables import columns, missing
+from bertgpt.data.tables import columns, lists, missing
 from bertgpt.data.tables.columns import Columns, Wanted
 from bertgpt.data.tokenizers.huggingface import well_formed
 from bertgpt.model.arch import Filled, Head
@@ -43,7 +43,7 @@ class Tag(Labelled):
 
         roles = _choose_columns(table)
         rows = list(table.rows(roles, may_be_blank=roles["sentence"]))
-        examples = [self._example(where, words, tags) for where, (words, tags, *_) in rows]
+        examples = [self._example(table.wanted.edition, where, words, tags) for where, (words, tags, *_) in rows]
         _refuse_untagged_words(examples, wanted.edition)
 
         holds_no_lists = all(isinstance(words, str) for _, (words, *_) in rows)
@@ -55,9 +55,9 @@ class Tag(Labelled):
             return _join_into_sentences(examples, sentence_ids)
         return examples
 
-    def _example(self, where: str, words_cell: object, tags_cell: object) -> Example:
-        words = _as_items(words_cell, where)
-        tag_cells = _as_items(tags_cell, where)
+    def _example(self, edition: int, where: str, words_cell: object, tags_cell: object) -> Example:
+        words = _as_items(words_cell, where, edition)
+        tag_cells = _as_items(tags_cell, where, edition)
         require(len(words) == len(tag_cells), f"{where}: {len(words)} words and {len(tag_cells)} tags")
         require(not any(map(columns.is_blank, tag_cells)), f"{where}: a word of this sentence has no tag")
 
@@ -288,11 +288,20 @@ def _is_word_numbers(cell: object) -> bool:
     return isinstance(cell, list) and list(map(str, cell)) == [str(index + 1) for index in range(len(cell))]
 
 
-def _as_items(cell: object, where: str) -> list[Any]:
-    """A cell's words or tags. It holds a list, a list that pandas has written as text, or words between spaces."""
+def _as_items(cell: object, where: str, edition: int) -> list[Any]:
+    """A cell's words or tags. It holds a list, a list that was saved as text, or words between spaces."""
     if isinstance(cell, list):
         return cell
     text = columns.as_text(cell, where).strip()
+    items = (lists.parse(text) if text.startswith(("[", "c(")) else None) or text.split()
+    if edition > editions.FIRST or items == (misread := _as_python(text)):
+        return items
+    editions.keeps_fault(edition, "misread a list that was saved without commas")
+    return misread
+
+
+def _as_python(text: str) -> list[Any]:
+    """The first edition's reading."""
     if re.fullmatch(r"\[.+\]", text, re.DOTALL):
         with contextlib.suppress(ValueError, SyntaxError, MemoryError, RecursionError):
             parsed = ast.literal_eval(text)

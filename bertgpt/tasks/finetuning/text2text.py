@@ -49,12 +49,15 @@ class Text2Text(Labelled):
         may_be_blank = text_columns[1:] if labelled else text_columns
 
         examples = []
-        for where, cells in table.rows(roles, may_be_blank):
+        for where, cells in table.rows(roles, may_be_blank, dict.fromkeys(target_columns, wanted.asked_markers)):
             texts = tuple(columns.as_text(cell, where).strip() for cell in cells[: len(text_columns)])
             references = None
             if labelled:
                 references = [columns.as_text(cell, where).strip() for cell in columns.as_list(cells[-1])]
             examples.append(Example(texts, references, where))
+        doubtful = {target for example in examples for target in example.label or ()} & {"NA", "NaN", "nan", "<NA>"}
+        if doubtful and wanted.no_label is None:
+            console.warn(f"taking {min(doubtful)} for a target. If it means none, pass '--no-label={min(doubtful)}'")
         return examples
 
     def _choose_columns(self, table: Columns, labelled: bool) -> tuple[list[str], list[str]]:

@@ -102,6 +102,9 @@ def test_sentence_transformers_modules_decide_the_vector(cli, save):
 
     np.testing.assert_allclose(embed()["results"][0]["vector"], first, atol=1e-5)
     np.testing.assert_allclose(embed("Normalize")["results"][0]["vector"], first / np.linalg.norm(first), atol=1e-5)
+    update(folder / "tokenizer_config.json", model_max_length=4)
+    cut = model(torch.tensor([[2, 5, 6, 3]])).last_hidden_state[0, 0].detach().numpy()
+    np.testing.assert_allclose(embed()["results"][0]["vector"], cut, atol=1e-5)
     assert "a Dense module" in embed("Dense", call=cli.refusal)
 
 
@@ -127,6 +130,16 @@ def test_a_pair_is_cut_as_transformers_cuts_it(save):
     assert [list(row.ids) for row in rows] == [
         theirs(*pair, truncation=True, max_length=12).input_ids for pair in pairs
     ]
+
+
+def test_a_chat_template_gets_its_own_tokenizers_tokens(save):
+    folder = save(bert("Model"))
+    template = "\n{% if bos_token %}{{ bos_token }}{% endif %}{{ unk_token }} {{ messages[0].content }}"
+    update(folder / "tokenizer_config.json", chat_template=template, bos_token=None)
+    model = bertgpt.load(folder)
+    messages = [{"role": "user", "content": "a day"}]
+    expected = hf.AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, tokenize=False)
+    assert marked.unmarked(chat.prompt(model.framing.chat, model.tokenizer, "a day", None)) == expected
 
 
 @pytest.mark.hub

@@ -7,7 +7,7 @@ from helpers import write_jsonl
 
 from bertgpt import UserError
 from bertgpt.data.sources import Source
-from bertgpt.data.tables import reading
+from bertgpt.data.tables import reading, texts
 from bertgpt.data.tables.columns import Wanted
 from bertgpt.tasks import LABELLED
 
@@ -61,7 +61,10 @@ def test_a_repeated_header_and_a_total_are_no_examples(labels, capsys):
     twice = table(["1", "2"]) + table(["2", "4"]).replace("text,label", "Text,Label")
     assert labels(twice + "Total,9\n", "regress") == [1, 2, 2, 4]
     assert "skipped 2 row(s)" in capsys.readouterr().err
-    assert labels(table(["0", "1"]) + "mean,0\n") == ["0", "1", "0"]
+    assert labels(table(["1", "2"]) + "Subtotal,3\nfine,4\nTotal score,7\nAverage,2.33\n", "regress") == [1, 2, 4]
+    assert labels(table(["1", "2"]) + "Colgate Total,4.2\nmean,1.2\n", "regress") == [1, 2, 4.2, 1.2]
+    assert labels(table(["1", "2"]) + "Total,40\n", "regress") == [1, 2, 40]
+    assert "'Total' is kept as an example" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -81,6 +84,7 @@ def test_thousands_and_decimal_commas(labels, values, delimiter, expected):
 def test_another_column_shows_what_a_point_means(labels):
     content = "text;label;share\na small flat;125.000;0,5\na large house;480.000;0,25\n"
     assert labels(content, "regress") == [125_000, 480_000]
+    assert labels('text,score,refs\na b,1.250,"3,4"\nc d,2.375,"1,2"\n', "regress") == [1.25, 2.375]
 
 
 @pytest.mark.parametrize(
@@ -88,11 +92,40 @@ def test_another_column_shows_what_a_point_means(labels):
     [
         "text,labels\na wet and gusty day,rain|wind\na calm day,\na wet day,rain\n",
         "text,labels\na wet and gusty day,\"['rain', 'wind']\"\na calm day,[]\na wet day,['rain']\n",
+        "text,labels\na wet and gusty day,['rain' 'wind']\na calm day,[]\na wet day,{'rain'}\n",
+        'text,labels\na wet and gusty day,"c(""rain"", ""wind"")"\na calm day,\na wet day,rain\n',
         "id,text,rain,wind\n7,a wet and gusty day,1,1\n8,a calm day,0,0\n9,a wet day,1,0\n",
     ],
 )
 def test_the_layouts_of_several_labels(labels, content):
     assert labels(content, "multilabel") == [["rain", "wind"], [], ["rain"]]
+
+
+def test_several_labels_with_some_missing_or_wrong(labels):
+    multi_hot = 'text,labels\na b,"[1, 0]"\nc d,\ne f,"[-1, -1]"\ng h,"[0, 1]"\n'
+    assert labels(multi_hot, "multilabel") == [["0"], ["1"]]
+    with_null = '{"text": "a b", "labels": null}\n{"text": "c d", "labels": []}\n{"text": "e", "labels": ["x"]}\n'
+    assert labels(with_null, "multilabel", "a.jsonl") == [[], ["x"]]
+    flags = "text,joy,fear\na b,1,0\nc d,0,1\ne f,1,1\ng h,0,2\n"
+    with pytest.raises(UserError, match="'fear' must be 0 or 1"):
+        labels(flags, "multilabel")
+    assert labels(flags, "multilabel", label="joy") == [["joy"], [], ["joy"], []]
+
+
+def test_words_and_tags_that_numpy_wrote_as_text(labels):
+    assert labels("tokens,tags\n['Bo' 'Ki' 'ran'],['B-PER' 'I-PER' 'O']\n", "tag") == [["B-PER", "I-PER", "O"]]
+
+
+def test_texts_without_a_header(tmp_path):
+    def read(content):
+        (tmp_path / "a.csv").write_text(content, encoding="utf-8")
+        return texts.read(str(tmp_path / "a.csv"), None, None)
+
+    sentences = ["Good film", "Nice, but long", "So, so", "Well, fine"]
+    assert read("\n".join(sentences)) == sentences
+    assert read("1,a fine film\n2,a dull one\n3,so so\n") == ["a fine film", "a dull one", "so so"]
+    with pytest.raises(UserError, match="--text"):
+        read("".join(f"https://example.com/{number},新闻{number}\n" for number in range(5)))
 
 
 def test_a_list_of_labels_points_to_its_task(tmp_path):
@@ -102,11 +135,11 @@ def test_a_list_of_labels_points_to_its_task(tmp_path):
 
 
 def test_a_table_gives_its_texts_and_not_its_lines(cli, trained, tmp_path):
-    texts = ["The cat purrs, at bodega.", "The dog\nbarks."]
-    (tmp_path / "a.csv").write_text(f'id,text\n1,"{texts[0]}"\n2,"{texts[1]}"\n')
-    assert list(Source(str(tmp_path / "a.csv")).documents()) == texts
+    both = ["The cat purrs, at bodega.", "The dog\nbarks."]
+    (tmp_path / "a.csv").write_text(f'id,text\n1,"{both[0]}"\n2,"{both[1]}"\n')
+    assert list(Source(str(tmp_path / "a.csv")).documents()) == both
     from_file = cli.json("embed", trained("gpt"), "--input", tmp_path / "a.csv", "--text=text")
-    assert from_file == cli.json("embed", trained("gpt"), *texts)
+    assert from_file == cli.json("embed", trained("gpt"), *both)
 
 
 @pytest.mark.parametrize("limit, message", [("MOST_LINES", "20 lines"), ("MOST_CELLS", "20 cells")])

@@ -72,5 +72,10 @@ def test_other_spellings_mark_the_same_entities(tags, kind):
     assert entities_of([tags.split()]) == [[(kind, 0, 2), (kind, 4, 4)]]
 
 
+def test_a_stray_tag_does_not_hide_the_scheme():
+    scheme = schemes.find(["b-per", "m-per", "e-per", "o", "[PAD]"])
+    assert scheme.entities(["b-per", "m-per", "e-per", "o"]) == [("per", 0, 2)]
+
+
 def test_a_plain_tag_may_look_like_a_prefix():
     assert entities_of([["S", "NP", "e-mail"]]) == [[("S", 0, 0), ("NP", 1, 1), ("e-mail", 2, 2)]]
