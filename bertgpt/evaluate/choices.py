@@ -68,6 +68,9 @@ def _between_question_and_answer(table: Columns) -> list[str]:
     choices = others[max(map(others.index, questions)) + 1 :]
     if len(choices) < 2:
         return []
+    asking = [name for name in others if all(str(cell).rstrip().endswith("?") for cell in table.table.columns[name])]
+    if asking and set(asking) <= set(choices):
+        raise UserError(f"{table.table.name}: its question seems to follow its choices; use --text and --choices")
     uses_every_choice = len(_distinct(table, answer) - {"-1"}) >= len(choices)
     if len(table.table.places) >= _ROWS_TO_SEE_EVERY_ANSWER and not uses_every_choice:
         doubt = f"{len(choices)} columns follow its question, and its answers name fewer"

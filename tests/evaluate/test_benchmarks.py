@@ -153,6 +153,12 @@ def test_a_doubtful_layout_names_the_flag_that_settles_it(read, tmp_path):
         read(write_csv(tmp_path / "b.csv", rows), label="answer")
 
 
+def test_a_question_after_its_choices_is_not_taken_for_one(read, tmp_path):
+    rows = [["A", "the old cat", "the old dog", "Who purrs?"], ["B", "a big owl", "a big cow", "Who moos?"]]
+    with pytest.raises(UserError, match="--text and --choices"):
+        read(write_csv(tmp_path / "a.csv", rows))
+
+
 def test_answers_that_are_both_texts_and_places_are_refused(read, tmp_path):
     data = write_csv(tmp_path / "a.csv", [["question", "A", "B", "C", "answer"], ["One and one?", 2, 1, 3, 2]])
     with pytest.raises(UserError, match="--first-choice"):

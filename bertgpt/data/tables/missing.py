@@ -52,7 +52,15 @@ def among_classes(labels: Collection[str], known: Collection[str], file: str) ->
         alike = sum(_shape(label) == _shape(marker) for label in classes)
         if marker.isalpha() and 2 * alike > len(classes):
             raise UserError(f"{file}: the label {marker!r} could be a class, or mean that a row has none. {_ADVICE}")
+    _warn_of_odd_numbers(set(labels) - candidates, file)
     return candidates
+
+
+def _warn_of_odd_numbers(classes: set[str], file: str) -> None:
+    """As when a spreadsheet has shown -1 as (1), or 2 as 2E+00."""
+    odd = {label for label in classes if not re.fullmatch(r"-?[0-9]+", label)}
+    if odd and 2 * len(odd) < len(classes):
+        console.say_once(f"warning: {file}: most labels are integers, and {min(odd)!r} is taken for another class")
 
 
 def _is_minus_one_a_class(others: set[str], file: str) -> bool:

@@ -8,7 +8,7 @@ from bertgpt.data import readers
 from bertgpt.data.tables import columns, reading
 from bertgpt.data.tables.columns import Wanted
 from bertgpt.data.tables.delimited import plain_name
-from bertgpt.utils import storage
+from bertgpt.utils import console, storage
 from bertgpt.utils.errors import UserError
 
 _DIVIDES_CELLS = re.compile(r'''[,;]\S|\t|^"''')  # In a sentence, a space follows a comma.
@@ -21,6 +21,7 @@ def is_delimited(name: str) -> bool:
 def read(name: str, column: str | None, encoding: str | None) -> list[str]:
     """The text of every row, blank ones included."""
     if not column and is_delimited(name) and (sentences := _bare_sentences(name, encoding)):
+        console.say(f"{name}: {len(sentences):,} lines, no header. If the first is one, name it with --text.")
         return sentences
     table = Wanted([name], column, encoding=encoding).open()
     chosen = table.texts(but=(), counts=(1,))

@@ -47,6 +47,12 @@ def test_minus_one_is_a_class_only_in_a_scale(labels, values, kept):
     assert labels(table(values.split())) == kept.split()
 
 
+@pytest.mark.parametrize("odd", ["(1)", "\u22121", "2E+00"])
+def test_a_number_in_another_format_is_no_class_in_silence(labels, capsys, odd):
+    assert labels(table(["0", "1", "2", odd]))[-1] == odd
+    assert f"{odd!r} is taken for another class" in capsys.readouterr().err
+
+
 def test_the_models_classes_or_the_flag_settle_a_doubt(labels):
     assert labels(table(["0", "1", "-1"]), classes=["0", "1"]) == ["0", "1"]
     assert labels(table(["0", "1", "-1"]), no_label="-1") == ["0", "1"]
