@@ -31,7 +31,7 @@ def main(names: list[str]) -> None:
             root = Path(folder)
             write_long(lines, root / "long.txt")
             for kind in KINDS:
-                command("tokenizer", "train", name, f"--kind={kind}", "--vocab-size=6000", f"--out={root / kind}")
+                command("tokenizer", "train", name, f"--kind={kind}", "--vocab-size=4000", f"--out={root / kind}")
                 out = root / f"{kind}-corpus"
                 seconds, peak = command("prepare", root / "long.txt", f"--tokenizer={root / kind}", f"--out={out}")
                 print(f"| {Path(name).name} | `{kind}` | {seconds:.0f} | {peak:.0f} |", flush=True)

@@ -218,6 +218,7 @@ def test_preemption_without_a_watcher(launches, cloud, cli):
 
 
 @on_each_route
+@pytest.mark.exhaustive  # The bucket's clients try again for minutes before they give up.
 def test_a_bucket_outage(launches, cloud, emulator):
     cloud.set_fault("crawls")
     launches.unwatched()

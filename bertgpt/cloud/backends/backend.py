@@ -44,18 +44,8 @@ _TOKEN = re.compile(r"hf_[A-Za-z]{30,}|[0-9a-f]{32,}|wandb_v1_\w+")  # Hugging F
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
 _ZONE = re.compile(r"[a-z]+-[a-z]+\d+-[a-z0-9]+")
 # The options that only some routes have.
-_OPTIONAL = (
-    "zones",
-    "flex_start",
-    "reservation",
-    "network",
-    "subnetwork",
-    "internal_ips",
-    "runtime_version",
-    "labels",
-    "queue",
-    "no_install",
-)
+MACHINE_OPTIONS = tuple("zones flex_start reservation network subnetwork internal_ips runtime_version labels".split())
+_OPTIONAL = (*MACHINE_OPTIONS, "queue", "no_install")
 
 
 class Phase(enum.Enum):

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from bertgpt.cloud import tools
-from bertgpt.cloud.backends.backend import CHIPS_PER_HOST, Backend, Phase, State
+from bertgpt.cloud.backends.backend import CHIPS_PER_HOST, MACHINE_OPTIONS, Backend, Phase, State
 from bertgpt.cloud.tools import Command, call
 from bertgpt.utils.errors import one_line, require
 
@@ -21,16 +21,7 @@ class Compute(Backend):
 
     via = "compute"
     title = "--via compute"
-    options = (
-        "zones",
-        "flex_start",
-        "reservation",
-        "network",
-        "subnetwork",
-        "internal_ips",
-        "runtime_version",
-        "labels",
-    )
+    options = MACHINE_OPTIONS
     delete_permission = "compute.instanceGroupManagers.delete"
     delete_role = "roles/compute.instanceAdmin.v1"
 

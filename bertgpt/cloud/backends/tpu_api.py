@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from bertgpt.cloud import tools
-from bertgpt.cloud.backends.backend import Backend, Phase, State
+from bertgpt.cloud.backends.backend import MACHINE_OPTIONS, Backend, Phase, State
 from bertgpt.cloud.tools import Command
 from bertgpt.utils.errors import one_line, require
 
@@ -24,16 +24,7 @@ class Queued(Backend):
 
     via = "queued"
     title = "a queued resource"
-    options = (
-        "zones",
-        "flex_start",
-        "reservation",
-        "network",
-        "subnetwork",
-        "internal_ips",
-        "runtime_version",
-        "labels",
-    )
+    options = MACHINE_OPTIONS
     delete_permission = "tpu.nodes.delete"
     delete_role = "roles/tpu.admin"
 
