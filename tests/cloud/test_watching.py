@@ -123,6 +123,17 @@ def test_a_host_keeps_the_deadline_while_it_installs(cli, cloud, unwatched, buck
     assert launch.exit_status(launch.find(bucket)) == host.EXPIRED
 
 
+@pytest.mark.slow
+def test_a_host_that_is_told_to_stop_and_stays_up_releases_its_tpu(cloud, unwatched):
+    cloud.set_fault("a slow install")
+    unwatched("--spot")
+    until(lambda: "Downloading" in cloud.host_log())
+    (resource,) = cloud.resources.values()
+    resource.hosts[0].terminate()
+    until(lambda: not cloud.billed)
+    assert "status 75" in cloud.host_log() and "has not shut down" in cloud.host_log()
+
+
 @pytest.mark.parametrize("options", ["--flex-start", "--via=compute", "--via=compute --flex-start", "--via=gke"])
 def test_the_service_keeps_the_deadline_of_hosts_that_do_nothing(cli, cloud, bucket, unwatched, idle_hosts, options):
     said = unwatched("--max-hours=1", *options.split()).err

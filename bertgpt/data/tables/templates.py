@@ -1,5 +1,6 @@
 r"""Templates such as `Question: {goal}\nAnswer:`. Only a name in braces is special, so no text can break one."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -15,8 +16,9 @@ def unescape(template: str) -> str:
     return re.sub(r"\\[nt\\]", lambda match: _ESCAPES[match.group()], template)
 
 
-def _field_matches(template: str) -> list[re.Match[str]]:
-    return [match for match in _FIELD_OR_DOUBLED_BRACE.finditer(template) if match["name"] is not None]
+@functools.lru_cache(16)  # It is asked for each row.
+def _field_matches(template: str) -> tuple[re.Match[str], ...]:
+    return tuple(match for match in _FIELD_OR_DOUBLED_BRACE.finditer(template) if match["name"] is not None)
 
 
 def fields(template: str) -> list[str]:
