@@ -90,6 +90,7 @@ def test_a_ladder_ends_in_multipliers_and_forecasts_a_live_run(cli, text, tmp_pa
     assert [law["group"] for law in cli.json("scaling", root, "--only=slow")["results"]] == ["slow"]
     lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
     (run / "metrics.jsonl").write_text("".join(lines[:2]))
+    (run / "checkpoints").rename(tmp_path / "checkpoints")
     arguments = "--forecast", root, "--plot", tmp_path / "live.png", "--out", tmp_path / "live.html"
     (live,) = cli.json("report", run, *arguments)["forecasts"]
     assert live["done"] < 1 and live["error"] is None and live["loss"] == pytest.approx(finished["loss"], rel=0.01)

@@ -190,7 +190,7 @@ def test_a_misspelt_metric_is_named_after_the_first_run_and_mended_without_train
 
     (result,) = tmp_path.glob("out/*/seed-1/result.json")
     result.write_text("{")
-    assert "Delete it and run the sweep again" in cli.refusal("report", tmp_path / "out")
+    assert "Delete it and run the sweep again" in cli("report", tmp_path / "out").err
     result.unlink()
     before = snapshot(result.parent / "checkpoints")
     assert cli.json(*command, "--allow-code-change") == json.loads(output.out)

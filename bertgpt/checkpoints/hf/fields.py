@@ -59,7 +59,8 @@ def unknown(family: Architecture, config: Config) -> list[str]:
 def check(family: Architecture, config: Config) -> None:
     """Refuses what would make any architecture compute something else than we do."""
     own_classes = [name for name in config.get("auto_map") or {} if name.startswith("AutoModel")]
-    require(not own_classes, "auto_map names code of its own, which is never run: if it needs none, delete that field")
+    if own_classes:
+        console.say_once("warning: auto_map names code of its own, which is never run, so the results may differ")
     is_decoder = "decoder_layers" in family.keys
     require(not is_decoder or config.get("is_causal") is not False, "is_causal=False is not supported")
     require(not config.get("pruned_heads"), "pruned_heads is not supported")

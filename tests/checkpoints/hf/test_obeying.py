@@ -59,7 +59,7 @@ def test_other_fields_and_files_are_named(cli, save):
     assert "adapter_config.json" in cli.refusal("info", folder)
     (folder / "adapter_config.json").unlink()
     update(folder / "config.json", auto_map={"AutoModel": "mine.Model"})
-    assert "auto_map" in cli.refusal("info", folder)
+    assert "auto_map" in cli("info", folder).err
 
 
 def test_a_multi_label_head_has_a_sigmoid_for_each_label(cli, save, tmp_path):
