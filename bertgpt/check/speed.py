@@ -69,7 +69,8 @@ def _seconds_per_step(trainer: Trainer, loaded: LoadedBatch) -> float:
         nonlocal state
         start = time.perf_counter()
         for step in range(count):
-            state, _ = train_step(state, loaded.batch, SEED, np.uint32(step), LEARNING_RATE)
+            state, result = train_step(state, loaded.batch, SEED, np.uint32(step), LEARNING_RATE)
+            hardware.wait_if_simulated(trainer.mesh, result)
         jax.block_until_ready(state)
         seconds = time.perf_counter() - start
         return hosts.broadcast(seconds / count)  # So that all hosts decide alike.

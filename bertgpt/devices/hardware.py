@@ -167,6 +167,16 @@ def _why_unusable(kernel: str, arch: Filled, lengths: tuple[int, int], device: A
     return None
 
 
+def wait_if_simulated(mesh: Mesh, result: Any) -> None:
+    """Call it after each step of a loop that queues steps. On several CPU devices, a long queue can deadlock.
+
+    XLA's CPU client has as few as one thread for each device, and a collective needs them all. Once 32 programs are
+    queued, the next one takes those threads while it waits for room.
+    """
+    if sharding.device(mesh).platform == "cpu" and len(mesh.local_devices) > 1:
+        jax.block_until_ready(result)
+
+
 @functools.cache
 def measured_peak(dtype: str, size: int = 1024) -> float:
     """The FLOP/s of the fastest of several square matmuls on one device."""

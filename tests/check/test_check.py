@@ -3,7 +3,7 @@ import shlex
 
 import jax
 import pytest
-from helpers import make_job, start
+from helpers import make_job, on_eight_devices, start
 
 from bertgpt.check import attention, speed, training
 from bertgpt.model import kernels, loss
@@ -28,6 +28,11 @@ def test_every_check_passes_on_four_devices_and_leaves_nothing_behind(tmp_path):
     assert all(result["error"] < 1e-4 for result in report["results"] if "bfloat16" not in result["name"])
     assert report["tokens_per_second"] > 0 and 0 < report["mfu"] < 1
     assert "overrides" not in report and not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_timing_queues_no_steps_on_simulated_devices():
+    assert on_eight_devices("check/on_queued_steps.py") == {"most_unfinished": 0}
 
 
 def test_a_kernel_with_a_wrong_gradient_or_an_exception_fails_the_command(cli, quick, monkeypatch):
