@@ -9,7 +9,7 @@ import numpy as np
 
 from bertgpt.devices import hosts, sharding
 from bertgpt.utils import console
-from bertgpt.utils.errors import as_text
+from bertgpt.utils.errors import as_text, one_line
 
 # The largest relative errors that pass. Rounding to bfloat16 anywhere in a float32 path would exceed the first.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}
@@ -38,8 +38,8 @@ def attempt(name: str, tolerance: float, measure_error: Callable[[], float]) -> 
     except Exception as exception:  # On untried hardware anything may be raised, and the other checks should still run.
         if jax.process_count() > 1:  # The other hosts may be waiting inside a collective.
             raise
-        message = " ".join(as_text(exception).split())
-        on_this_host = Outcome(name, False, None, tolerance, message[:_MAX_MESSAGE_LENGTH])
+        message = one_line(as_text(exception), _MAX_MESSAGE_LENGTH)
+        on_this_host = Outcome(name, False, None, tolerance, message)
     on_all_hosts = [Outcome(*fields) for fields in hosts.gather(on_this_host)]
     worst = min(on_all_hosts, key=lambda outcome: outcome.ok)
     console.say(str(worst))

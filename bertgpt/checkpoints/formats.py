@@ -19,7 +19,7 @@ from bertgpt.devices import sharding
 from bertgpt.inference.decoding.options import Generation
 from bertgpt.model import lora
 from bertgpt.model.arch import Adapter, Filled, Head
-from bertgpt.model.stack import Params
+from bertgpt.model.stacking import Params
 from bertgpt.model.transformer import Transformer
 from bertgpt.utils import console, records, schema, storage, usercode
 from bertgpt.utils.errors import UserError, naming, require

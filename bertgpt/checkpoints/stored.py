@@ -12,7 +12,7 @@ from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.devices import sharding
 from bertgpt.inference.decoding.options import Generation
 from bertgpt.model.arch import Filled, Head
-from bertgpt.model.stack import Params
+from bertgpt.model.stacking import Params
 from bertgpt.model.transformer import Transformer
 from bertgpt.tasks import Labelled
 from bertgpt.utils import schema

@@ -278,7 +278,7 @@ def status(backend: Backend) -> dict[str, Any]:
         "zone": backend.zone,
         "job": _job_state(backend, state),
         "state": state.name if state else None,
-        "reason": state.reason or None if state else None,
+        "reason": state.reason if state and state.reason else None,
         "deadline": backend.deadline_text if backend.deadline else None,
         "checkpoint": max(runs.saved_steps(run.checkpoints), default=None),
         "metrics": next(reversed(metrics.read(run.path)), None),

@@ -73,7 +73,7 @@ def _all_reduce(size: float, devices: int) -> float:
 
 def _layers_by_stack(step: Footprint) -> dict[str, int]:
     arch = step.model.arch
-    return {stack: getattr(arch, f"{stack}_layers") for stack in arch.stacks}
+    return {stack: arch.depth(stack) for stack in arch.stacks}
 
 
 def _layer_parameters(step: Footprint) -> float:

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from bertgpt.devices import memory, sharding, tpus
 from bertgpt.model import cost, remat
-from bertgpt.model.arch import Compute, Filled
+from bertgpt.model.arch import SPLASH_MULTIPLE, Compute, Filled
 from bertgpt.model.matmul import matmul
 from bertgpt.model.transformer import Transformer
 from bertgpt.settings import Settings
@@ -151,7 +151,7 @@ def _why_unusable(kernel: str, arch: Filled, lengths: tuple[int, int], device: A
         return "it has no attention dropout"
     if arch.bidirectional != "never":
         return "its causal mask cannot differ between rows, as model.bidirectional needs"
-    multiple = 128 if kernel == "splash" else 2
+    multiple = SPLASH_MULTIPLE if kernel == "splash" else 2
     if any(length % multiple for length in lengths):
         keys = "seq_len" if has_one_stack else "seq_len and target_len"
         return f"it needs {keys} to be divisible by {multiple}"

@@ -147,7 +147,7 @@ class Footprint:
     def _saved_activations(self) -> float:
         """What all the layers keep for the backward pass."""
         arch = self.model.arch
-        return sum(self._saved_by_layer(stack) * getattr(arch, f"{stack}_layers") for stack in arch.stacks)
+        return sum(self._saved_by_layer(stack) * arch.depth(stack) for stack in arch.stacks)
 
     def _saved_by_layer(self, stack: str) -> float:
         outputs = self.projections(stack)

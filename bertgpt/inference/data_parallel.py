@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from bertgpt.data import packing
 from bertgpt.devices import hardware, hosts, sharding
-from bertgpt.model.stack import Params
+from bertgpt.model.stacking import Params
 from bertgpt.utils.errors import require
 
 _GATHERED_MEMORY_SHARE = 0.25  # The most of a device's memory that gathered parameters may take.

@@ -17,7 +17,7 @@ from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.devices import sharding
 from bertgpt.inference import data_parallel
 from bertgpt.model.context import read_both_ways
-from bertgpt.model.stack import Params
+from bertgpt.model.stacking import Params
 from bertgpt.model.transformer import Transformer
 
 # A batch with no more predictions in a row than this is padded only this far. The smallest `bucket` would waste logits.

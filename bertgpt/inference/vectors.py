@@ -11,7 +11,7 @@ from bertgpt.data.packing import pack_rows, share_rows
 from bertgpt.devices import sharding
 from bertgpt.inference import data_parallel
 from bertgpt.model.context import read_both_ways
-from bertgpt.model.stack import Params
+from bertgpt.model.stacking import Params
 from bertgpt.model.transformer import Transformer, pool_parts
 
 _MAX_TEXTS_PER_ROW = 16

@@ -9,9 +9,7 @@ from bertgpt.utils.errors import require
 from bertgpt.utils.schema import NOT_A_KEY
 
 _MLP_MULTIPLE = 64  # A gated MLP's default width is rounded up to a multiple of this.
-_SPLASH_MULTIPLE = 128  # Splash's block sizes are multiples of this.
-
-
+SPLASH_MULTIPLE = 128  # Splash's block sizes, and the lengths that it takes, are multiples of this.
 PARTS = ("attention", "mlp", "block")  # The fields of `Arch` that hold a `Part`.
 
 
@@ -381,8 +379,8 @@ class Splash:
         for name in ("block_q", "block_kv"):
             size = getattr(self, name)
             require(
-                size > 0 and size % _SPLASH_MULTIPLE == 0,
-                f"splash.{name} must be a positive multiple of {_SPLASH_MULTIPLE}, not {size}",
+                size > 0 and size % SPLASH_MULTIPLE == 0,
+                f"splash.{name} must be a positive multiple of {SPLASH_MULTIPLE}, not {size}",
             )
 
     def sizes(self, queries: int, keys: int) -> tuple[int, int]:
@@ -391,7 +389,7 @@ class Splash:
 
 
 def _largest_block(limit: int, length: int) -> int:
-    candidates = range(_SPLASH_MULTIPLE, min(limit, length) + 1, _SPLASH_MULTIPLE)
+    candidates = range(SPLASH_MULTIPLE, min(limit, length) + 1, SPLASH_MULTIPLE)
     return max(size for size in candidates if length % size == 0)
 
 

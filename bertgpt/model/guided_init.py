@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from bertgpt.model.arch import Filled
 from bertgpt.model.positions import relative_position_buckets
-from bertgpt.model.stack import Params
+from bertgpt.model.stacking import Params
 
 _NEIGHBOUR_BIAS = 5.0  # Added to the attention score of the one neighbour that a head favours.
 

@@ -16,7 +16,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from bertgpt.model import dropout, partition
-from bertgpt.model.arch import Splash
+from bertgpt.model.arch import SPLASH_MULTIPLE, Splash
 from bertgpt.model.context import AttentionContext
 from bertgpt.model.matmul import matmul, on_cpu
 
@@ -29,7 +29,6 @@ SAVED = "attention"  # Under this name, a remat policy can keep what Splash's ba
 LONG = 1024  # With more queries than this, the XLA kernel takes them a block at a time.
 QUERY_BLOCK = 512
 _MIN_LENGTH_TO_HALVE = 256
-_SPLASH_MULTIPLE = 128  # Splash needs lengths that this divides.
 _DEFAULT_BLOCKS = Splash()
 
 
@@ -248,7 +247,7 @@ def splash(
 
     assert not dropout_rate and context.bias_HR is None and context.prefix_BS is None
     _, H, L, _ = q.shape
-    q, k, v, context = _pad_lengths(q, k, v, context, _SPLASH_MULTIPLE)
+    q, k, v, context = _pad_lengths(q, k, v, context, SPLASH_MULTIPLE)
     mask_shape = (q.shape[2], k.shape[2])
 
     mask: splash_attention.Mask

@@ -22,7 +22,7 @@ from bertgpt.model.layers import Norm, embedding_lookup, normal_param
 from bertgpt.model.positions import relative_position_buckets
 from bertgpt.model.stacking import Params, place_name, unstack
 
-__all__ = ["Params", "Stack", "unstack"]
+__all__ = ["Params", "Stack", "unstack"]  # `Params` and `unstack` were released under this module's name.
 
 
 class Stack(nn.Module):

@@ -33,10 +33,7 @@ def describe(stored: Stored) -> tuple[str, Config]:
     It takes the first architecture whose config, read back, gives this very model. So no option is lost on the way.
     """
     differences_by_stem = {}
-    # A discriminator's body is also BERT's, but only ELECTRA has a class for its head.
-    is_discriminator = REPLACED in stored.heads and stored.arch.pooler == stored.arch.activation == "gelu"
-    families = {"electra": ARCHITECTURES["electra"]} if is_discriminator and not stored.arch.token_head else {}
-    for model_type, family in (families | ARCHITECTURES).items():
+    for model_type, family in _candidates(stored).items():
         try:
             config = configs.from_arch(family, stored.arch) | _token_ids(stored)
             differences = _differences(family, stored.arch, configs.to_arch(family, config))
@@ -110,6 +107,15 @@ def with_head(stored: Stored, head: Head) -> Transformer:
     if not head.bias and abs(head.shift) < _LARGE_SHIFT * head.scale:
         head = dataclasses.replace(head, scale=math.hypot(head.scale, head.shift), shift=0.0)
     return Transformer(dataclasses.replace(arch, pooler=task_head.pooler), (head,))
+
+
+def _candidates(stored: Stored) -> dict[str, Architecture]:
+    """The architectures, in the order in which to try them."""
+    is_discriminator = REPLACED in stored.heads and stored.arch.pooler == stored.arch.activation == "gelu"
+    if is_discriminator and not stored.arch.token_head:
+        # Its body is also BERT's, but only ELECTRA has a class for its head.
+        return {"electra": ARCHITECTURES["electra"]} | ARCHITECTURES
+    return ARCHITECTURES
 
 
 def _differences(family: Architecture, arch: Filled, read_back: Filled) -> list[str]:

@@ -18,19 +18,14 @@ from bertgpt.data.tokenizers.huggingface import HuggingFace
 from bertgpt.data.tokenizers.template import HABITS, TokenTemplate
 from bertgpt.devices import sharding
 from bertgpt.model.arch import NEXT_SENTENCE, REPLACED, Filled, Head
-from bertgpt.model.stack import Params
+from bertgpt.model.stacking import Params
 from bertgpt.model.transformer import Transformer
 from bertgpt.utils import console, schema
 from bertgpt.utils.errors import UserError, naming, require
 
 _BUFFERS = r".*\.(position_ids|token_type_ids)"
-_PRETRAINING_MODULES = (
-    "pooler",
-    "transform",
-    "output",
-    "head_next_sentence",
-    "head_replaced",
-)  # Some files keep them unused.
+# Some files keep these although their class does not use them.
+_PRETRAINING_MODULES = ("pooler", "transform", "output", "head_next_sentence", "head_replaced")
 _DEFAULT_LABELS = 2  # `transformers` leaves this many out of the config.
 _TOO_MANY_LABELS = 2**20
 _NAMES_SHOWN = 4
@@ -190,10 +185,12 @@ def _differ(weights: Tensors, name: str, other: str) -> bool:
 
 def _has_own_head(family: Architecture, names_in_file: dict[str, str], weights: Tensors) -> bool:
     """Whether the file has an LM head that is not its embeddings. `transformers` then keeps it, whatever the config."""
-    head, embedding = (
-        names_in_file.get(tensors.canonical_name(f"{family.names.get(module)}.weight", family))
-        for module in ("output", "embedding")
-    )
+
+    def matrix_of(module: str) -> str | None:
+        return names_in_file.get(tensors.canonical_name(f"{family.names.get(module)}.weight", family))
+
+    head = matrix_of("output")
+    embedding = matrix_of("embedding")
     can_be_untied = "tie_word_embeddings" not in family.required
     return bool(can_be_untied and head and embedding and _differ(weights, head, embedding))
 

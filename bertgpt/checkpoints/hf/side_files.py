@@ -43,7 +43,9 @@ def _with_its_tokens(template: str, settings: dict[str, Any]) -> str:
     for name in sorted(set(re.findall(r"\b[a-z]+_token\b", template)) & settings.keys()):
         token = settings[name]["content"] if isinstance(settings[name], dict) else settings[name]
         if f"set {name} " not in template:
-            template = f"{{% set {name} = {json.dumps(token or '', ensure_ascii=False)} %}}{{{{ '' }}}}{template}"
+            spelling = json.dumps(token or "", ensure_ascii=False)
+            # The empty expression keeps Jinja from trimming a line break that the template begins with.
+            template = f"{{% set {name} = {spelling} %}}" + "{{ '' }}" + template
     return template
 
 

@@ -21,7 +21,7 @@ from bertgpt.inference.decoding import loop
 from bertgpt.inference.decoding.options import Generation
 from bertgpt.inference.decoding.rules import NO_TOKEN
 from bertgpt.inference.decoding.sampling import Sampling
-from bertgpt.model.stack import Params
+from bertgpt.model.stacking import Params
 from bertgpt.model.transformer import Transformer
 from bertgpt.utils import console
 from bertgpt.utils.errors import nearest, require

@@ -22,7 +22,7 @@ from bertgpt.model import kv_cache
 from bertgpt.model.context import Memory
 from bertgpt.model.dropout import fold_in
 from bertgpt.model.kv_cache import KVCache
-from bertgpt.model.stack import Params
+from bertgpt.model.stacking import Params
 from bertgpt.model.transformer import Transformer
 
 

@@ -187,11 +187,11 @@ def _check_labels(labels: Sequence[str], examples: Sequence[Example]) -> None:
         f"{file} has {len(labels):,} different labels: choose another --label, or --task regress",
     )
 
-    listing = [
-        label for label in labels if len(parts := re.split(r"\s*[|;,]\s*", label)) > 1 and set(parts) <= {*labels}
-    ]
-    if listing:
-        console.warn(f"the label {listing[0]!r} lists others, and is taken for one class: see --task multilabel")
+    for label in labels:
+        parts = re.split(r"\s*[|;,]\s*", label)
+        if len(parts) > 1 and set(parts) <= set(labels):
+            console.warn(f"the label {label!r} lists others, and is taken for one class: see --task multilabel")
+            break
 
     spellings = collections.Counter(label.casefold() for label in labels)
     lookalikes = [label for label in labels if spellings[label.casefold()] > 1]

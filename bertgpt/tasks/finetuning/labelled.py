@@ -19,7 +19,7 @@ from bertgpt.inference import data_parallel
 from bertgpt.inference.decoding.options import Generation
 from bertgpt.model.arch import Filled, Head
 from bertgpt.model.context import read_both_ways
-from bertgpt.model.stack import Params
+from bertgpt.model.stacking import Params
 from bertgpt.model.transformer import Transformer
 from bertgpt.tasks.finetuning.spec import Example, Row, TaskSpec
 from bertgpt.tasks.task import Task

@@ -46,8 +46,12 @@ class MultiLabel(WholeText):
         text_counts = (wanted.count,) if wanted.count else (1, 2)
         text_columns = table.texts(but=label_columns or table.usual(_LABEL_COLUMNS), counts=text_counts)
         has_flags = len(label_columns) > 1 or any(_is_one_flag(table, name) for name in label_columns)
-        # In one column, a blank cell is an empty list of labels.
-        may_be_blank = ([] if has_flags else label_columns) if labelled else text_columns
+        if not labelled:
+            may_be_blank = text_columns
+        elif has_flags:
+            may_be_blank = []
+        else:
+            may_be_blank = label_columns  # A blank cell is an empty list of labels.
         no_gold = {"-1"} if wanted.no_label is None else set()
         markers = {name: values | no_gold for name, values in table.no_number(*label_columns).items()}
         rows = list(table.rows({"text": text_columns, "labels": label_columns}, may_be_blank, markers))

@@ -60,8 +60,8 @@ class Qa(Labelled):
     per_row = 2
 
     def __post_init__(self) -> None:
-        is_valid = self.overlap >= 0 and self.longest_answer >= 1
-        require(is_valid, "task.overlap must be 0 or more, and task.longest_answer 1")
+        require(self.overlap >= 0, f"task.overlap must be 0 or more, not {self.overlap}")
+        require(self.longest_answer >= 1, f"task.longest_answer must be at least 1, not {self.longest_answer}")
 
     def read(self, wanted: Wanted, labelled: bool = True) -> list[Example]:
         table = wanted.open(also=("context", *_ANSWER_COLUMNS))

@@ -64,9 +64,8 @@ class Masked(Task):
             require(self.nsp == is_pair, f"task.inputs={self.inputs} needs task.nsp={str(is_pair).lower()}")
 
     def window(self, layout: Layout, document_length: float) -> int:
-        if self.inputs != "packed":  # All four read the same text. The partial sentences that they drop make room.
-            return layout.seq_len - _SPECIAL_TOKENS_IN_PAIR
-        if self.nsp:
+        # RoBERTa's four formats all read the same text. The partial sentences that they drop make room.
+        if self.nsp or self.inputs != "packed":
             return layout.seq_len - _SPECIAL_TOKENS_IN_PAIR
         return wrapped_window(layout.seq_len, document_length)
 
