@@ -92,7 +92,7 @@ def sweep(experiment: "Name | Experiment", workdir: Name | None = None, **flags:
 
 
 def benchmark(models: Names, data: Name, workdir: Name, **flags: Any) -> Result:
-    """`bertgpt benchmark`."""
+    """`bertgpt benchmark`. `suite` is "glue" or "base", and `data` is a folder, "tfds" or "hf"."""
     return _run("benchmark", models, data=data, workdir=workdir, **flags)
 
 

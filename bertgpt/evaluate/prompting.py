@@ -52,9 +52,20 @@ def choose(model: Model, options: Options) -> scores.Scores:
 
     log_p, is_greedy = _score_choices(model, spec, asked, prompts, options.window_for(model.arch.context))
     prompts = [marked.unmarked(prompt) for prompt in prompts]
+    question_stops = np.cumsum([len(question.choices) for question in asked])
+    log_p_by_question = np.split(log_p, question_stops[:-1])
     if options.task == "last-word":
-        return _last_word_scores(asked, prompts, log_p, is_greedy)
-    return _choice_scores(asked, prompts, log_p, test_set.labels)
+        found = _last_word_scores(asked, prompts, log_p, is_greedy)
+    else:
+        found = _choice_scores(asked, prompts, log_p_by_question, test_set.labels)
+    if options.task == "classify":
+        return found
+
+    if test_set.labels:  # Classification metrics have no chance in them.
+        found = scores.joined(found, scores.centred(_chance(asked), centred=_is_likeliest(asked, log_p_by_question)))
+    if spec.arch.stacks == ("decoder",):  # The other families score other text, or have no true likelihood.
+        found = scores.joined(found, _bits_per_byte(asked, prompts, log_p_by_question))
+    return found
 
 
 def show_example(given: str | Sequence[str], expected: object, choices: Sequence[str] = ()) -> None:
@@ -111,7 +122,7 @@ def _score_choices(
     for index, (question, prompt) in enumerate(zip(asked, prompts, strict=True)):
         for choice in question.choices:
             if question.scores_rest and spec.arch.stacks == ("decoder",):
-                choice_cases, was_truncated = cases(spec, prompt + choice, f" {question.after.strip()}", window)
+                choice_cases, was_truncated = cases(spec, prompt + choice, question.rest, window)
             else:
                 choice_cases, was_truncated = cases(spec, prompt, choice, window, question.after, question.gap)
             cases_by_choice.append(choice_cases)
@@ -134,15 +145,15 @@ def _last_word_scores(
         correct, losses = stats.T
         return {"accuracy": correct.mean(), "perplexity": np.exp(losses.mean()), "loss": losses.mean()}
 
-    return scores.Scores(np.stack([is_greedy, -log_p], axis=1), summarise, records)
+    found = scores.Scores(np.stack([is_greedy, -log_p], axis=1), summarise, records)
+    no_chance = [0.0] * len(asked)  # There are no choices to guess among.
+    return scores.joined(found, scores.centred(no_chance, centred=is_greedy.tolist()))
 
 
 def _choice_scores(
-    asked: Sequence[Question], prompts: Sequence[str], log_p: np.ndarray, labels: Sequence[str]
+    asked: Sequence[Question], prompts: Sequence[str], log_p_by_question: Sequence[np.ndarray], labels: Sequence[str]
 ) -> scores.Scores:
     """Classification metrics if the choices stand for `labels`, and otherwise multiple-choice accuracy."""
-    question_stops = np.cumsum([len(question.choices) for question in asked])
-    log_p_by_question = np.split(log_p, question_stops[:-1])
     records = []
     for question, prompt, choice_log_p in zip(asked, prompts, log_p_by_question, strict=True):
         names = labels or range(len(question.choices))
@@ -159,15 +170,42 @@ def _choice_scores(
         true_classes = [question.answer for question in asked]
         return scores.classification(records, true_classes, log_softmax(np.array(log_p_by_question), axis=1))
 
-    correct = []
+    correct = _is_likeliest(asked, log_p_by_question)
     correct_per_character = []  # lm-evaluation-harness's acc_norm.
     for question, choice_log_p in zip(asked, log_p_by_question, strict=True):
         characters = [max(1, len(choice.removeprefix(" "))) for choice in question.choices]
         if question.scores_rest:  # The same words are scored after each choice.
             characters = [1] * len(characters)
-        correct.append(np.argmax(choice_log_p) == question.answer)
         correct_per_character.append(np.argmax(choice_log_p / characters) == question.answer)
-    return scores.means(records, accuracy=correct, accuracy_norm=correct_per_character)
+    accuracies = scores.means(records, accuracy=correct, accuracy_norm=correct_per_character)
+    centred = scores.centred(_chance(asked), centred=correct, centred_norm=correct_per_character)
+    return scores.joined(accuracies, centred)
+
+
+def _is_likeliest(asked: Sequence[Question], log_p_by_question: Sequence[np.ndarray]) -> list[bool]:
+    """Whether each question's right answer has the highest log-probability of its choices."""
+    return [log_p.argmax() == question.answer for question, log_p in zip(asked, log_p_by_question, strict=True)]
+
+
+def _chance(asked: Sequence[Question]) -> list[float]:
+    return [1 / len(question.choices) for question in asked]
+
+
+def _bits_per_byte(
+    asked: Sequence[Question], prompts: Sequence[str], log_p_by_question: Sequence[np.ndarray]
+) -> scores.Scores:
+    """Of the text that a decoder is scored on for each right answer, with the white space before it."""
+    answer_log_p = []
+    texts = []
+    for question, prompt, log_p in zip(asked, prompts, log_p_by_question, strict=True):
+        answer_log_p.append(log_p[question.answer])
+        if question.scores_rest:
+            text = question.rest
+        else:
+            white_space = prompt.removeprefix(prompt.rstrip())
+            text = white_space + question.choices[question.answer] + question.after
+        texts.append(marked.unmarked(text))
+    return scores.bits_per_byte(answer_log_p, texts)
 
 
 def cases(

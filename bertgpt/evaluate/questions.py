@@ -64,6 +64,11 @@ class Question(NamedTuple):
         """What tells it from another question."""
         return (self.prompt, self.after) if self.scores_rest else (self.prompt,)
 
+    @property
+    def rest(self) -> str:
+        """What a decoder is scored on, with `scores_rest`."""
+        return f" {self.after.strip()}"
+
 
 class Questions(NamedTuple):
     each: list[Question]
@@ -94,6 +99,13 @@ def read(wanted: Wanted, options: Options, tokenizer: Tokenizer, labels: tuple[s
     if choice_columns:
         return _read_multiple_choice(table, template, _layout(table, choice_columns), options)
     return _read_classification(table, template, options, labels)
+
+
+def benchmark_name(options: Options) -> str | None:
+    """The name of the well-known multiple-choice benchmark whose layout the data has, if any."""
+    table = options.wanted.open(also=benchmarks.COLUMN_NAMES)
+    benchmark = benchmarks.find(table, choices.find_columns(table, options.choices))
+    return benchmark.name if benchmark else None
 
 
 def _pose(template: str, texts: Sequence[str], options: Sequence[str]) -> Posed:

@@ -43,13 +43,18 @@ def _confounds(metric: str, entries: Sequence[Entry]) -> list[str]:
         name, _, _ = quantity.partition("/")
         if varies(lambda entry: during_training.parse(entry.settings.get("eval.tasks", ())).get(name)):
             confounds.append("eval.tasks")
-        if quantity.endswith(("/loss", "/perplexity")) and varies(lambda entry: entry.record["tokenizer"]):
+        is_per_token = quantity.endswith(("/loss", "/perplexity"))
+        is_of_lossy_text = quantity.endswith("/bits_per_byte") and not all(map(_has_lossless_tokenizer, entries))
+        if (is_per_token or is_of_lossy_text) and varies(lambda entry: entry.record["tokenizer"]):
             confounds.append("tokenizer")
         return confounds
     if prefix not in ("train", "valid"):  # Then it names a downstream step.
         if varies(lambda entry: entry.conditions(prefix).get("data")):
             confounds.append("the data scored")
         if quantity in ("loss", "perplexity") and varies(lambda entry: entry.conditions(prefix).get("tokenizer")):
+            confounds.append("tokenizer")
+        recorded = [entry.conditions(prefix) for entry in entries if "lossy_tokenizer" in entry.conditions(prefix)]
+        if quantity == "bits_per_byte" and len({each["lossy_tokenizer"] for each in recorded}) > 1:
             confounds.append("tokenizer")
         return confounds
 

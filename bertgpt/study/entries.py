@@ -10,7 +10,7 @@ from typing import Any
 
 from bertgpt.checkpoints import runs
 from bertgpt.settings import FREE_KEYS
-from bertgpt.study import manifest
+from bertgpt.study import bootstrap, manifest
 from bertgpt.study.experiment import folder_name
 from bertgpt.training import metrics
 from bertgpt.utils import console, records, schema, storage
@@ -84,6 +84,11 @@ class Entry:
             latest.update(self.result["metrics"])
         return latest
 
+    @functools.cached_property
+    def bootstraps(self) -> dict[str, bootstrap.Bootstrap]:
+        """By metric, for a finished trial that prompted an existing model with a suite."""
+        return bootstrap.read(self.path) if self.result and self.downstream.get("model") else {}
+
     def conditions(self, step_name: str) -> dict[str, Any]:
         """What `steps.conditions` recorded for a downstream step."""
         return (self.result or {}).get("steps", {}).get(step_name, {})
@@ -99,6 +104,11 @@ class Entry:
             return False
         console.say_once(f"warning: {metrics.lost_end(self.run.path, self.record['steps'])}")
         return True
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether its training reached its last step, even if the metrics no longer show it."""
+        return self.is_trained or self.has_lost_metrics
 
     @property
     def has_diverged(self) -> bool:
@@ -121,7 +131,7 @@ class Entry:
         """`finished`, `diverged`, `unfinished`, or `failed: ` and the error message."""
         if self.damage:
             return f"failed: {self.damage}"
-        if self.result or (self.variant is None and (self.is_trained or self.has_lost_metrics)):
+        if self.result or (self.variant is None and self.has_ended):
             return "diverged" if self.has_diverged else "finished"
         failure = storage.read(self.path / manifest.FAILURE)
         return f"failed: {failure.decode(errors='replace')}" if failure else "unfinished"
@@ -161,5 +171,9 @@ def full_metric_name(name: str, entries: Sequence[Entry]) -> str:
         raise UserError(f"no run has {name}: the nearest is {nearest(name, known)}")
     if len(matches) > 1 and "train/loss" in matches:
         matches.remove("train/loss")
+    if name == "bits_per_byte":  # That of a text comes before that of a prompted task's answers.
+        marks = ("centred", "average")  # Only prompted tasks and suites have these.
+        of_texts = [metric for metric in matches if not any(metric.replace(name, mark) in known for mark in marks)]
+        matches = of_texts or matches
     require(len(matches) == 1, f"{name} could be {' or '.join(matches)}")
     return matches[0]

@@ -57,12 +57,16 @@ class Probe:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """Fine-tunes on each task of a suite at its own best rate, as `bertgpt benchmark` does. It gives `glue/average`."""
+    """Scores the variant's model on each task of a suite, as `bertgpt benchmark` does.
+
+    `glue` fine-tunes on each at its own best rate, and gives `glue/average`. `base` prompts the model as it is, and
+    gives `base/average` and `base/bits_per_byte`.
+    """
 
     suite: str = "glue"
-    data: str = "tfds"  # Or a folder with a folder for each task.
+    data: str = "tfds"  # Or `hf`, or a folder with a folder for each task.
     tasks: Sequence[str] = ()  # The default is all that `data` has.
-    config: Keys = field(default_factory=dict)
+    config: Keys = field(default_factory=dict)  # Keys of every fine-tuning; for `base`, options of `Evaluate`.
     limit: int | None = None  # The most examples to score in each task.
 
 

@@ -2,7 +2,8 @@
 
 sweep.json        the manifest: variants, seeds, metrics, and what decides each variant's results
 code/             copies of the user's Python files
-VARIANT/seed-N/   a trial: its run, `then/` for its fine-tuning runs, and `result.json` once all of it is done
+VARIANT/seed-N/   a trial: its run, `then/` for its fine-tuning runs, and `result.json` once all of it is done;
+                  for an existing model that was prompted with a suite, also `bootstrap.json`
 tuning/VARIANT/   the runs that tuned the variant, and `tuning.json` with what they found
 """
 

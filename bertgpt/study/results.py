@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from scipy import stats
 
-from bertgpt.study import grids, manifest, verdicts
+from bertgpt.study import grids, manifest, suites, verdicts
 from bertgpt.study.comparable import mixed_precision_notes, why_not_comparable
 from bertgpt.study.entries import Entry, full_metric_name, is_named
 from bertgpt.study.transfer_findings import Findings
@@ -191,6 +191,8 @@ def _compare_variants(sweep: Sweep) -> Comparison:
     if (agreement := rank_agreement(rows)) is not None:
         notes.append(f"Rank agreement with the published scores (Spearman): {agreement:.2f}.")
 
+    notes += _suite_notes(sweep, metric_names)
+    notes += _bootstrap_notes(rows)
     notes += Findings(sweep.entries).notes()
     notes += mixed_precision_notes(finished)
     notes += _mixed_code_notes(finished)
@@ -248,17 +250,20 @@ def _full_metric_names(sweep: Sweep) -> tuple[list[str], list[str]]:
 def _sample(sweep: Sweep, variant: str, metric: str) -> verdicts.Sample:
     values = {}
     diverged = set()
+    over_examples = None
     for entry in sweep.entries:
         if entry.variant != variant:
             continue
         seed = entry.seed or 0
         if entry.result and _is_finite(entry.final_metrics.get(metric)):
             values[seed] = float(entry.final_metrics[metric])
+            over_examples = over_examples or entry.bootstraps.get(metric)
         if entry.state == "diverged" or entry.has_blown_up or _is_not_a_number(entry, metric):
             diverged.add(seed)
         if entry.result and entry.has_diverged_downstream(metric):
             diverged.add(seed)
-    return verdicts.Sample(values, frozenset(diverged))
+    seeds_matter = len(set(values.values())) > 1  # As they do when they draw a prompt's solved examples.
+    return verdicts.Sample(values, frozenset(diverged), None if seeds_matter else over_examples)
 
 
 def _is_finite(value: Any) -> bool:
@@ -271,6 +276,29 @@ def _is_not_a_number(entry: Entry, metric: str) -> bool:
         return False
     value = entry.final_metrics[metric]
     return not isinstance(value, str) and not _is_finite(value)
+
+
+def _suite_notes(sweep: Sweep, metric_names: Sequence[str]) -> list[str]:
+    notes = []
+    for metric in metric_names:
+        suite, _, _quantity = metric.partition("/")
+        if suite in suites.SUITES:
+            for described in sweep.record["variants"].values():
+                notes += suites.caveats(suite, described)
+    return list(dict.fromkeys(notes))
+
+
+def _bootstrap_notes(rows: Sequence[verdicts.Row]) -> Iterator[str]:
+    variants = dict.fromkeys(row["variant"] for row in rows if row.get("over_examples"))
+    if variants and _are_all_over_examples(rows):
+        yield "Intervals and tests are over the examples. They leave out the noise between training seeds."
+    elif variants:
+        yield f"For {'; '.join(variants)}, a prompted suite's intervals are over its examples, and not over seeds."
+
+
+def _are_all_over_examples(rows: Sequence[verdicts.Row]) -> bool:
+    measured = [row for row in rows if row["seeds"]]
+    return bool(measured) and all(row.get("over_examples") for row in measured)
 
 
 def _tuning_notes(sweep: Sweep) -> Iterator[str]:
@@ -299,7 +327,7 @@ def _lost_seed_notes(sweep: Sweep, metric_names: Sequence[str]) -> Iterator[str]
 
 
 def _missing_verdict_notes(sweep: Sweep, rows: Sequence[verdicts.Row]) -> Iterator[str]:
-    if sweep.record["baseline"] is not None and sweep.record["seeds"] == 1:
+    if sweep.record["baseline"] is not None and sweep.record["seeds"] == 1 and not _are_all_over_examples(rows):
         yield "One seed gives no verdict: it shows nothing of the noise."
     for row in rows:
         if "withheld" in row:

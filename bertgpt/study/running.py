@@ -7,7 +7,8 @@ from typing import Any
 from bertgpt.checkpoints import formats, runs
 from bertgpt.devices import hosts
 from bertgpt.pretrained import Model, load
-from bertgpt.study import manifest, steps, suites
+from bertgpt.study import bootstrap, manifest, steps, suites
+from bertgpt.study.suites import SuiteEvaluation
 from bertgpt.study.trials import Trial
 from bertgpt.training import loop, metrics
 from bertgpt.utils import editions, records, storage
@@ -50,17 +51,26 @@ def _run(trial: Trial, allow_code_change: bool) -> None:
         return load(arm.model, code=arm.code) if arm.model else pretrained
 
     model_name = arm.model or str(trial.run_path)
+    by_example = {}
     for step in arm.then:
-        for metric, value in steps.run(step, model_name, load_model, trial).items():
-            scores[f"{steps.name_of(step)}/{metric}"] = value
+        name = steps.name_of(step)
+        outcome = steps.run(step, model_name, load_model, trial)
+        scores |= {f"{name}/{metric}": value for metric, value in outcome.metrics.items()}
+        if arm.model and isinstance(step, SuiteEvaluation) and outcome.scores:
+            by_example[name] = outcome.scores
     scores |= suites.averages(arm.then, scores)
 
     if hosts.is_first():
-        tokenizer = formats.find_tokenizer(model_name).fingerprint
+        if by_example:
+            evaluations = [step for step in arm.then if isinstance(step, SuiteEvaluation)]
+            bootstrap.write(trial.path, bootstrap.of_tasks(evaluations, by_example))
+        tokenizer = formats.find_tokenizer(model_name)
         result = {
             "metrics": manifest.as_stored(scores),
             "edition": trial_run.record().get("edition", editions.FIRST) if arm.recipe else editions.CURRENT,
             "seconds": time.monotonic() - start_time,
             "steps": steps.all_conditions(arm.then, tokenizer),
         }
+        if by_example:
+            result["model_step"] = load_model().step
         records.write(trial.path / manifest.RESULT, manifest.RESULT_FORMAT, result)

@@ -4,22 +4,26 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from bertgpt import config, evaluate, tasks
 from bertgpt.checkpoints import runs
 from bertgpt.data import tfds
 from bertgpt.data.sources import Source
+from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.devices import sharding
+from bertgpt.evaluate import questions
 from bertgpt.loaders import examples
+from bertgpt.model.arch import Arch
 from bertgpt.pretrained import Model
 from bertgpt.study import suites
 from bertgpt.study.experiment import Benchmark, Evaluate, Finetune, Keys, Probe, Step, Steps, folder_name
-from bertgpt.study.suites import SuiteTask
+from bertgpt.study.suites import SuiteEvaluation, SuiteStep, SuiteTask
 from bertgpt.training.finetune import finetune, fitted_recipe
 from bertgpt.utils import editions, metric, schema, storage
 from bertgpt.utils.errors import nearest, require
 from bertgpt.utils.metric import Metric
+from bertgpt.utils.scores import Scores
 from bertgpt.utils.usercode import Code
 
 # The training and validation splits of a step that names no data.
@@ -33,6 +37,7 @@ _SPLITS = ("train", "valid", "test")
 _FILE_FIELDS = (*_SPLITS, "text", "label")
 _DATA_FIELDS = (*_FILE_FIELDS, "limit")  # Fields of `Finetune`, as opposed to keys of its config.
 _BENCHMARK_FIELDS = ("data", "tasks")
+_SUITE_OPTIONS = ("limit", "shots", "tfds_dir")  # The options of `eval` that suit all of a suite's tasks at once.
 _PER_TOKEN_TASKS = ("perplexity", "causal", "masked", "text2text")  # Their loss depends on the tokenizer.
 
 
@@ -50,7 +55,7 @@ def as_list(then: Steps) -> list[Step | Benchmark]:
 
 
 def _expanded(then: Steps, overrides: Keys) -> list[Step]:
-    """With each benchmark's fine-tunings in its place."""
+    """With each benchmark's tasks in its place."""
     steps: list[Step] = []
     for step in as_list(then):
         if not isinstance(step, Benchmark):
@@ -59,7 +64,9 @@ def _expanded(then: Steps, overrides: Keys) -> list[Step]:
         task_names = schema.convert("tasks", overrides.get("tasks", step.tasks), tuple[str, ...])
         benchmark = dataclasses.replace(step, data=str(overrides.get("data", step.data)), tasks=task_names)
         for task in suites.expand(benchmark):
-            steps.append(dataclasses.replace(task, config=config_with(task.config, step.config)))
+            if isinstance(task, SuiteTask):
+                task = dataclasses.replace(task, config=config_with(task.config, step.config))
+            steps.append(task)
     return steps
 
 
@@ -72,6 +79,8 @@ def config_with(step_config: Keys, keys: Keys) -> dict[str, Any]:
 
 def takes(step: Step, key: str) -> bool:
     """Whether `--then.KEY` applies to the step."""
+    if isinstance(step, SuiteEvaluation) and not key.startswith(f"{step.name}."):
+        return key in (*_BENCHMARK_FIELDS, *_SUITE_OPTIONS)
     if isinstance(step, SuiteTask) and key in (*_BENCHMARK_FIELDS, *_FILE_FIELDS):
         return key in _BENCHMARK_FIELDS  # One file cannot serve all of a suite's tasks.
     key = key.removeprefix(f"{name_of(step)}.")
@@ -106,7 +115,7 @@ def resolve(then: Steps, overrides: Keys, shared_config: Keys) -> tuple[Step, ..
     require(len(set(names)) == len(names), f"two steps are called {commonest!r}: give one a name")
 
     for_all_steps = {key: value for key, value in overrides.items() if key.partition(".")[0] not in names}
-    if any(isinstance(step, SuiteTask) for step in steps):  # Then `data` is the suite's folder.
+    if any(isinstance(step, SuiteStep) for step in steps):  # Then `data` is the suite's folder.
         for_all_steps.pop("data", None)
     resolved: list[Step] = []
     for step in steps:
@@ -115,6 +124,9 @@ def resolve(then: Steps, overrides: Keys, shared_config: Keys) -> tuple[Step, ..
         if isinstance(step, SuiteTask):
             for_suites = {key: value for key, value in for_all_steps.items() if key not in _FILE_FIELDS}
             step = _resolve_finetune(step, for_suites | for_this_step, shared_config)
+        elif isinstance(step, SuiteEvaluation):
+            for_suites = {key: value for key, value in for_all_steps.items() if key in _SUITE_OPTIONS}
+            step = _resolve_evaluate(step, for_suites | for_this_step, shared_config)
         elif isinstance(step, Finetune):
             step = _resolve_finetune(step, for_all_steps | for_this_step, shared_config)
         elif isinstance(step, Evaluate):
@@ -199,7 +211,7 @@ def starting_value(step: Finetune, key: str, model: str, code: Code) -> Any:
 
 
 def files(step: Step) -> list[str]:
-    """Every file and TFDS split that the step reads."""
+    """Every file, and every split in TFDS or on the hub, that the step reads."""
     if isinstance(step, Finetune):
         return [*_file_names(step.train), *_file_names(step.valid), *_file_names(step.test), *_mismatched(step)]
     if isinstance(step, Evaluate):
@@ -235,7 +247,7 @@ def check(step: Step, read_data: bool) -> None:
 
 
 def _check_evaluate(step: Evaluate, read_data: bool) -> None:
-    _evaluate_options(step, seed=0)
+    options = _evaluate_options(step, seed=0)
     if not read_data:
         return
     for name in files(step):
@@ -243,6 +255,25 @@ def _check_evaluate(step: Evaluate, read_data: bool) -> None:
             tfds.shards(name, tfds_dir(step))
         elif name != "builtin" and "*" not in name:
             require(storage.exists(storage.to_path(name)), f"{name}: no such file")
+    if isinstance(step, SuiteEvaluation):
+        _check_layout(step, options)
+
+
+def _check_layout(step: SuiteEvaluation, options: evaluate.Options) -> None:
+    """`eval` would give any other table a plain prompt, and the score would pass for the benchmark's."""
+    layouts = suites.BASE[str(step.name)].layouts
+    if layouts:
+        is_recognised = questions.benchmark_name(options) in layouts
+        require(is_recognised, f"{step.data} lacks the columns of {layouts[0]}, as its makers or the hub have them")
+    else:
+        options.wanted.open().texts(but=(), counts=(1,))
+
+
+def check_promptable(arch: Arch) -> None:
+    """Refuses a model that the suite `base` cannot score. An encoder would see the rest of each answer."""
+    require(arch.decoder_layers, "it is an encoder, and the suite base needs a decoder: use the suite glue")
+    require(arch.token_head, "it has no language-model head, which the suite base needs")
+    require(arch.causal, "it has model.causal=false, so it would read the answers of the suite base")
 
 
 def _check_finetune(step: Finetune, read_data: bool) -> None:
@@ -263,7 +294,7 @@ def describe(step: Step) -> dict[str, Any]:
     return {"kind": type(step).__name__, **fields}
 
 
-def conditions(step: Step, tokenizer: str) -> dict[str, Any]:
+def conditions(step: Step, tokenizer: Tokenizer) -> dict[str, Any]:
     """What two results of the step must share to be comparable: the data scored, and for some tasks the tokenizer."""
     if isinstance(step, Probe):
         return {}
@@ -275,28 +306,40 @@ def conditions(step: Step, tokenizer: str) -> dict[str, Any]:
         scored = step.data
         limits = [options.limit, options.max_tokens]
     data = [_identify(name) for name in _file_names(scored)]
-    return {"data": [data, limits], "tokenizer": tokenizer if step.task in _PER_TOKEN_TASKS else None}
+    return {
+        "data": [data, limits],
+        "tokenizer": tokenizer.fingerprint if step.task in _PER_TOKEN_TASKS else None,
+        "lossy_tokenizer": None if tokenizer.lossless else tokenizer.fingerprint,  # It has less text to predict.
+    }
 
 
-def all_conditions(steps: Sequence[Step], tokenizer: str) -> dict[str, Any]:
+def all_conditions(steps: Sequence[Step], tokenizer: Tokenizer) -> dict[str, Any]:
     """By step, and for a suite's average, by the suite."""
     by_name = {name_of(step): conditions(step, tokenizer) for step in steps}
     for step in steps:
-        if isinstance(step, SuiteTask):
-            by_name.setdefault(step.suite, {"data": []})["data"].append(by_name[name_of(step)]["data"])
+        if isinstance(step, SuiteStep):
+            of_task = by_name[name_of(step)]
+            of_suite = by_name.setdefault(step.suite, of_task | {"data": []})
+            of_suite["data"].append(of_task["data"])
     return by_name
 
 
 def _identify(name: str) -> Any:
     """A file is identified by its base name and size, so that it may be moved."""
-    if name.startswith(tfds.PREFIX):
+    if name.startswith((tfds.PREFIX, "hf:")):
         return name
     path = storage.to_path(name)
     return [path.name, storage.describe(path).size] if path.is_file() else name
 
 
-def run(step: Step, model_name: str, load_model: Callable[[], Model], trial: Any) -> Mapping[str, Any]:
-    """Runs the step on a trial's model, and returns its metrics."""
+class Outcome(NamedTuple):
+    metrics: Mapping[str, Any]
+    scores: Scores | None = None
+    """An evaluation's results for each example."""
+
+
+def run(step: Step, model_name: str, load_model: Callable[[], Model], trial: Any) -> Outcome:
+    """Runs the step on a trial's model."""
     if isinstance(step, Finetune):
         workdir = runs.Run(trial.path / "then" / folder_name(name_of(step)))
         overrides = _finetune_overrides(step, trial.seed)
@@ -308,12 +351,13 @@ def run(step: Step, model_name: str, load_model: Callable[[], Model], trial: Any
         measured |= {f"layer_weight_{layer}": weight for layer, weight in enumerate(facts.get("layer_weights", ()))}
         if mismatched := _mismatched(step):  # The run is finished, so this only scores.
             measured |= {f"mismatched_{name}": value for name, value in finetuned(mismatched).scores.metrics().items()}
-        return measured
+        return Outcome(measured)
 
     model = load_model()
     if isinstance(step, Evaluate):
-        return evaluate.score(model, _evaluate_options(step, trial.seed)).metrics()
+        scores = evaluate.score(model, _evaluate_options(step, trial.seed))
+        return Outcome(scores.metrics(), scores)
 
     model = dataclasses.replace(model, params=sharding.local(model.params))  # A probe need not know about hosts.
     probed = step.function(model, trial)
-    return {key: value if isinstance(value, str) else float(value) for key, value in probed.items()}
+    return Outcome({key: value if isinstance(value, str) else float(value) for key, value in probed.items()})

@@ -1,5 +1,6 @@
 """Runs a sweep: plans its arms, checks them against the workdir, writes the manifest, and runs the trials."""
 
+import contextlib
 import dataclasses
 import traceback
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from bertgpt.study import manifest, results, running, steps, trials, verdicts
 from bertgpt.study.arm import Arm
 from bertgpt.study.experiment import MOST_SEEDS, Source, Step, Variant
 from bertgpt.study.significance import Until
-from bertgpt.study.suites import SuiteTask
+from bertgpt.study.suites import SuiteEvaluation, SuiteStep
 from bertgpt.study.trials import Shard, Trial
 from bertgpt.study.tuning import Tuner
 from bertgpt.training import setup
@@ -78,6 +79,22 @@ def check_resume(source: Source, arms: list[Arm], root: Path, allow_code_change:
         changes = _changes(recorded_variants[arm.name], manifest.as_stored(arm.describe()))
         listing = ", ".join(changes[:_MAX_CHANGES_SHOWN])
         require(not changes, f"{root} holds a different sweep: in variant {arm.name}, {listing}. Use a new workdir")
+        _check_same_checkpoint(arm, root)
+
+
+def _check_same_checkpoint(arm: Arm, root: Path) -> None:
+    """A run that has trained on since it was scored has the same name, and its old scores would pass for new."""
+    if not arm.model or not formats.is_run(arm.model):
+        return
+    scored_step = latest_step = None
+    with contextlib.suppress(UserError):  # The scores may outlive the run.
+        result = manifest.read_result(trials.trial_path(root, arm.name, seed=0)) or {}
+        scored_step = result.get("model_step")
+        latest_step = formats.find_model(arm.model, arm.code).step if scored_step else None
+    require(
+        latest_step in (None, scored_step),
+        f"{root} has the scores of {arm.name} at step {scored_step}, and it is now at {latest_step}: use a new workdir",
+    )
 
 
 def _by_name(files: list[Path]) -> dict[str, Path]:
@@ -111,6 +128,11 @@ def check_data(arms: list[Arm]) -> None:
     for arm in arms:
         if arm.model and not arm.model.startswith("hf:"):
             formats.find_model(arm.model, arm.code)
+        is_prompted = any(isinstance(step, SuiteEvaluation) for step in arm.then)
+        if is_prompted and (arm.model or arm.recipe):
+            arch = formats.find_model(arm.model, arm.code).arch if arm.model else arm.job.model.arch
+            with naming(arm.name):
+                steps.check_promptable(arch)
         if arm.recipe and not arm.trunk:
             with naming(f"variant {arm.name}"):
                 setup.check_layers(arm.job)
@@ -121,7 +143,7 @@ def check_data(arms: list[Arm]) -> None:
         except UserError as error:
             name = steps.name_of(step)
             advice = f"For other data, pass --then.{name}.train=FILE --then.{name}.valid=FILE"
-            if isinstance(step, SuiteTask):
+            if isinstance(step, SuiteStep):
                 advice = "A sweep's --then.data=DIR names a folder of tasks, and --then.tasks=A,B chooses among them"
             raise UserError(f"{error}. {advice}") from None
 
@@ -136,6 +158,11 @@ class Seeds(NamedTuple):
 
 def plan_seeds(source: Source, asked: Seeds, earlier: dict[str, Any]) -> tuple[int, Until | None]:
     """The seeds that each variant starts with, and the design by which more are added, if any."""
+    if trials.only_prompts_existing_models(source.experiment):
+        require(not asked.until, "--until has no seeds to add: nothing is trained, so the test is over the examples")
+        if asked.seeds not in (None, 1):
+            console.say_once("warning: --seeds does not apply: nothing is trained, so each model is scored once")
+        return 1, None
     seeds = asked.seeds or source.experiment.seeds
     if not asked.until:
         return seeds, None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from bertgpt import config, parts
 from bertgpt.checkpoints import runs
-from bertgpt.study import budgets, steps
+from bertgpt.study import budgets, steps, suites
 from bertgpt.study.arm import Arm
 from bertgpt.study.experiment import (
     MOST_SEEDS,
@@ -328,4 +328,13 @@ def _existing_model_arm(experiment: Experiment, name: str, variant: Variant, ove
 
 
 def _has_finetuning(then: Sequence[Step | Benchmark]) -> bool:
-    return any(isinstance(step, Finetune | Benchmark) for step in then)
+    return any(isinstance(step, Finetune | Benchmark) and not suites.is_prompted(step) for step in then)
+
+
+def only_prompts_existing_models(experiment: Experiment) -> bool:
+    """Whether all that the experiment does is to prompt existing models with a suite, which needs no second seed."""
+    for variant in experiment.each.values():
+        then = steps.as_list(_downstream_steps(experiment, variant))
+        if _is_pretrained(experiment, variant) or not all(map(suites.is_prompted, then)):
+            return False
+    return True

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from bertgpt.study import bootstrap
 from bertgpt.study.significance import ALPHA, SampleMean, Until, holm_correction, paired_difference, sample_mean
 from bertgpt.utils.metric import Metric
 
@@ -23,6 +24,8 @@ class Sample(NamedTuple):
     """By seed. All are finite."""
     diverged: frozenset[int] = frozenset()
     """The seeds that diverged, with or without a value, and those whose value is not a number."""
+    over_examples: bootstrap.Bootstrap | None = None
+    """Its noise, if it is of an existing model, which gives one value whatever the seed."""
 
     @property
     def seeds(self) -> set[int]:
@@ -76,6 +79,9 @@ class _Comparison:
             return None
         values = [self.sample.values[seed] for seed in paired]
         controls = [self.control.values[seed] for seed in paired]
+        if self.sample.over_examples and self.control.over_examples:
+            difference = values[0] - controls[0]
+            return bootstrap.paired_difference(difference, self.sample.over_examples, self.control.over_examples)
         return paired_difference(values, controls)
 
 
@@ -112,6 +118,8 @@ def _summary(variant: str, metric: Metric, sample: Sample) -> Row:
     values = list(sample.values.values())
     mean = sample_mean(values) if values else None
     interval = mean.confidence_interval if mean else None
+    if sample.over_examples:
+        interval = sample.over_examples.interval
     if interval and metric.low <= min(values) and max(values) <= metric.high:  # A probe may give percentages.
         interval = _clipped(interval, metric.low, metric.high)
     return {
@@ -123,6 +131,7 @@ def _summary(variant: str, metric: Metric, sample: Sample) -> Row:
         "difference": None,
         "verdict": None,
         "diverged": len(sample.diverged),
+        **({"over_examples": True} if sample.over_examples else {}),
     }
 
 
@@ -192,7 +201,8 @@ def _count_divergences(comparison: _Comparison) -> None:
 def _ask_for_seeds(comparisons: Sequence[_Comparison], until: Until) -> None:
     for comparison in comparisons:
         ahead = [seeds for seeds in until.looks if not set(range(seeds)) <= comparison.seeds]
-        if comparison.row["verdict"] == OPEN and ahead:
+        seeds_can_help = not (comparison.sample.over_examples and comparison.control.over_examples)
+        if comparison.row["verdict"] == OPEN and ahead and seeds_can_help:
             comparison.row["next_seeds"] = ahead[0]
 
 

@@ -19,6 +19,7 @@ _SHARES = (
     "f1_macro",
     "accuracy",
     "accuracy_norm",
+    "chance",
     "f1",
     "f1_binary",
     "precision",
@@ -27,11 +28,12 @@ _SHARES = (
     "rouge_l",
     "mrr",
 )
+_CENTRED_ACCURACIES = ("centred", "centred_norm")
 _CORRELATIONS = ("matthews", "pearson", "spearman")
 _STANDARD = (
     *(Metric(name, lower_is_better=True, low=0) for name in _ERRORS),
     *(Metric(name, lower_is_better=False, low=0, high=1) for name in _SHARES),
-    *(Metric(name, lower_is_better=False, low=-1, high=1) for name in _CORRELATIONS),
+    *(Metric(name, lower_is_better=False, low=-1, high=1) for name in (*_CORRELATIONS, *_CENTRED_ACCURACIES)),
     Metric("perplexity", lower_is_better=True, low=1),
     Metric("average", lower_is_better=False, low=-1, high=1),  # Of a benchmark suite.
     Metric("bleu", lower_is_better=False, low=0, high=100),

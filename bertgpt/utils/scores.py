@@ -1,7 +1,7 @@
 """Metrics over a set of examples, with bootstrap confidence intervals."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,23 +21,66 @@ class Scores(NamedTuple):
         with np.errstate(all="ignore"):
             return {name: float(value) for name, value in self.summarise(self.stats[rows]).items()}
 
-    def intervals(self) -> dict[str, list[float]]:
-        """Returns each metric's 95% interval, by the percentile bootstrap over examples. One example gives NaNs."""
+    def resamples(self, seed: int = 0) -> dict[str, list[float]]:
+        """Returns each metric's values over bootstrap resamples of the examples. One example gives none.
+
+        The seed and the number of examples alone decide what is drawn, so two models' resamples are paired.
+        """
         count = len(self.stats)
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(seed)
         resamples = []
         if count > 1:
             resamples = [self.metrics(rng.integers(count, size=count)) for _ in range(RESAMPLES)]
+        return {name: [resample[name] for resample in resamples] for name in self.metrics()}
 
-        intervals = {}
-        for name in self.metrics():
-            values = [resample[name] for resample in resamples if math.isfinite(resample[name])]
-            intervals[name] = np.percentile(values, _PERCENTILES).tolist() if values else [math.nan, math.nan]
-        return intervals
+    def intervals(self) -> dict[str, list[float]]:
+        """Returns each metric's 95% interval, by the percentile bootstrap over examples. One example gives NaNs."""
+        return {name: percentile_interval(values) for name, values in self.resamples().items()}
 
     def report(self) -> dict[str, Any]:
         """Returns the fields of `eval --json`."""
         return {"metrics": self.metrics(), "intervals": self.intervals(), "examples": len(self.stats)}
+
+
+def percentile_interval(resampled: Iterable[float]) -> list[float]:
+    """Returns the central 95% of the values that are finite."""
+    finite = [value for value in resampled if math.isfinite(value)]
+    return np.percentile(finite, _PERCENTILES).tolist() if finite else [math.nan, math.nan]
+
+
+def joined(first: Scores, second: Scores) -> Scores:
+    """Returns the metrics of both, which are of the same examples, with the first's predictions."""
+    width = first.stats.shape[1]
+
+    def summarise(rows: np.ndarray) -> dict[str, float]:
+        return first.summarise(rows[:, :width]) | second.summarise(rows[:, width:])
+
+    return Scores(np.hstack([first.stats, second.stats]), summarise, first.predictions)
+
+
+def centred(chance: Sequence[float], **correct: Sequence[bool]) -> Scores:
+    """Returns `chance`, and each accuracy on a scale where guessing gives 0 and no mistake gives 1.
+
+    `chance` is the probability of guessing each example's answer.
+    """
+
+    def summarise(rows: np.ndarray) -> dict[str, float]:
+        mean_chance, *accuracies = rows.mean(axis=0)
+        rescaled = [(accuracy - mean_chance) / (1 - mean_chance) for accuracy in accuracies]
+        return {"chance": mean_chance, **dict(zip(correct, rescaled, strict=True))}
+
+    return Scores(np.array([chance, *correct.values()], float).T, summarise, ())
+
+
+def bits_per_byte(log_p: Sequence[float], texts: Sequence[str]) -> Scores:
+    """Returns the texts' total bits over their total UTF-8 bytes, from each one's log-probability."""
+
+    def summarise(rows: np.ndarray) -> dict[str, float]:
+        total_log_p, total_bytes = rows.sum(axis=0)
+        return {"bits_per_byte": -total_log_p / math.log(2) / total_bytes}
+
+    byte_counts = [len(text.encode(errors="replace")) for text in texts]
+    return Scores(np.array([log_p, byte_counts], float).T, summarise, ())
 
 
 def means(predictions: Sequence[dict[str, Any]], **values: Any) -> Scores:

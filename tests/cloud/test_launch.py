@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import stand_in
+from cloud.test_watching import until
 from helpers import SMALL, exhaustive, flags, losses
 from stand_in import machines
 
@@ -35,13 +36,6 @@ def on_each_route(test):
     """Each test takes the next route in turn, and `make test-all` runs it on the others too."""
     usual = next(_usual_routes)
     return pytest.mark.parametrize("via", [via if via == usual else exhaustive(via) for via in ROUTES])(test)
-
-
-def until(condition, seconds=400):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.5)
 
 
 @contextlib.contextmanager

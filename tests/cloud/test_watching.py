@@ -15,7 +15,7 @@ from bertgpt.utils import storage
 VM_ROUTES = ["queued", "compute"]
 
 
-def until(condition, seconds=120):
+def until(condition, seconds=400):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -102,6 +103,27 @@ def test_each_choice_has_the_harnesss_log_probability(cli, trained, tmp_path, mo
     print(f"parity {name}: {gap:.1e}")
     assert gap < 1e-3
     assert ours["metrics"]["accuracy"] == pytest.approx(metrics["acc,none"])
+
+
+@pytest.mark.parametrize(
+    ("name", "chance", "right_answers"),
+    [
+        ("arc/arc_easy", (1 / 4 + 1 / 4 + 1 / 3) / 3, " a cat 2 The lion."),
+        ("winogrande/default", 1 / 2, " was hungry. 's owl had come back. ."),
+        ("super_glue/boolq/default", 1 / 2, " yes no"),
+    ],
+)
+def test_chance_is_each_questions_own_and_bytes_are_those_scored(cli, trained, tmp_path, name, chance, right_answers):
+    data = write_jsonl(tmp_path / "rows.jsonl", ROWS[name])
+    asked = trained("gpt"), "--task=choice", "--data", data, "--predictions", tmp_path / "a.jsonl"
+    found = cli.json("eval", *asked)["metrics"]
+    assert found["chance"] == pytest.approx(chance)
+    assert found["centred"] == pytest.approx((found["accuracy"] - chance) / (1 - chance))
+
+    nats = 0
+    for row in map(json.loads, (tmp_path / "a.jsonl").read_text().splitlines()):
+        nats -= row["log_probabilities"][{"no": 0, "yes": 1}.get(row["expected"], row["expected"])]
+    assert found["bits_per_byte"] == pytest.approx(nats / math.log(2) / len(right_answers))
 
 
 def test_an_arc_answer_is_one_of_its_own_rows_keys(read, tmp_path):

@@ -45,11 +45,14 @@ def test_perplexity_weighs_every_token_the_same(cli, trained, tmp_path):
 
 def test_the_last_word_needs_every_one_of_its_tokens(cli, trained, tmp_path):
     data = write_jsonl(
-        tmp_path / "a.jsonl", [{"text": "The cat purrs"}, {"text": "The cat purrszy"}, {"text": "The cat barks"}]
+        tmp_path / "a.jsonl", [{"text": "The cat purrs"}, {"text": "The cat purrszé"}, {"text": "The cat barks"}]
     )
     found, each = predictions(cli, tmp_path, trained("gpt"), "--task=last-word", "--data", data)
     assert [row["correct"] for row in each] == [True, False, False]
     assert found["perplexity"] == pytest.approx(math.exp(-np.mean([row["log_probability"] for row in each])))
+    bits = -sum(row["log_probability"] for row in each) / math.log(2)
+    assert found["bits_per_byte"] == pytest.approx(bits / len(" purrs purrszé barks".encode()))
+    assert found["centred"] == found["accuracy"]
 
 
 @pytest.mark.parametrize("recipe", ["gpt", "modern_bert"])

@@ -90,6 +90,9 @@ def test_a_ladder_ends_in_multipliers_and_forecasts_a_live_run(cli, text, tmp_pa
     assert [law["group"] for law in cli.json("scaling", root, "--only=slow")["results"]] == ["slow"]
     lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
     (run / "metrics.jsonl").write_text("".join(lines[:2]))
+    (cut_short,) = cli.json("report", run, "--forecast", root)["forecasts"]
+    assert (cut_short["done"], cut_short["latest"], cut_short["error"]) == (1, None, None)
+    assert "has lost its final loss" in cli.refusal("scaling", run)
     (run / "checkpoints").rename(tmp_path / "checkpoints")
     arguments = "--forecast", root, "--plot", tmp_path / "live.png", "--out", tmp_path / "live.html"
     (live,) = cli.json("report", run, *arguments)["forecasts"]

@@ -32,10 +32,9 @@ class Tracked(NamedTuple):
         return np.array([(line["tokens"], line[METRIC]) for line in lines], float).reshape(-1, 2).T
 
     def fields(self) -> dict[str, Any]:
-        final = self.entry.final_metrics
-        loss = final.get(METRIC)
-        error = self.forecast["loss"] / loss - 1 if self.entry.is_trained and loss else None
-        done = final["step"] / self.entry.record["steps"]
+        loss = self.entry.final_metrics.get(METRIC)
+        error = self.forecast["loss"] / loss - 1 if self.entry.has_ended and loss else None
+        done = 1.0 if self.entry.has_ended else self.entry.history[-1]["step"] / self.entry.record["steps"]
         return {"run": self.entry.name, **self.forecast, "done": done, "latest": loss, "error": error}
 
 
@@ -99,6 +98,6 @@ def table(all_tracked: Sequence[Tracked]) -> Grid:
         )
         if tracked.differences:
             notes.append(f"The forecast ignores that {fields['run']} has another {', '.join(tracked.differences)}.")
-    if not all(tracked.entry.is_trained for tracked in all_tracked):
+    if not all(tracked.entry.has_ended for tracked in all_tracked):
         notes.append("A forecast is for the run's end. Until its rate has decayed, a run is usually above the law.")
     return Grid(rows, notes)

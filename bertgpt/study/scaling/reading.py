@@ -208,6 +208,8 @@ def _check_comparable(entries: Sequence[Entry], metrics: Sequence[str | None], c
 def _finished_pretraining_runs(entries: Sequence[Entry], folders: Sequence[str]) -> list[Entry]:
     entries = [entry for entry in entries if entry.record]
     require(entries, f"{', '.join(folders)} holds no pretraining run")
+    for entry in entries:
+        require(not entry.has_lost_metrics, f"{entry.name} has lost its final loss: get it back, or name the others")
     unfinished = [entry.name for entry in entries if not entry.is_trained]
     require(
         not unfinished,
