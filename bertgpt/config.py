@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from bertgpt import parts, tasks
 from bertgpt.checkpoints import runs
+from bertgpt.data import stages
 from bertgpt.settings import OPTIMIZERS, Settings, at_least
 from bertgpt.utils import console, schema, storage, usercode
 from bertgpt.utils.errors import UserError, naming, nearest, require
@@ -209,7 +210,9 @@ def _heads_at(flat: Flat, width: int) -> int:
 def resolve(flat: Flat) -> Resolved:
     """Fills in the defaults, checks every value, and builds the settings and the task."""
     flat = _with_absolute_paths(_with_defaults(flat))
+    flat["data.stages"] = stages.parse(flat["data.stages"])
     settings = schema.build(Settings, flat)
+    stages.declared(settings)  # It checks each one's values.
     model = parts.with_layers(settings.model, flat)
     settings = dataclasses.replace(settings, model=model, optim=parts.with_optimizer(settings.optim, flat))
     task_name = flat["task.name"]

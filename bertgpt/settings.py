@@ -32,7 +32,9 @@ def _check_seed(key: str, seed: int) -> None:
 @dataclass(frozen=True)
 class Data:
     train: tuple[str, ...] = ()
-    """The training sources: files, folders, globs, prepared corpora, `tfds:NAME` or `builtin`."""
+    """The training sources: files, folders and globs of text or tokens, prepared corpora, `hf:OWNER/NAME`,
+    `tfds:NAME` or `builtin`.
+    """
     valid: tuple[str, ...] = ()  # The validation sources. If empty, `data.held_out` of each training source is used.
     held_out: float = 0.02  # The share of each training source that is the validation split, if `data.valid` is empty.
     held_out_of: tuple[str, ...] = ()
@@ -65,16 +67,28 @@ class Data:
     isolate: bool = True  # Mask attention between the documents that are packed into one row.
     workers: int | None = None
     """The threads that build batches on each host. If unset, two for each accelerator, up to 8."""
+    max_tokens: int | None = None
+    """Read only this many tokens from the start of each training source, its validation split included. Files past
+    them are not downloaded.
+    """
+    stages: tuple[Any, ...] = ()
+    """Changes of `weights`, `batch_size` or `seq_len` during the run, such as `[{"from": 0.9, "seq_len": 512}]`. `from`
+    is a step, or a share of the steps if below 1. A flag takes the list as JSON.
+    """
 
     def __post_init__(self) -> None:
         if self.seed is not None:
             _check_seed("data.seed", self.seed)
         require(0 < self.held_out <= 0.5, f"data.held_out must be above 0 and at most 0.5, not {self.held_out}")
-        at_least(1, self, "data.", "limit workers")
+        at_least(1, self, "data.", "limit workers max_tokens")
         if self.weights:
             counts = f"{len(self.weights)} weights for {len(self.train)} sources"
             require(len(self.weights) == len(self.train), f"data.weights has {counts}: give one for each")
             require(min(self.weights) >= 0 and sum(self.weights) > 0, "data.weights must be 0 or more, not all 0")
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return self.train + self.valid + self.held_out_of
 
 
 @dataclass(frozen=True)

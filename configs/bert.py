@@ -19,12 +19,15 @@ SIZES = {
     "base": (12, 768, 12),
     "large": (24, 1024, 16),
 }
+STAGED = {"base-staged": "base", "large-staged": "large"}
 
 
 def get_config(size: str = "tiny") -> ConfigDict:
     if depth := dial.depth(size):
         return dial.turn(_tuned(), depth, dial.Base())
-    layers, width, heads = pick(SIZES, size, dial.SIZES)
+    if size in STAGED:
+        return _staged(get_config(STAGED[size]))
+    layers, width, heads = pick(SIZES, size, ", ".join([*STAGED, dial.SIZES]))
     config = defaults("masked")
     config.model.update(
         encoder_layers=layers,
@@ -57,6 +60,13 @@ def get_config(size: str = "tiny") -> ConfigDict:
         config.tokenizer.vocab_size = 30_522
         config.model.update(context=512, dropout=0.1)
         config.optim.update(lr=1e-4, warmup=10_000)
+    return config
+
+
+def _staged(config: ConfigDict) -> ConfigDict:
+    """The paper's schedule: short rows, which are cheaper, until the last tenth of the steps."""
+    config.seq_len = 128
+    config.data.stages = [{"from": 0.9, "seq_len": 512}]
     return config
 
 

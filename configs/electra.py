@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 import bertgpt
 from bertgpt.config import with_task
+from bertgpt.utils.errors import require
 
 # The generator's share of the width, mask rate, batch size, steps. The shapes are those of `bert`.
 PUBLISHED = {
@@ -20,6 +21,7 @@ PUBLISHED = {
 
 
 def get_config(size: str = "tiny") -> ConfigDict:
+    require(not size.endswith("-staged"), f"this recipe has no size {size!r}: set data.stages")
     config = with_task(bertgpt.get_config(f"bert:{size}"), "electra")
     config.model.update(generator_share=0.25, token_head=False, pooler="gelu")
 

@@ -33,12 +33,16 @@ SIZES = {
 
 GPT3_TRAINING_TOKENS = 300e9
 GPT3_WARMUP_TOKENS = 375e6
+GPT3_RAMP_TOKENS = {256: 4e9, 512: 6e9, 1024: 9e9, 1536: 12e9}  # By batch size. The paper says only "4 to 12 billion".
+RAMP_LEVELS = 8  # Each level compiles a step of its own.
 
 
 def get_config(size: str = "tiny") -> ConfigDict:
     if depth := dial.depth(size):
         return dial.turn(_tuned(), depth, dial.Base(width=64, tokens=1_000_000))
-    layers, width, heads, learning_rate, batch_size = pick(SIZES, size, dial.SIZES)
+    if size.startswith("gpt3") and size.endswith("-staged"):
+        return _with_batch_ramp(get_config(size.removesuffix("-staged")))
+    layers, width, heads, learning_rate, batch_size = pick(SIZES, size, f"gpt3-SIZE-staged, {dial.SIZES}")
     config = defaults("causal")
     config.batch_size = batch_size
     config.model.update(decoder_layers=layers, width=width, heads=heads)
@@ -69,6 +73,22 @@ def get_config(size: str = "tiny") -> ConfigDict:
         config.tokenizer.vocab_size = 50_257
         config.model.context = 1024
         config.optim.warmup = 2000
+    return config
+
+
+def _with_batch_ramp(config: ConfigDict) -> ConfigDict:
+    """GPT-3's batch grows linearly with the tokens read, and then stays."""
+    smallest_batch = config.batch_size // RAMP_LEVELS
+    tokens_per_level = GPT3_RAMP_TOKENS[config.batch_size] / (RAMP_LEVELS - 1)
+    stages = []
+    step = 0
+    for level in range(1, RAMP_LEVELS + 1):
+        batch_size = level * smallest_batch
+        stages.append({"from": step, "batch_size": batch_size})
+        step += round(tokens_per_level / (batch_size * config.seq_len))
+    config.data.stages = stages
+    config.tokens = round(GPT3_TRAINING_TOKENS)
+    config.optim.warmup = round(GPT3_WARMUP_TOKENS / (smallest_batch * config.seq_len))
     return config
 
 

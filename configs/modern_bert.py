@@ -11,11 +11,13 @@ from ml_collections import ConfigDict
 
 import bertgpt
 from bertgpt import dial
+from bertgpt.utils.errors import require
 
 LEARNING_RATES = {"base": 8e-4, "large": 5e-4}
 
 
 def get_config(size: str = "tiny") -> ConfigDict:
+    require(not size.endswith("-staged"), f"this recipe has no size {size!r}: set data.stages")
     config = bertgpt.get_config(f"bert:{size}")
     config.task.update(nsp=False, dynamic=True, mask_rate=0.3)
     config.model.update(

@@ -12,6 +12,7 @@ The model has one token type, so `task.nsp=true` needs `model.token_types=2` as 
 from ml_collections import ConfigDict
 
 import bertgpt
+from bertgpt.utils.errors import require
 
 # Peak learning rate, warmup steps. The shapes are those of `bert`.
 SCHEDULES = {
@@ -21,6 +22,7 @@ SCHEDULES = {
 
 
 def get_config(size: str = "tiny") -> ConfigDict:
+    require(not size.endswith("-staged"), f"this recipe has no size {size!r}: set data.stages")
     config = bertgpt.get_config(f"bert:{size}")
     config.task.update(nsp=False, dynamic=True)
     config.model.update(token_types=1, position_offset=2, norm_eps=1e-5, pooler=None)

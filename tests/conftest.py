@@ -15,6 +15,7 @@ environment.settle(PORT)
 
 import filelock
 import helpers
+import hub_server
 import jax
 
 from bertgpt.cli import main
@@ -118,6 +119,13 @@ def emulator(tmp_path_factory):
 def bucket(emulator):
     """A new folder on the emulator."""
     return storage.to_path(f"gs://bucket/{uuid.uuid4().hex[:8]}")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A stand-in for the hub, to which `hub.push` adds data sets."""
+    with hub_server.serving(tmp_path / "hub", monkeypatch) as server:
+        yield server
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ _INNER_PATH_BYTES = 256  # More than a run's deepest file adds to the workdir's 
 _OBJECT_NAME_BYTES = 1024  # The longest that a bucket allows.
 _FOLDERS_SEARCHED = 100  # For the hint that names the runs inside a folder.
 _RUNS_SUGGESTED = 5
+_STAGE_SHAPE = {"first_step": int, "batch_size": int, "seq_len": int, "weights": [int | float]}
 # The part of a run's record that an export's has too.
 MODEL_SHAPE = {"arch": dict, "heads": [dict], "framing": dict, "generation?": dict, "code?": {"*": str}}
 SHAPE = MODEL_SHAPE | {
@@ -27,7 +28,7 @@ SHAPE = MODEL_SHAPE | {
     "recipe?": {"name": str, "own": bool, "values": {"task": {"name": str}}},
     "parent?": {"path": str, "step?": int},
     "data": {side: [{"fingerprint": str}] for side in ("train", "valid")},
-    "order": {"pace": [int | float], "block?": int, "origin?": [int]},
+    "order": {"pace": [int | float], "block?": int, "origin?": [int], "stages?": [_STAGE_SHAPE]},
     "code": {"*": str},
     "parameters?": {"*": int},
     "trained_parameters?": int,
@@ -40,6 +41,7 @@ SHAPE = MODEL_SHAPE | {
     "earlier": [{"until_step": int, "code?": {"*": str}}],
     "steps": int,
     "horizon?": int,
+    "hub_commits?": {"*": str},
     "edition?": int,
     "precision": str,
     "tokenizer": str,

@@ -30,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     require(0 <= args.step < 2**32, f"--step must be from 0 to {2**32 - 1}, not {args.step}")
     job = common.job(args)
-    batch = job.data.loader.at(args.step).batch
+    batch = job.loader.at(args.step).batch
     rows = [_describe_row(batch, row, job.data.tokenizer) for row in range(len(batch.last.ids))]
     common.emit(args, {"results": rows}, _lines(rows))
 

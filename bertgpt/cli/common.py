@@ -3,10 +3,10 @@
 import contextlib
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from bertgpt.utils import console, storage, usercode
+from bertgpt.utils import console, schema, storage, usercode
 from bertgpt.utils.errors import require
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def add_file_options(parser: ArgumentParser) -> None:
 
 
 def add_sources(parser: ArgumentParser, held_out: float) -> None:
-    source_help = "a file, folder or glob of text, JSONL, Parquet or CSV; tfds:NAME; a prepared corpus; or builtin"
+    source_help = "files of text or tokens, a folder or a glob; hf:OWNER/NAME; tfds:NAME; a prepared corpus; or builtin"
     parser.add_argument("sources", metavar="SOURCE", nargs="+", help=source_help)
     parser.add_argument(
         "--held-out",
@@ -95,6 +95,7 @@ def add_sources(parser: ArgumentParser, held_out: float) -> None:
         metavar="SHARE",
         help=f"the share of documents to hold out for validation (default: {held_out})",
     )
+    parser.add_argument("--max-tokens", metavar="N", help="read only the first N tokens of each source, as in 1e10")
     add_reading(parser)
     add_json(parser)
 
@@ -153,11 +154,18 @@ def job(args: Namespace) -> "Job":
     return Job(resolved, existing, code=code(args))
 
 
-def sources(args: Namespace) -> list["Source"]:
+def sources(args: Namespace, hub_commits: Mapping[str, str] | None = None) -> list["Source"]:
+    from bertgpt.data import hub
     from bertgpt.data.sources import Source
 
     require(0 <= args.held_out <= 0.5, f"--held-out must be from 0 to 0.5, not {args.held_out}")
-    return [Source(name, args.text, args.encoding, args.held_out, args.tfds_dir).checked() for name in args.sources]
+    max_tokens = schema.convert("--max-tokens", args.max_tokens, int | None)
+    require(max_tokens is None or max_tokens > 0, f"--max-tokens must be at least 1, not {max_tokens}")
+    names = [hub.pinned(name, hub_commits or {}) for name in args.sources]
+    return [
+        Source(name, args.text, args.encoding, args.held_out, args.tfds_dir, max_tokens=max_tokens).checked()
+        for name in names
+    ]
 
 
 def tokenizer(name: str) -> "Tokenizer":

@@ -52,12 +52,11 @@ def _run_of(job: "Job") -> dict[str, float]:
     arch = job.model.arch
     if not arch.base_width or job.counts_epochs:
         return {}
-    batch_tokens = job.settings.batch_rows * job.settings.seq_len
     return {
-        "tokens": job.tokens or job.steps * batch_tokens,
+        "tokens": job.tokens or job.positions,
         "batch_size": job.settings.batch_rows,
         "steps": job.estimated_steps,
-        "flops": job.estimated_steps * batch_tokens * job.model.flops_per_token,
+        "flops": job.total(job.flops_per_step, job.estimated_steps),
         "lr": job.optim.lr,
         "weight_decay": job.optim.weight_decay,
         "width_ratio": arch.width_ratio,

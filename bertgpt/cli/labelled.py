@@ -12,7 +12,9 @@ from bertgpt.utils.errors import require
 if TYPE_CHECKING:
     from bertgpt.utils.scores import Scores
 
-FILE_HELP = "CSV, TSV, JSONL, Parquet, CoNLL, SQuAD JSON or tfds:NAME:SPLIT; A,B for parallel files"
+FILE_HELP = (
+    "CSV, TSV, JSONL, Parquet, CoNLL, SQuAD JSON, hf:OWNER/NAME:SPLIT or tfds:NAME:SPLIT; A,B for parallel files"
+)
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
@@ -45,7 +47,7 @@ def predictions_path(args: Namespace, inputs: Iterable[str]) -> Path | None:
     if not args.predictions:
         return None
     path = storage.to_path(args.predictions)
-    input_paths = [storage.to_path(name) for name in inputs if not name.startswith("tfds:")]
+    input_paths = [storage.to_path(name) for name in inputs if not name.startswith(("hf:", "tfds:"))]
     local_inputs = [input_path.resolve() for input_path in input_paths if not storage.is_remote(input_path)]
     is_input = path.resolve() in local_inputs or path in input_paths
     require(

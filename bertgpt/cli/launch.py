@@ -217,9 +217,10 @@ def _pin(workdir: Path, parts: "list[Part]") -> list[dict[str, bytes]]:
 
     backend, _ = parts[0]
     hub_models = {name for _, workload in parts for name in workload.hub_models}
+    hub_data_sets = {name for _, workload in parts for name in workload.hub_data_sets}
     # The user's own TPU or image may be logged in to the hub.
     may_have_token = "HF_TOKEN" in backend.secrets or bool(backend.tpu) or backend.no_install
-    variables = json.dumps(pins.hub_commits(hub_models, workdir, may_have_token)).encode()
+    variables = json.dumps(pins.hub_commits(hub_models, workdir, may_have_token, hub_data_sets)).encode()
     resolve = functools.cache(pins.resolve)
     pinned = []
     for _, workload in parts:

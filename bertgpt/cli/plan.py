@@ -109,7 +109,7 @@ def _gigabytes(size_bytes: int | None) -> str:
 def _time_and_cost(report: dict[str, Any]) -> str:
     rate = f"{report['utilisation']:.0%} of peak"
     roofline_hours = report["step_seconds"] * report["steps"] / 3600
-    if roofline_hours >= report["hours"]:
+    if math.isclose(roofline_hours, report["hours"]):
         rate = f"the roofline, below {rate}"
     text = f"{report['hours']:,.1f} hours for {report['steps']:,} steps at {rate}"
     if report["cost"] is not None:

@@ -1,7 +1,8 @@
 """Tokenize text ahead of time, into a corpus for `train`. Run the same command again to resume.
 
-example:
+examples:
   bertgpt prepare books/ 'web/*.jsonl.zst' --tokenizer tokenizers/mine --out gs://bucket/corpora/mix
+  bertgpt prepare hf:HuggingFaceFW/fineweb-edu --max-tokens 1e9 --tokenizer hf:openai-community/gpt2 --out corpora/edu
 """
 
 import contextlib
@@ -30,9 +31,9 @@ def run(args: Namespace) -> None:
 
     if not args.from_python:  # It would slow any later training in the same process.
         allocator.return_memory()
-    sources = common.sources(args)
-    tokenizer = common.tokenizer(args.tokenizer)
     out = storage.to_path(args.out)
+    sources = common.sources(args, writing.hub_commits(out))
+    tokenizer = common.tokenizer(args.tokenizer)
     is_local = not storage.is_remote(out)
     with contextlib.ExitStack() as stack:
         if is_local:

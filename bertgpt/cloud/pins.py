@@ -1,4 +1,4 @@
-"""Fixes what the hosts will download, before anything is created: the versions of packages and of hub models."""
+"""Fixes what the hosts will download, before anything is created: the versions of packages and hub files."""
 
 import importlib.metadata
 import json
@@ -12,8 +12,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from bertgpt.checkpoints.hf import files as hub
-from bertgpt.utils import console, records, storage
+from bertgpt.checkpoints.hf import files as hub_models
+from bertgpt.data import hub as hub_data
+from bertgpt.utils import console, hub, records, storage
 from bertgpt.utils.errors import UserError, naming, one_line, require
 
 _FORMAT = 1
@@ -94,15 +95,19 @@ def _versions(pins: bytes) -> dict[str, str]:
     return dict(line.split("==", 1) for line in pins.decode().splitlines() if "==" in line)
 
 
-def hub_commits(names: Collection[str], workdir: Path, has_token: bool) -> dict[str, str]:
-    """The variables that give every host the same commit of each `hf:` model, in this launch and in later ones."""
-    if not names:
+def hub_commits(
+    models: Collection[str], workdir: Path, has_token: bool, data_sets: Collection[str] = ()
+) -> dict[str, str]:
+    """The variables that give every host the same commit of each `hf:` name, in this launch and in later ones."""
+    revisions = {name: hub_data.look_up(name) for name in sorted(data_sets)}
+    for name in sorted(models):
+        with naming(name):
+            revisions[name] = hub_models.look_up(name)
+    if not revisions:
         return {}
     path = workdir / ".launch" / "hub.json"
     commits = records.read(path, _FORMAT, {"commits": {"*": str}})["commits"] if storage.exists(path) else {}
-    for name in sorted(names):
-        with naming(name):
-            revision = hub.look_up(name)
+    for name, revision in revisions.items():
         advice = "put your token in Secret Manager, and pass --secret HF_TOKEN=SECRET"
         require(has_token or not revision.needs_token, f"{name} is gated or private: {advice}")
         commits.setdefault(name, revision.commit)

@@ -35,7 +35,7 @@ _BYTE_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 @dataclass(frozen=True)
 class Plan:
-    """What one job would need on one accelerator."""
+    """What one job would need on one accelerator. Its memory and its step are those of the largest stage."""
 
     job: Job
     tpu: Tpu
@@ -63,11 +63,12 @@ class Plan:
 
     def hours(self, utilisation: float) -> float:
         """The training time at that share of the peak FLOP/s (the MFU), or at the roofline if that is slower."""
-        settings = self.job.settings
-        flops_per_step = self.job.model.flops_per_token * settings.batch_rows * settings.seq_len
+        job = self.job
+        flops_per_step = job.flops_per_step(job.largest_stage)
         flops_per_second = utilisation * self.tpu.chip.tflops * 1e12 * self.tpu.chips * self.tpu.slices
         step_seconds = max(flops_per_step / flops_per_second, self.roofline.step_seconds)
-        return self.steps * step_seconds / 3600
+        flops = job.total(job.flops_per_step, job.estimated_steps, job.start.first_step)
+        return flops / flops_per_step * step_seconds / 3600
 
 
 def can_compile(tpu: Tpu) -> bool:
@@ -97,20 +98,21 @@ def make(job: Job, tpu: Tpu) -> Plan:
 
 def estimate(job: Job, tpu: Tpu) -> Plan:
     """The plan from shapes alone."""
-    trainer = setup.trainer_on(job, sharding.abstract_mesh(job.settings.mesh, tpu))
-    settings, target_len = job.data.step_shapes(job.settings)
-    footprint = memory.Footprint(settings, trainer.model, target_len, trainer.mesh)
-    step_roofline = roofline.estimate(footprint, job.model.flops_per_token, tpu)
+    stage = job.largest_stage
+    trainer = setup.trainer_on(job, sharding.abstract_mesh(job.settings.mesh, tpu), stage)
+    footprint = setup.footprint(job, trainer)
+    step_roofline = roofline.estimate(footprint, job.flops_per_token(stage), tpu)
     return Plan(job, tpu, trainer, step_roofline, peak=footprint.peak, memory=tpu.chip.usable_bytes)
 
 
 def _compile(plan: Plan) -> Plan:
     """Compiles the step ahead of time, and replaces the plan's estimates of memory with the compiler's figures."""
     tpu_devices = devices(plan.tpu)
-    trainer = setup.make_trainer(plan.job, tpu_devices)
+    mesh = setup.make_trainer(plan.job, tpu_devices).mesh
+    trainer = setup.trainer_on(plan.job, mesh, plan.job.largest_stage)
     plan = dataclasses.replace(plan, trainer=trainer, memory=tpu_devices[0].device_memory_bytes_limit, estimated=False)
     try:
-        compiled = trainer.compile(plan.job.data.abstract_batch())
+        compiled = trainer.compile(plan.job.data.largest.abstract_batch())
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

@@ -64,9 +64,10 @@ def _check_labelled_files(key: str, names: Sequence[str], settings: Settings, bu
 
 
 def _check_corpora(key: str, names: Sequence[str], settings: Settings, bucket: str) -> None:
-    if any(name.startswith("tfds:") for name in names):
-        advice = _how_to_prepare(settings, bucket)
-        raise UserError(f"{key} names a TFDS set, which is too slow to tokenize on a TPU: {advice}")
+    for prefix, kind in {"tfds:": "TFDS set", "hf:": "hub data set"}.items():
+        if any(name.startswith(prefix) for name in names):
+            advice = _how_to_prepare(settings, bucket)
+            raise UserError(f"{key} names a {kind}, which is too slow to tokenize on a TPU: {advice}")
     if local := next(filter(_is_local, names), None):
         raise UserError(f"{key}={local} is only on this machine: {_how_to_prepare(settings, bucket)}")
 
@@ -90,14 +91,15 @@ def _how_to_prepare(settings: Settings, bucket: str) -> str:
     read_options = {"text": data.text, "encoding": data.encoding, "tfds-dir": data.tfds_dir}
     read_flags = [f"--{name}={value}" for name, value in read_options.items() if value]
     held_out_flag = f"--held-out={0 if data.valid else data.held_out}"
-    digest = storage.fingerprint([data.train, read_flags, settings.init, vars(settings.tokenizer)])[:8]
+    limit_flags = [f"--max-tokens={data.max_tokens}"] if data.max_tokens else []
+    digest = storage.fingerprint([data.train, read_flags + limit_flags, settings.init, vars(settings.tokenizer)])[:8]
     folder = f"{bucket}/corpora/{digest}"
 
     commands = []
     tokenizer = settings.init or settings.branch or settings.tokenizer.path
     if not tokenizer:
         tokenizer = f"{folder}/tokenizer"
-        flags = [*read_flags, *_tokenizer_flags(settings.tokenizer), held_out_flag, f"--out={tokenizer}"]
+        flags = [*read_flags, *limit_flags, *_tokenizer_flags(settings.tokenizer), held_out_flag, f"--out={tokenizer}"]
         commands.append(["bertgpt", "tokenizer", "train", *data.train, *flags])
 
     launch_flags = []
@@ -105,6 +107,8 @@ def _how_to_prepare(settings: Settings, bucket: str) -> str:
         corpora = [f"{folder}/{split}-{number}" for number in range(len(names))]
         for name, corpus in zip(names, corpora, strict=True):
             flags = [*read_flags, f"--tokenizer={tokenizer}", held_out_flag, f"--out={corpus}"]
+            if split == "train":
+                flags += limit_flags
             commands.append(["bertgpt", "prepare", name, *flags])
         if corpora:
             launch_flags.append(f"--config.data.{split}={','.join(corpora)}")

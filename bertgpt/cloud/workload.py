@@ -8,6 +8,7 @@ from bertgpt import config
 from bertgpt.checkpoints import runs
 from bertgpt.cloud import bundle, plan, preflight
 from bertgpt.cloud.bundle import Order
+from bertgpt.data import stages
 from bertgpt.devices import sharding
 from bertgpt.devices.tpus import Tpu
 from bertgpt.evaluate import during_training
@@ -25,6 +26,7 @@ class Workload(NamedTuple):
     jobs: dict[str, Job]
     """The pretraining jobs that must fit the TPU, by variant. A single run's name is empty."""
     hub_models: set[str]
+    hub_data_sets: set[str]
     is_finished: Callable[[], bool]
     """It also refuses a workdir that this workload cannot resume."""
 
@@ -45,7 +47,7 @@ def of_run(order: Order) -> Workload:
         return job.steps in runs.saved_steps(run.checkpoints)
 
     files = bundle.for_run(order, job.config.flat, _extras([job], []))
-    return Workload(files, {"": job}, _hub_models([job], []), is_finished)
+    return Workload(files, {"": job}, _hub_models([job], []), _hub_data_sets([job], []), is_finished)
 
 
 def of_sweep(order: Order, asked: sweep.Seeds, shards: Sequence[trials.Shard]) -> list[Workload]:
@@ -88,21 +90,31 @@ def _of_shard(
         folders = [str(path.relative_to(root)) for path in (*tunings, *(trial.path for trial in shard_trials))]
     extras = _extras(jobs.values(), shard_arms)
     files = bundle.for_sweep(order, flags, sweep.user_files(source, arms), extras, folders)
-    return Workload(files, jobs, _hub_models(jobs.values(), shard_arms), is_finished)
+    hub_models = _hub_models(jobs.values(), shard_arms)
+    return Workload(files, jobs, hub_models, _hub_data_sets(jobs.values(), shard_arms), is_finished)
 
 
 def _extras(jobs: Collection[Job], arms: list[Arm]) -> set[str]:
     """The extras of bertgpt that the hosts need."""
     extras: set[str] = {tracker for job in jobs for tracker in job.config.settings.log.to}
+    if any(source.startswith("tfds:") for source in _sources(jobs, arms)):
+        extras.add("tfds")
+    return extras
+
+
+def _sources(jobs: Collection[Job], arms: list[Arm]) -> list[str]:
+    """All the data that the hosts read."""
     sources = [name for arm in arms for step in arm.then for name in steps.files(step)]
     for job in jobs:
         settings = job.config.settings
-        sources += [*settings.data.train, *settings.data.valid]
+        sources += settings.data.sources
         for options in during_training.parse(settings.eval.tasks).values():
             sources += during_training.files(options)
-    if any(source.startswith("tfds:") for source in sources):
-        extras.add("tfds")
-    return extras
+    return sources
+
+
+def _hub_data_sets(jobs: Collection[Job], arms: list[Arm]) -> set[str]:
+    return {name for name in _sources(jobs, arms) if name.startswith("hf:")}
 
 
 def _hub_models(jobs: Collection[Job], arms: list[Arm]) -> set[str]:
@@ -130,6 +142,8 @@ def check(job: Job, tpu: Tpu, dry_run: bool, make_plan: bool) -> plan.Plan | Non
     if not dry_run:
         job.data.check()
     _ = job.model.module  # Building it checks the model against the task.
-    setup.check_context(job, mesh)
+    setup.check_shapes(job, mesh)
+    if job.settings.data.stages:
+        stages.check_order(job.settings, job.estimated_steps)
     setup.check_layers(job)
     return plan.make(job, tpu) if make_plan else None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertgpt.data import passages, writing
+from bertgpt.data import passages, shards, writing
 from bertgpt.data.sources import Source
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.utils import figures
@@ -48,7 +48,7 @@ def _count(tokenizer: Tokenizer, source: Source) -> tuple[int, int, int]:
     tokens = text_bytes = unknown = 0
     documents = source.documents()
     while batch := list(itertools.islice(documents, _BATCH_DOCUMENTS)):
-        for text, ids in zip(batch, writing.encode(tokenizer, batch), strict=True):
+        for text, ids in zip(batch, shards.encode(tokenizer, batch), strict=True):
             without_end = ids[:-1]
             tokens += len(without_end)
             text_bytes += passages.utf8_size(text)

@@ -20,6 +20,9 @@ _OUTPUT_MARKERS = {"run.json", corpus.BEGUN, RECORD}  # A folder with one of the
 def files(name: str) -> list[File]:
     """The files in order of name, without hidden files and without runs, corpora and tokenizers."""
     path = storage.to_path(name)
+    megatron_index = storage.to_path(f"{path}.idx")  # Megatron names a pair of files by what their names share.
+    if path.name and storage.exists(megatron_index) and not storage.exists(path):
+        path = megatron_index.with_suffix(".bin")
     nothing_there = f"{name}: no such file or folder, and no file matches it"
     if storage.is_remote(path):
         with storage.reaching(path):

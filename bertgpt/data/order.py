@@ -8,6 +8,8 @@ A *window* is one row's worth of a source's consecutive tokens.
 2. Turns are numbered across the rows, and then through time. A repeating pattern gives each turn its source, in
    proportion to the mixture's weights.
 3. A source's own turns count through its windows, epoch after epoch, and every epoch has its own permutation.
+
+Each stage of a run has an order of its own, in which every source goes on from the turns that it has had.
 """
 
 from collections.abc import Sequence
@@ -45,6 +47,7 @@ class Order:
     batch_size: int
     seed: int
     origin: Origin = Origin()
+    earlier_turns: np.ndarray | int = 0  # Each source's, in earlier stages.
 
     def __post_init__(self) -> None:
         self.block = BLOCK if sum(self.windows) >= LARGE else 1
@@ -52,6 +55,7 @@ class Order:
         # Each source's turns in one period. A source with any weight gets at least one.
         self.quotas = np.maximum(np.round(shares * PERIOD), shares > 0).astype(np.int64)
         self._pattern_sources, self._pattern_ranks = _interleave(self.quotas)
+        self._first_turns = np.zeros_like(self.quotas) + self.earlier_turns
 
     def at(self, step: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The source and the window of each row. Steps count from 0 here."""
@@ -59,7 +63,7 @@ class Order:
         turns = self.origin.turn + round_number * self.batch_size + rows
         periods, slots = np.divmod(turns, len(self._pattern_sources))
         sources = self._pattern_sources[slots]
-        turns_in_source = periods * self.quotas[sources] + self._pattern_ranks[slots]
+        turns_in_source = self._first_turns[sources] + periods * self.quotas[sources] + self._pattern_ranks[slots]
         positions = turns_in_source * self.block + step_in_turn
 
         windows = np.empty(len(rows), np.int64)
@@ -71,6 +75,13 @@ class Order:
     def round(self, step: int) -> int:
         """The number of the step's round. All rows start a new turn together, at the start of a round."""
         return (step - self.origin.step) // self.block
+
+    def turns_before(self, step: int) -> np.ndarray:
+        """How many turns each source has begun by then."""
+        turns = self.origin.after(step, self.block, self.batch_size).turn
+        periods, slots = divmod(turns, len(self._pattern_sources))
+        in_last_period = np.bincount(self._pattern_sources[:slots], minlength=len(self.quotas))
+        return self._first_turns + periods * self.quotas + in_last_period
 
     def _shuffle(self, source: int, positions: np.ndarray) -> np.ndarray:
         """The window at each position in a source's endless run of epochs.

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from bertgpt.data import corpus, tfds, tokenizers, verifying, writing
+from bertgpt.data import corpus, hub, tfds, tokenizers, verifying, writing
 from bertgpt.data.sources import Source, training_text
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.settings import Data, TokenizerSettings
@@ -29,12 +29,15 @@ class Text:
     """The training and validation sources that `data` names."""
 
     def __init__(self, data: Data, shared_cache: Path | None = None, edition: int = editions.CURRENT) -> None:
-        def sources(names: Sequence[str], held_out: float) -> list[Source]:
-            return [Source(name, data.text, data.encoding, held_out, data.tfds_dir, edition=edition) for name in names]
+        def sources(names: Sequence[str], held_out: float, max_tokens: int | None) -> list[Source]:
+            return [
+                Source(name, data.text, data.encoding, held_out, data.tfds_dir, edition=edition, max_tokens=max_tokens)
+                for name in names
+            ]
 
-        self._train = sources(data.train, 0.0 if data.valid else data.held_out)
-        self._valid = sources(data.valid, 0.0)
-        self._held_out = sources(() if data.valid else data.held_out_of, data.held_out)
+        self._train = sources(data.train, 0.0 if data.valid else data.held_out, data.max_tokens)
+        self._valid = sources(data.valid, 0.0, max_tokens=None)
+        self._held_out = sources(() if data.valid else data.held_out_of, data.held_out, data.max_tokens)
         self._verified: set[Source] = set()
         self._sources = self._train + self._valid + self._held_out
         self._is_tuning = data.tuning
@@ -105,6 +108,8 @@ class Text:
             sides = (side,) if self._uses_split(source) else corpus.SIDES
             stream = corpora[source].stream(*sides)
             require(stream.tokens, f"{source.name} is too short to hold some out: add text, or set data.valid")
+            if source.prepared and side == "train" and source.max_tokens and stream.tokens > source.max_tokens:
+                stream = corpus.Excerpt(stream, 0, source.max_tokens)
             name = _short_name(source)
             if name in streams:
                 name = f"{name}-{number}"
@@ -178,6 +183,8 @@ def _prepared_folders(sources: list[Source]) -> set[Path]:
 
 def _short_name(source: Source) -> str:
     """What the metrics call a source: its file or folder, or for a glob, the folder that it is in."""
+    if source.is_on_hub:
+        return hub.short_name(source.name)
     name = source.name.replace(tfds.PREFIX, "")
     if source.name.startswith(tfds.PREFIX):
         name = name.replace("/", "-")

@@ -12,7 +12,9 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from bertgpt.data import decoding
+import numpy as np
+
+from bertgpt.data import decoding, token_files
 from bertgpt.utils import console
 from bertgpt.utils.errors import UserError, require
 
@@ -22,12 +24,14 @@ else:
     from backports import zstd
 
 TEXT_FIELDS = ("text", "content", "body", "document", "article", "sentence")
+IDS_FIELD = "input_ids"
 SEPARATOR = "<|endoftext|>"
 LONGEST_RECORD = decoding.LONGEST_LINE  # Characters in one JSONL line. A longer one is refused.
 LONGEST_DOCUMENT = 2**22  # Characters of plain text. A longer document is cut at the next line end.
 LARGEST = 2**29  # Characters in a file that is held in memory, once it is unpacked; bytes, for Parquet.
 ROW_OVERHEAD = 32  # What a line or row counts towards `LARGEST` beside its text, since an empty one takes memory too.
 
+_MASK_FIELD = "attention_mask"
 _BUFFER_BYTES = 2**22
 _PARQUET_BATCH_ROWS = 256
 _LEADING_BLANK_LINES = 1000  # The most that are kept, so that a file of nothing else takes no memory.
@@ -41,10 +45,13 @@ _ENCODING_ADVICE = "give its encoding, as in --encoding={} (in a config, data.en
 _parse_json = json.JSONDecoder(strict=False).decode
 
 Lines = Iterable[tuple[int, str]]
+Content = str | token_files.Row
 
 
-def documents(path: Path, field: str | None = None, encoding: str | None = None, trim: bool = True) -> Iterator[str]:
-    """The text of every record, blank ones included; or every stretch of plain text between separators that has any.
+def documents(
+    path: Path, field: str | None = None, encoding: str | None = None, trim: bool = True
+) -> Iterator[Content]:
+    """Every record's text or ids, blank ones included; or every stretch of text between separators that has any.
 
     `trim` drops the blank lines around such a stretch.
     """
@@ -55,7 +62,7 @@ def documents(path: Path, field: str | None = None, encoding: str | None = None,
             return
         is_json, numbered = sniff(lines(stream, name, encoding), path.name)
         if is_json:
-            yield from records(numbered, name, field)
+            yield from _json_documents(numbered, name, field)
             return
         if field:
             console.say_once(
@@ -147,6 +154,25 @@ def _looks_like_record(line: str) -> bool:
 
 def records(numbered: Lines, name: str, field: str | None = None) -> Iterator[str]:
     """The text of each JSONL record. The first record settles which field that is."""
+    for where, record in _json_objects(numbered, name):
+        if not record:
+            yield ""
+            continue
+        field = text_field(record, field, where)
+        yield as_text(record[field], field, where)
+
+
+def _json_documents(numbered: Lines, name: str, field: str | None) -> Iterator[Content]:
+    for where, record in _json_objects(numbered, name):
+        if not record:
+            yield ""
+            continue
+        field = _content_field(record, field, where)
+        yield _content(record, field, where)
+
+
+def _json_objects(numbered: Lines, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record, after its place in the file."""
     for number, line in numbered:
         if line.isspace() or not line:
             continue
@@ -158,11 +184,32 @@ def records(numbered: Lines, name: str, field: str | None = None) -> Iterator[st
             reason = getattr(error, "msg", "too large or too deeply nested")
             raise UserError(f"{where}: not JSON ({reason}); JSONL has one whole object on each line") from None
         require(isinstance(record, dict), f"{where}: not a JSON object; JSONL has one object on each line")
-        if not record:
-            yield ""
-            continue
-        field = text_field(record, field, where)
-        yield as_text(record[field], field, where)
+        yield where, record
+
+
+def _content_field(names: Collection[str], field: str | None, where: str) -> str:
+    """`text_field`, or `input_ids` in a record that has no text."""
+    if not (field or _usual_field(names)) and IDS_FIELD in names:
+        field = IDS_FIELD
+    if field == IDS_FIELD and "labels" in names:
+        console.say_once("warning: pretraining learns from all of `input_ids`, so the field `labels` is not used")
+    return text_field(names, field, where)
+
+
+def _content(record: dict[str, Any], field: str, where: str) -> Content:
+    """A list is the ids of a document, without those that its `attention_mask` hides."""
+    value = record[field]
+    if value is None or not (isinstance(value, list) or field == IDS_FIELD):
+        return as_text(value, field, where)
+    are_ids = isinstance(value, list) and set(map(type, value)) <= {int}
+    require(are_ids, f"{where}: field {field!r} holds {type(value).__name__}, not text, nor token ids")
+    ids = np.array(value, dtype=None if value else int)
+    require(ids.dtype == int, f"{where}: field {field!r} has a number that is too large for a token's id")
+    if (mask := record.get(_MASK_FIELD)) is not None:
+        fits = isinstance(mask, list) and len(mask) == len(ids) and all(bit in (0, 1) for bit in mask)
+        require(fits, f"{where}: {_MASK_FIELD} must have a 0 or a 1 for each of the {len(ids):,} ids")
+        ids = ids[np.array(mask, bool)]
+    return token_files.Row(ids, where)
 
 
 def text_field(names: Collection[str], field: str | None, where: str) -> str:
@@ -225,13 +272,14 @@ def one_line(error: object, longest: int = 160) -> str:
     return " ".join(str(error).split())[:longest]
 
 
-def _parquet_documents(stream: Any, name: str, field: str | None) -> Iterator[str]:
+def _parquet_documents(stream: Any, name: str, field: str | None) -> Iterator[Content]:
     with parquet(stream, name) as file:
-        field = text_field(file.schema_arrow.names, field, name)
-        batches = file.iter_batches(_PARQUET_BATCH_ROWS, columns=[field])
-        values = itertools.chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
-        for number, value in enumerate(values, 1):
-            yield as_text(value, field, f"{name}, row {number}")
+        names = file.schema_arrow.names
+        field = _content_field(names, field, name)
+        batches = file.iter_batches(_PARQUET_BATCH_ROWS, columns=[one for one in names if one in (field, _MASK_FIELD)])
+        rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+        for number, row in enumerate(rows, 1):
+            yield _content(row, field, f"{name}, row {number}")
 
 
 def _plain_documents(numbered: Lines, trim: bool) -> Iterator[str]:

@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from bertgpt.data.token_files import Tokenized
+
 LONG = 2**16  # A document of this many characters gives a passage to validation, and is never held out whole.
 _RANK_BYTES = 6
 
@@ -53,8 +55,13 @@ def _hold_out_passage(document: str, share: float) -> list[tuple[str, str]]:
     random_place = int(rank(document) * (len(document) - size))
     start = _next_break(document, random_place, within=size // 2)
     end = _next_break(document, start + size, within=size // 2)
-    parts = [("train", document[:start]), ("valid", document[start:end]), ("train", document[end:])]
+    spans = [("train", 0, start), ("valid", start, end), ("train", end, len(document))]
+    parts = [(side, _part(document, first, last)) for side, first, last in spans]
     return [(side, text) for side, text in parts if text]
+
+
+def _part(document: str, start: int, end: int) -> str:
+    return document.part(start, end) if isinstance(document, Tokenized) else document[start:end]
 
 
 def _next_break(document: str, place: int, within: int) -> int:

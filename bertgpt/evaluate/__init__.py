@@ -20,7 +20,7 @@ __all__ = ["Options", "score"]
 def score(model: Model, options: Options) -> Scores:
     """The metrics of `options.task`, with each example's prediction."""
     if options.task in ("perplexity", "causal", "masked"):
-        return corpus.score(model, corpus.documents(options), options)
+        return corpus.score(model, corpus.documents(options, model.tokenizer), options)
     if options.task == "pairs":
         return minimal_pairs.score(model, options)
     classifies_by_prompting = options.task == "classify" and model.arch.token_head

@@ -9,6 +9,7 @@ import numpy as np
 
 from bertgpt.data.corpus import Stream
 from bertgpt.data.sources import Source
+from bertgpt.data.token_files import Tokenized
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.devices import sharding
 from bertgpt.evaluate.options import Options
@@ -30,9 +31,12 @@ class _Document(NamedTuple):
     """How many bytes of the text each token stands for."""
 
 
-def documents(options: Options) -> Iterator[str]:
+def documents(options: Options, tokenizer: Tokenizer | None = None) -> Iterator[str]:
     """The documents in `options.data`, exactly as they stand, blank lines included."""
-    sources = [Source(name, options.text, options.encoding, 0, options.tfds_dir, trim=False) for name in options.data]
+    sources = [
+        Source(name, options.text, options.encoding, 0, options.tfds_dir, trim=False, tokenizer=tokenizer)
+        for name in options.data
+    ]
     texts = itertools.chain.from_iterable(source.documents() for source in sources)
     return itertools.islice(texts, options.limit)
 
@@ -66,7 +70,7 @@ def _encode(texts: Iterable[str], tokenizer: Tokenizer, max_tokens: int | None) 
     encoded = []
     tokens_left = max_tokens or math.inf
     for text in texts:
-        ids = tokenizer.encode(text)
+        ids = text.ids.tolist() if isinstance(text, Tokenized) else tokenizer.encode(text)
         if tokenizer.lossless:
             token_bytes = tokenizer.byte_lengths[ids]
         else:  # Its tokens do not add up to the text, so each stands for an equal part of it.

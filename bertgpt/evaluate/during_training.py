@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from bertgpt.data.tables.reading import DATA_SET_PREFIXES
 from bertgpt.evaluate.options import TASKS, Options
 from bertgpt.utils import schema, storage
 from bertgpt.utils.errors import naming, nearest, require
@@ -34,7 +35,7 @@ def files(options: Options) -> list[str]:
 def check_files(entries: Sequence[Mapping[str, Any]]) -> None:
     for options in parse(entries).values():
         for name in files(options):
-            is_one_path = name != "builtin" and not name.startswith("tfds:") and "*" not in name
+            is_one_path = name != "builtin" and not name.startswith(DATA_SET_PREFIXES) and "*" not in name
             require(not is_one_path or storage.exists(storage.to_path(name)), f"eval.tasks: {name}: no such file")
 
 

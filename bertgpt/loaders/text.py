@@ -1,10 +1,12 @@
 """Training and validation batches from streams of tokens."""
 
+import bisect
 import dataclasses
 import functools
+import itertools
 import math
 import string
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -112,6 +114,25 @@ class TrainLoader(_WindowLoader):
             block_keys_B = mix(seed, _DRAW_BLOCK_KEYS, round_, rows // 2)
             windows = dataclasses.replace(windows, block_keys_B=block_keys_B)
         return self._build(windows)
+
+
+class StagedLoader:
+    """Training batches from a loader for each stage.
+
+    A stage goes on in each source where the last one with its row length stopped, so it repeats none of those rows.
+    """
+
+    def __init__(self, loaders: Sequence[TrainLoader]) -> None:
+        """Each loader's origin is at its stage's first step."""
+        self._loaders = loaders
+        self._later_starts = [loader.order.origin.step for loader in loaders[1:]]
+        turns_by_length = {}
+        for earlier, later in itertools.pairwise(loaders):
+            turns_by_length[earlier.layout.seq_len] = earlier.order.turns_before(later.order.origin.step)
+            later.order = dataclasses.replace(later.order, earlier_turns=turns_by_length.get(later.layout.seq_len, 0))
+
+    def at(self, step: int, rows: np.ndarray | None = None) -> LoadedBatch:
+        return self._loaders[bisect.bisect_right(self._later_starts, step)].at(step, rows)
 
 
 class ValidationLoader(_WindowLoader):

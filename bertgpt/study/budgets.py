@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from bertgpt import config
+from bertgpt.data import stages
 from bertgpt.study.arm import Arm
 from bertgpt.study.experiment import RUNG, Experiment
 from bertgpt.study.scaling import points
@@ -19,16 +20,11 @@ def _job(arm: Arm) -> Job:
     return arm.job if arm.reads_buckets else arm.job.without_bucket()
 
 
-def _tokens_per_step(job: Job) -> int:
-    return job.data.dummy_batch().tokens * job.settings.batch_rows
-
-
 def with_cost(arm: Arm) -> Arm:
-    """Fills in `steps` and `flops_per_step` from the arm's config."""
+    """Fills in `steps` and `flops_per_step` from the arm's config. With stages, that is the mean."""
     job = _job(arm)
-    settings = job.settings
-    flops_per_step = job.model.flops_per_token * settings.batch_rows * settings.seq_len
-    return dataclasses.replace(arm, steps=job.estimated_steps, flops_per_step=flops_per_step)
+    steps = job.estimated_steps
+    return dataclasses.replace(arm, steps=steps, flops_per_step=job.total(job.flops_per_step, steps) / steps)
 
 
 def match(experiment: Experiment, arm: Arm, baseline: Arm) -> Arm:
@@ -47,11 +43,13 @@ def match(experiment: Experiment, arm: Arm, baseline: Arm) -> Arm:
     if not arm.flat["batch_size"]:  # Left to follow, it would differ between the arms, and confound them.
         arm = with_cost(dataclasses.replace(arm, flat=arm.flat | {"batch_size": _rows_like(baseline, arm)}))
     if experiment.equal == "flops":
-        return with_length("steps", baseline.flops / arm.flops_per_step)
+        job = _job(arm)
+        return with_length("steps", job.steps_for(baseline.flops, job.flops_per_step))
     if baseline.flat["tokens"]:
         return with_length("tokens", baseline.flat["tokens"])
     if experiment.equal == "tokens":
-        return with_length("tokens", baseline.steps * _tokens_per_step(_job(baseline)))
+        job = _job(baseline)
+        return with_length("tokens", job.total(job.estimated_tokens_per_step, baseline.steps))
     return with_length("steps", baseline.steps)
 
 
@@ -73,10 +71,22 @@ def link_branch(branch: Arm, trunk: Arm) -> tuple[Arm, Arm]:
         0 < branch_point <= _decay_start(trunk),
         f"variant {branch.name}: it must be shorter than {trunk.name}, and longer than its cool-down",
     )
+    require(
+        _has_trunks_stages(branch, trunk),
+        f"variant {branch.name}: its data.stages differ from {trunk.name}'s before step {branch_point}, its cool-down",
+    )
     keep_steps = sorted({branch_point, *trunk.flat["checkpoint.keep_steps"]})
     branch = dataclasses.replace(branch, trunk=trunk.name, first_step=branch_point)
     trunk = dataclasses.replace(trunk, flat=trunk.flat | {"checkpoint.keep_steps": keep_steps})
     return branch, trunk
+
+
+def _has_trunks_stages(branch: Arm, trunk: Arm) -> bool:
+    """Whether their stages are the same up to the branch point. One that begins at a share of the run may not be."""
+    if not (branch.flat["data.stages"] or trunk.flat["data.stages"]):
+        return True
+    own, trunks = (stages.before(_job(arm).data.stages_of(arm.steps), _decay_start(branch)) for arm in (branch, trunk))
+    return own == trunks
 
 
 def _decay_start(arm: Arm) -> int:
@@ -136,7 +146,8 @@ def _can_branch(arm: Arm, trunk: Arm) -> bool:
     warmup = arm.flat["optim.warmup"]
     has_same_warmup = warmup == 0 or warmup >= 1  # Otherwise it is a share of each run's length.
     is_wsd = arm.flat["optim.schedule"] == "wsd"
-    return is_wsd and has_same_warmup and max(1, warmup) <= _decay_start(arm) <= _decay_start(trunk)
+    is_on_plateau = max(1, warmup) <= _decay_start(arm) <= _decay_start(trunk)
+    return is_wsd and has_same_warmup and is_on_plateau and _has_trunks_stages(arm, trunk)
 
 
 def _check_rung(arm: Arm, smallest: Arm) -> None:

@@ -13,6 +13,8 @@ from ml_collections import ConfigDict
 from bertgpt.batch import Batch
 from bertgpt.checkpoints import runs
 from bertgpt.config import Resolved, override, resolve, to_flat
+from bertgpt.data import stages
+from bertgpt.data.stages import Stage
 from bertgpt.devices import hardware, hosts, process
 from bertgpt.loaders.prefetch import Prefetcher, default_workers
 from bertgpt.loaders.text import LoadedBatch
@@ -87,6 +89,7 @@ def run_job(
 
         if position.step < job.steps:
             callbacks.try_evaluations(model)
+            setup.compile_largest_stage(job, trainer, position.step)
             _write_record(run, job, trainer, position.step, recipe)
             with _advice_on_divergence(run):
                 state = _loop(job, trainer, run, position, callbacks)
@@ -99,10 +102,10 @@ def _loop(job: Job, trainer: Trainer, run: runs.Run, position: Position, callbac
     settings = job.settings
     first_step, state, totals = position
     last_step = job.steps
-    prefetcher = Prefetcher(trainer.mesh, settings.batch_rows)
-    meter = Meter(totals, hardware.peak_flops(trainer.mesh, trainer.model.compute.dtype), prefetcher)
-    train_step = _compiled_step(trainer, meter)
-    logged_step = _compiled_step(setup.measuring_layers(trainer), meter) if settings.log.layers else train_step
+    peak_flops = hardware.peak_flops(trainer.mesh, trainer.model.compute.dtype)
+    meter = Meter(totals, peak_flops, Prefetcher(trainer.mesh, settings.batch_rows))
+    train_step = _compiled_step(job, trainer, meter)
+    flops_per_token = {stage: job.flops_per_token(stage) for stage in job.stages}
     step = first_step
 
     def progress(line: metrics.Line, validates: bool = False) -> Progress:
@@ -121,15 +124,15 @@ def _loop(job: Job, trainer: Trainer, run: runs.Run, position: Position, callbac
         at_end.callback(lambda: callbacks.call("close", progress({})))
         callbacks.call("start", progress({}))
         meter.restart_clock()
-        batches = _batches(job, trainer, run, first_step, prefetcher, meter)
+        batches = _batches(job, trainer, run, first_step, meter)
         last_validation: metrics.Line = {}
 
-        for step, loaded in enumerate(batches, first_step + 1):
+        for step, (stage, loaded) in enumerate(batches, first_step + 1):
             validates = is_due(step, last_step, job.eval_every)
             logs = validates or is_due(step, last_step, settings.log.every)
             lr = float(learning_rate(trainer.optim, last_step, step - 1))
-            state, result = (logged_step if logs else train_step)(state, loaded.batch, settings.seed, step - 1, lr)
-            flops = job.model.flops_per_token * loaded.batch.first.ids.size
+            state, result = train_step(state, loaded.batch, step - 1, lr, stage, logs and settings.log.layers)
+            flops = flops_per_token[stage] * loaded.batch.first.ids.size
             meter.add(step, result, loaded.tokens, flops)
 
             # Metrics come before the checkpoint, so that no kill can lose a line or a validation.
@@ -159,16 +162,22 @@ def _loop(job: Job, trainer: Trainer, run: runs.Run, position: Position, callbac
     return state
 
 
-def _compiled_step(trainer: Trainer, meter: Meter) -> Callable[[State, Batch, int, int, float], tuple[State, Result]]:
-    """The train step. It is compiled off the meter's clock for each new shape of batch, which varies in fine-tuning."""
+def _compiled_step(job: Job, trainer: Trainer, meter: Meter) -> Callable[..., tuple[State, Result]]:
+    """The train step. It is compiled off the meter's clock for each new shape of batch, as stages and fine-tuning have."""
+    seed = np.uint32(job.settings.seed)
     compiled = {}
 
-    def train_step(state: State, batch: Batch, seed: int, step: int, lr: float) -> tuple[State, Result]:
-        shapes = tuple(array.shape for array in jax.tree.leaves(batch))
-        if shapes not in compiled:
+    def train_step(
+        state: State, batch: Batch, step: int, lr: float, stage: Stage, measures_layers: bool
+    ) -> tuple[State, Result]:
+        key = (measures_layers, *(array.shape for array in jax.tree.leaves(batch)))
+        if key not in compiled:
             with meter.paused():
-                compiled[shapes] = trainer.compile(batch)
-        return compiled[shapes](state, batch, np.uint32(seed), np.uint32(step), np.float32(lr))
+                stage_trainer = setup.trainer_on(job, trainer.mesh, stage)
+                compiled[key] = (setup.measuring_layers(stage_trainer) if measures_layers else stage_trainer).compile(
+                    batch
+                )
+        return compiled[key](state, batch, seed, np.uint32(step), np.float32(lr))
 
     return train_step
 
@@ -213,14 +222,19 @@ def _advice_on_divergence(run: runs.Run) -> Iterator[None]:
 
 
 def _batches(
-    job: Job, trainer: Trainer, run: runs.Run, first_step: int, prefetcher: Prefetcher, meter: Meter
-) -> Iterator[LoadedBatch]:
-    steps = range(first_step, job.steps)
+    job: Job, trainer: Trainer, run: runs.Run, first_step: int, meter: Meter
+) -> Iterator[tuple[Stage, LoadedBatch]]:
     workers = job.settings.data.workers or default_workers(trainer.mesh)
-    batches = prefetcher(functools.partial(job.data.loader.at, rows=prefetcher.rows), steps, workers)
+
+    def through_stages() -> Iterator[tuple[Stage, LoadedBatch]]:
+        for stage, steps in stages.spans(job.stages, first_step, job.steps):
+            prefetcher = Prefetcher(trainer.mesh, stage.batch_size)
+            for loaded in prefetcher(functools.partial(job.loader.at, rows=prefetcher.rows), steps, workers):
+                yield stage, loaded
+
     if job.settings.log.profile:
-        return profile.tracing(batches, len(steps), run.path / "profile", meter)
-    return batches
+        return profile.tracing(through_stages(), job.steps - first_step, run.path / "profile", meter)
+    return through_stages()
 
 
 def _status(line: metrics.Line, best_metric: str | None) -> str:

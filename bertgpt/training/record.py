@@ -83,6 +83,8 @@ def write(run: runs.Run, job: Job, trainer: Trainer, step: int, recipe: Recipe |
         record["earlier"] = [*record["earlier"], {"until_step": step, **old_conditions}]
     if recipe:
         record["recipe"] = {"name": recipe.name, "own": bool(recipe.file), "values": schema.nest(recipe.values)}
+    if job.data.is_staged:  # They move if the run grows.
+        record["order"] = record["order"] | {"stages": [stage._asdict() for stage in job.stages]}
     record.pop("config", None)
     run.write_record({"config": schema.nest(recorded_config(job)), **record, **conditions, "steps": job.steps})
 
@@ -108,6 +110,7 @@ def _new_record(job: Job, trainer: Trainer) -> dict[str, Any]:
         "precision": trainer.model.compute.dtype,
         "tokenizer": job.data.tokenizer.fingerprint,
         "data": job.data.facts(),
+        "hub_commits": job.data.hub_commits(),
         "order": job.data.order_facts(),
         "flops_per_token": job.model.flops_per_token,
         "horizon": job.horizon,

@@ -8,6 +8,7 @@ import numpy as np
 
 from bertgpt import config
 from bertgpt.checkpoints import runs
+from bertgpt.data import stages
 from bertgpt.settings import FREE_KEYS
 from bertgpt.training.job import Job
 from bertgpt.training.record import recorded_config
@@ -77,7 +78,7 @@ def _check_data(job: Job) -> None:
 
 
 def _check_length(job: Job) -> None:
-    """A run may grow, if no step that it has taken would have had another learning rate."""
+    """A run may grow, if no step that it has taken would have had another learning rate, or another stage."""
     old_steps = job.start.record["steps"]
     if job.steps == old_steps:
         return
@@ -91,6 +92,8 @@ def _check_length(job: Job) -> None:
     if not np.array_equal(learning_rate(optim, old_steps, taken), learning_rate(optim, job.steps, taken)):
         why = f"; under optim.schedule={optim.schedule} that changes the rate of steps already taken"
         raise _refusal(job, keys, why)
+    if stages.before(job.data.stages_of(old_steps), last_saved) != stages.before(job.stages, last_saved):
+        raise _refusal(job, keys, "; that moves a stage which has begun, since its `from` is a share of the run")
 
 
 def _changes(job: Job) -> dict[str, str]:

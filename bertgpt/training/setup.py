@@ -10,6 +10,8 @@ import numpy as np
 
 from bertgpt import tasks
 from bertgpt.checkpoints import runs
+from bertgpt.data import stages
+from bertgpt.data.stages import Stage
 from bertgpt.devices import hardware, memory, sharding
 from bertgpt.evaluate import during_training
 from bertgpt.model import cost
@@ -18,48 +20,73 @@ from bertgpt.tasks import Labelled
 from bertgpt.training import groups, layer_checks, own_optimizer
 from bertgpt.training.job import Job
 from bertgpt.training.job.architecture import unused_model_keys
+from bertgpt.training.job.data import Data
 from bertgpt.training.job.start import Start
 from bertgpt.training.schedule import learning_rate
 from bertgpt.training.step import Trainer
 from bertgpt.utils import console
-from bertgpt.utils.errors import UserError, require
+from bertgpt.utils.errors import UserError, naming, require
 
 _RATES_TRIED = 20
 _SURELY_TOO_LARGE = 2  # Times the memory.
 
 
 def make_trainer(job: Job, devices: Sequence[Any] | None = None) -> Trainer:
-    trainer = trainer_on(job, sharding.make_mesh(job.settings.mesh, devices))
-    check_memory(job, trainer)
-    return trainer
+    """For the config's own batch size and row length. Every stage is checked."""
+    mesh = sharding.make_mesh(job.settings.mesh, devices)
+    check_memory(job, trainer_on(job, mesh, job.largest_stage))
+    return trainer_on(job, mesh)
+
+
+def footprint(job: Job, trainer: Trainer) -> memory.Footprint:
+    """The memory of the run's largest step, which `trainer` is for."""
+    settings, target_len = job.data.largest.step_shapes(job.largest_stage.apply(job.settings))
+    return memory.Footprint(settings, trainer.model, target_len, trainer.mesh)
 
 
 def check_memory(job: Job, trainer: Trainer) -> None:
     """Refuses a step that cannot fit. The estimate is rough, so one that is only somewhat too large is tried."""
-    settings, target_len = job.data.step_shapes(job.settings)
-    footprint = memory.Footprint(settings, trainer.model, target_len, trainer.mesh)
+    step = footprint(job, trainer)
     available = hardware.capacity_bytes(trainer.mesh)
-    if footprint.peak <= _SURELY_TOO_LARGE * available:
+    if step.peak <= _SURELY_TOO_LARGE * available:
         return
-    state = footprint.parameters + footprint.optimizer
+    state = step.parameters + step.optimizer
     if state > available:
         what = f"the parameters and the optimizer's state need {state / 1e9:,.0f} GB"
         advice = "make the model smaller, or use more devices"
     else:
-        batch = f"{settings.batch_rows:,} rows of {settings.seq_len:,} tokens"
-        what = f"a step on {batch} needs about {footprint.peak / 1e9:,.0f} GB"
+        batch = f"{step.settings.batch_rows:,} rows of {step.settings.seq_len:,} tokens"
+        what = f"a step on {batch} needs about {step.peak / 1e9:,.0f} GB"
         advice = "lower batch_size or seq_len, or raise accumulate"
     raise UserError(f"{what} on each device, which has {available / 1e9:,.0f} GB: {advice}")
 
 
-def trainer_on(job: Job, mesh: sharding.AnyMesh) -> Trainer:
-    settings, target_len = job.data.step_shapes(job.settings)
-    check_batch(settings, sharding.row_shards(mesh))
-    check_context(job, mesh.shape)
+def trainer_on(job: Job, mesh: sharding.AnyMesh, stage: Stage | None = None) -> Trainer:
+    check_shapes(job, mesh.shape)
+    stage = stage or Stage.of(job.settings)
+    accumulate = _accumulation(job, stage, sharding.row_shards(mesh))
+    settings = dataclasses.replace(stage.apply(job.settings), accumulate=accumulate)
+    settings, target_len = job.data.in_stage(stage).step_shapes(settings)
     settings = _keep_earlier_choices(settings, job.start)
     module = job.model.module
     module = module.clone(compute=hardware.choose(settings, module, target_len, mesh))
     return _shared(Trainer(module, job.task, job.optim, settings.accumulate, mesh, settings.adapter))
+
+
+def _accumulation(job: Job, stage: Stage, row_shards: int) -> int:
+    """`accumulate` is for the largest stage. Another takes the fewest micro-batches that are no larger than its."""
+    most_positions = job.largest_stage.positions / job.settings.accumulate
+    rows_per_shard = stage.batch_size // row_shards
+    counts = (count for count in range(1, rows_per_shard + 1) if rows_per_shard % count == 0)
+    return next((count for count in counts if stage.positions / count <= most_positions), rows_per_shard)
+
+
+def compile_largest_stage(job: Job, trainer: Trainer, step: int) -> None:
+    """If that is still to come. A step that does not fit then fails now, and not hours from now."""
+    _, *later = (stage for stage, _ in stages.spans(job.stages, step, job.steps))
+    largest = job.largest_stage
+    if any(stage._replace(first_step=0) == largest for stage in later):
+        trainer_on(job, trainer.mesh, largest).compile(job.data.largest.abstract_batch())
 
 
 def measuring_layers(trainer: Trainer) -> Trainer:
@@ -70,7 +97,7 @@ def _keep_earlier_choices(settings: Settings, start: Start) -> Settings:
     """`auto` may mean something else on this machine than it did for the run that goes on here."""
     if start.record:
         settings = dataclasses.replace(settings, precision=start.record["precision"])
-    earlier = start.record or (start.trunk and start.trunk.record())
+    earlier = start.earlier_record
     if earlier and settings.dropout_bits == "auto":
         settings = dataclasses.replace(settings, dropout_bits=runs.dropout_bits(earlier))
     return settings
@@ -82,6 +109,19 @@ def _shared(trainer: Trainer) -> Trainer:
     return trainer
 
 
+def check_shapes(job: Job, sizes: Mapping[str, int]) -> None:
+    """That the mesh can split every stage's batches."""
+    row_shards = sharding.shards(sizes, "batch")
+    own, *staged = job.data.each_shape
+    check_batch(job.settings, row_shards)
+    _check_context(job, own, sizes)
+    for data, entry in zip(staged, job.settings.data.stages, strict=True):
+        accumulate = job.settings.accumulate if Stage.of(data.settings) == job.largest_stage else 1
+        with naming(f"data.stages, from {entry['from']}"):
+            check_batch(dataclasses.replace(data.settings, accumulate=accumulate), row_shards)
+            _check_context(job, data, sizes)
+
+
 def check_batch(settings: Settings, row_shards: int) -> None:
     require(
         settings.batch_rows % (settings.accumulate * row_shards) == 0,
@@ -90,11 +130,11 @@ def check_batch(settings: Settings, row_shards: int) -> None:
     )
 
 
-def check_context(job: Job, sizes: Mapping[str, int]) -> None:
+def _check_context(job: Job, data: Data, sizes: Mapping[str, int]) -> None:
     context = sizes["context"]
     if context == 1:
         return
-    for key, length in {"seq_len": job.settings.seq_len, "target_len": job.data.target_len}.items():
+    for key, length in {"seq_len": data.settings.seq_len, "target_len": data.target_len}.items():
         require(length % context == 0, f"mesh.context={context} must divide {key}={length}")
     heads = job.model.arch.heads
     require(
@@ -108,6 +148,7 @@ def check_schedule(job: Job) -> None:
     """That there are steps to take and rates for them, and that `eval.best` and `eval.tasks` can be followed."""
     first_step = job.start.first_step
     require(job.steps > first_step, f"the run's length, {job.steps} steps, must be past the branch point, {first_step}")
+    stages.check_order(job.settings, job.steps)
     best = job.settings.eval.best
     names = job.data.valid_metrics
     require(best is None or best in names, f"eval.best must be one of {', '.join(names)}, not {best!r}")
@@ -133,7 +174,7 @@ def check_own_code(job: Job, trainer: Trainer) -> None:
 
 def describe(job: Job, trainer: Trainer) -> None:
     """Tells the user what is about to be trained."""
-    data_lines = job.data.describe(job.steps - job.start.first_step)  # First, since it may refuse the data.
+    data_lines = job.data.describe(job.steps)  # First, since it may refuse the data.
     mesh = trainer.mesh
     compute = trainer.model.compute
     total = sum(cost.parameters(job.model.module).values())

@@ -14,7 +14,7 @@ import zstandard
 from helpers import KINDS, flags, make_job, results, snapshot, stories, write_stories
 
 from bertgpt import UserError
-from bertgpt.data import corpus, order, passages, tokenizers, windows, writing
+from bertgpt.data import beam, corpus, order, passages, shards, tokenizers, windows, writing
 from bertgpt.settings import TokenizerSettings
 from bertgpt.utils import storage
 
@@ -58,7 +58,7 @@ def prepare(cli, tokenizer, tmp_path):
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(writing, "SHARD_CHARACTERS", 5000)
+    monkeypatch.setattr(shards, "SHARD_CHARACTERS", 5000)
     monkeypatch.setattr(writing, "PART_BYTES", 20_000)
 
 
@@ -77,7 +77,7 @@ def test_files_as_people_save_them_give_the_clean_corpus(prepare, tmp_path, monk
     expected = prepare(tmp_path / "clean", tmp_path / "clean.jsonl")
     for name, content in SAVED[case].items():
         storage.write_whole(tmp_path / "saved" / name, content)
-    monkeypatch.setattr(writing, "SHARD_CHARACTERS", 3000)  # Nor does it matter where shards end.
+    monkeypatch.setattr(shards, "SHARD_CHARACTERS", 3000)  # Nor does it matter where shards end.
     assert prepare(tmp_path / "out", tmp_path / "saved") == expected | {"skipped": 2 * (case == "empty records")}
     assert ids(tmp_path / "out") == ids(tmp_path / "clean")
     assert (expected["documents"], expected["bytes"]) == (60, len("".join(DOCUMENTS).encode()))
@@ -88,7 +88,7 @@ def test_one_very_long_line_gives_the_ids_of_the_whole(kind):
     tokenizer = tokenizers.train(stories(200), TokenizerSettings(kind, 240 if kind in ("bpe", "wordpiece") else 430))
     line = " ".join(stories(600)).replace("cat", " cat\t")
     assert len(passages._passages(line, tokenizer)) > 4 and tokenizer.splits_at_spaces
-    assert writing.encode(tokenizer, [line])[0].tolist() == [*tokenizer.encode(line), tokenizer.special.end]
+    assert shards.encode(tokenizer, [line])[0].tolist() == [*tokenizer.encode(line), tokenizer.special.end]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -101,7 +101,7 @@ def test_text_without_spaces_is_cut_into_passages_with_the_ids_of_the_whole(kind
     tokenizer = tokenizers.train([*stories(200), *lines], settings)
     whole = "\n".join(lines)
     assert max(map(len, passages._passages(whole, tokenizer))) < 2500
-    assert writing.encode(tokenizer, [whole])[0].tolist() == [*tokenizer.encode(whole), tokenizer.special.end]
+    assert shards.encode(tokenizer, [whole])[0].tolist() == [*tokenizer.encode(whole), tokenizer.special.end]
 
 
 def test_bad_files_are_named(cli, prepare, tmp_path):
@@ -163,8 +163,8 @@ def test_killed_and_run_again_it_goes_on_and_gives_the_same_corpus(cli, prepare,
     script = f"""
 import os, pathlib, sys
 from bertgpt import cli
-from bertgpt.data import writing
-writing.SHARD_CHARACTERS, writing.PART_BYTES, left, replace = 5000, 20_000, [0] * {writes}, pathlib.Path.replace
+from bertgpt.data import shards, writing
+shards.SHARD_CHARACTERS, writing.PART_BYTES, left, replace = 5000, 20_000, [0] * {writes}, pathlib.Path.replace
 pathlib.Path.replace = lambda *paths: replace(*paths) if left and not left.pop() else os.kill(os.getpid(), 9)
 cli.main(sys.argv[1:])
 """
@@ -200,7 +200,7 @@ def test_a_damaged_manifest_names_its_remedy_and_is_rebuilt(prepare, text, tmp_p
     (tmp_path / "out/corpus.json").write_text(content)
     with pytest.raises(UserError, match="`bertgpt prepare` line rebuilds it"):
         ids(tmp_path / "out")
-    monkeypatch.setattr(writing, "encode", None)
+    monkeypatch.setattr(shards, "encode", None)
     prepare(tmp_path / "out", text)
     assert contents(tmp_path / "out") == whole
 
@@ -235,7 +235,7 @@ def test_other_text_or_another_tokenizer_never_reuses_a_corpus(cli, prepare, tmp
     before, cached = snapshot(tmp_path / "out"), make_job("gpt", path).data.streams.train["a.txt"].fingerprint
     with monkeypatch.context() as patch:  # Text that has not changed is neither hashed nor tokenized again.
         patch.setattr(storage, "digest", None)
-        patch.setattr(writing, "write_part", None)
+        patch.setattr(shards, "write_part", None)
         assert make_job("gpt", path).data.streams.train["a.txt"].fingerprint == cached
         prepare(tmp_path / "out", path)
 
@@ -313,8 +313,8 @@ def test_apache_beam_writes_the_same_corpus(cli, prepare, tmp_path, small_shards
         assert "bertgpt[beam]" in prepare(tmp_path / "beam", *on_beam, call=cli.refusal)
         pytest.skip("the beam extra is not installed")
     prepare(tmp_path / "here", tmp_path / "*.txt")
-    run = writing._run_on_beam
-    monkeypatch.setattr(writing, "_run_on_beam", lambda *a: (run(*a), monkeypatch.setattr(writing, "encode", None)))
+    run = beam.write
+    monkeypatch.setattr(beam, "write", lambda *a: (run(*a), monkeypatch.setattr(shards, "encode", None)))
     prepare(tmp_path / "beam", *on_beam)
     assert contents(tmp_path / "beam") == contents(tmp_path / "here")
     assert "--apache-beam" in prepare(tmp_path / "no", *on_beam[:2], "--runner=Nothing", call=cli.refusal)

@@ -2,23 +2,20 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Iterator
-from http import HTTPStatus
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes  # noqa: F401  It teaches NumPy the bfloat16 that safetensors asks for by name.
 import numpy as np
 import safetensors
 
-from bertgpt.utils import console, storage
-from bertgpt.utils.errors import Failed, UserError, one_line, require
+from bertgpt.utils import hub, storage
+from bertgpt.utils.errors import UserError, require
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 CHAT_TEMPLATE = "chat_template.jinja"
-PINS = "BERTGPT_HUB_PINS"  # A launch sets this variable to the commit of each `hf:` name, in JSON.
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -43,7 +40,7 @@ class Files:
     """A checkpoint's files. From the hub, the small ones are downloaded at once, and the weights when asked for."""
 
     def __init__(self, name: str) -> None:
-        self._on_hub = name.startswith("hf:")
+        self._on_hub = name.startswith(hub.PREFIX)
         if self._on_hub:
             self.name = name
             self._folder = self._download(_SMALL_FILES)
@@ -78,71 +75,18 @@ class Files:
         """Downloads those of the files that exist into the hub's cache, and returns their folder."""
         from huggingface_hub import snapshot_download
 
-        repository, revision = _locate(self.name)
-        with _reaching_hub():
-            folder = snapshot_download(repository, revision=commit or revision, allow_patterns=files)
+        repository, revision = hub.split_revision(self.name)
+        folder = hub.ask(lambda: snapshot_download(repository, revision=commit or revision, allow_patterns=files))
         return Path(str(folder))
 
 
-class Revision(NamedTuple):
-    commit: str
-    needs_token: bool
-
-
-def look_up(name: str) -> Revision:
+def look_up(name: str) -> hub.Revision:
     """What `hf:NAME` or `hf:NAME@REVISION` means just now."""
     from huggingface_hub import HfApi
 
-    repository, revision = _locate(name)
-    with _reaching_hub():
-        info = HfApi().model_info(repository, revision=revision)
-    return Revision(str(info.sha), bool(info.gated or info.private))
-
-
-def _locate(name: str) -> tuple[str, str | None]:
-    """The repository, and the revision if the name or a launch's pins give one."""
-    repository, _, revision = name.removeprefix("hf:").partition("@")
-    pins = json.loads(os.environ.get(PINS, "{}"))
-    return repository, pins.get(name) or revision or None
-
-
-@contextlib.contextmanager
-def _reaching_hub() -> Iterator[None]:
-    try:
-        with _quiet_hub():
-            yield
-    except Exception as error:  # The hub's own errors, and those of whichever HTTP library it uses.
-        reason = one_line(error, limit=120)
-        if _is_refusal(error):
-            raise UserError(f"cannot download it: check the name, and `hf auth login` ({reason})") from None
-        advice = "check your network and disk, and try again"
-        raise Failed(f"cannot download it just now: {advice} ({reason})") from None
-
-
-@contextlib.contextmanager
-def _quiet_hub() -> Iterator[None]:
-    """Hides the warning that the hub's library gives at each retry, and its progress bars except on a terminal."""
-    from huggingface_hub.utils import disable_progress_bars, logging
-
-    with contextlib.ExitStack() as undo:
-        undo.callback(logging.set_verbosity, logging.get_verbosity())
-        logging.set_verbosity_error()
-        if not console.is_live():
-            undo.enter_context(disable_progress_bars())
-        yield
-
-
-def _is_refusal(error: Exception) -> bool:
-    """Whether a download failed for a wrong name or missing credentials, so that trying again would not help."""
-    from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-
-    if isinstance(error, HFValidationError):
-        return True
-    for candidate in (error, error.__cause__):
-        if isinstance(candidate, HfHubHTTPError):
-            status = candidate.response.status_code
-            return 400 <= status < 500 and status != HTTPStatus.TOO_MANY_REQUESTS
-    return False
+    repository, revision = hub.split_revision(name)
+    info = hub.ask(lambda: HfApi().model_info(repository, revision=revision))
+    return hub.Revision(str(info.sha), bool(info.gated or info.private))
 
 
 class Tensors:

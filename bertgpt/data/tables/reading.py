@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bertgpt.data import readers, tfds
+from bertgpt.data import hub, readers, tfds
 from bertgpt.data.tables import conll, delimited, numbers, structured
 from bertgpt.utils import console, editions, storage
 from bertgpt.utils.errors import require
@@ -20,6 +20,7 @@ _MOST_FIELDS = 1000
 _MOST_COLUMNS = 100_000
 _CELLS_FOR_NOTATION = 20_000  # Those that are looked at to learn how a file writes its numbers.
 _REGULAR_ENOUGH = 0.75  # The share of lines of one width that makes a table of a file whose name does not say.
+DATA_SET_PREFIXES = (hub.PREFIX, tfds.PREFIX)  # Names that are not paths.
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_OPENING = re.compile(r'(\[\s*)?\{\s*"[^"]*"\s*:')
@@ -54,7 +55,7 @@ class Reading:
 
 def has_columns(name: str) -> bool:
     """Whether the name alone shows that the source is a table."""
-    return name.startswith(tfds.PREFIX) or suffix_of(name) in (*DELIMITED_SUFFIXES, *_JSON_SUFFIXES, ".parquet")
+    return name.startswith(DATA_SET_PREFIXES) or suffix_of(name) in (*DELIMITED_SUFFIXES, *_JSON_SUFFIXES, ".parquet")
 
 
 def read(names: Sequence[str], reading: Reading) -> Table:
@@ -65,7 +66,10 @@ def read(names: Sequence[str], reading: Reading) -> Table:
     if partner:
         console.say(f"Reading {partner} beside {names[0]}, line by line.")
         tables.append(_read_one(str(partner), reading, alone=False))
+    return _join(tables, reading)
 
+
+def _join(tables: list[Table], reading: Reading) -> Table:
     stacked = [table for table in tables if not table.loose] or [tables[0]]
     first = stacked[0]
     columns: dict[str, list[Any]] = {name: [] for name in first.columns}
@@ -98,7 +102,7 @@ def suffix_of(name: str) -> str:
 
 def _partner(name: str, table: Table) -> Path | None:
     """The file that goes with this one: PIQA's labels beside its questions, or the one other language of `train.en`."""
-    if name.startswith(tfds.PREFIX):
+    if name.startswith(DATA_SET_PREFIXES):
         return None
     path = storage.to_path(name)
     labels = path.with_name(f"{path.stem}-labels.lst")
@@ -114,7 +118,9 @@ def _partner(name: str, table: Table) -> Path | None:
 
 
 def _read_one(name: str, reading: Reading, alone: bool) -> Table:
-    """Reads one file or TFDS set. `alone` says that the user named no other."""
+    """Reads one file or data set. `alone` says that the user named no other."""
+    if name.startswith(hub.PREFIX):
+        return _from_hub(name, reading)
     if name.startswith(tfds.PREFIX):
         return _from_records(name, _tfds_records(name, reading.tfds_dir))
     path = storage.to_path(name)
@@ -133,6 +139,15 @@ def _read_one(name: str, reading: Reading, alone: bool) -> Table:
         lines.pop()
     require(lines, f"{name} is empty")
     return _from_text(name, lines, reading, alone)
+
+
+def _from_hub(name: str, reading: Reading) -> Table:
+    files = hub.files(name)
+    too_large = f"{name} is too large: it is held in memory, so the limit is {readers.LARGEST:,} bytes"
+    require(sum(file.size for file in files) <= readers.LARGEST, too_large)
+    tables = [_read_one(str(file.download()), reading, alone=True) for file in files]
+    shards = [dataclasses.replace(table, loose=False) for table in tables]  # Even plain lines go end to end.
+    return dataclasses.replace(_join(shards, reading), name=name)
 
 
 def _tfds_records(name: str, tfds_dir: str | None) -> structured.Records:

@@ -8,12 +8,12 @@ from typing import Any
 
 import tokenizers
 
-from bertgpt.data import decoding, readers
+from bertgpt.data import decoding
 from bertgpt.data.tokenizers import converting, modelfile, sentencepiece
 from bertgpt.data.tokenizers.huggingface import HuggingFace
 from bertgpt.data.tokenizers.tokenizer import Tokenizer
 from bertgpt.utils import console
-from bertgpt.utils.errors import UserError, require
+from bertgpt.utils.errors import UserError, one_line, require
 
 # For each role of a special token, the keys of `tokenizer_config.json` that may name it.
 _CONFIG_KEYS = {
@@ -51,7 +51,7 @@ def read(path: Path) -> Tokenizer:
             backend = word_list(content, {})
         tokenizer = with_roles(backend, {})
     except Exception as error:  # The libraries raise a bare Exception.
-        raise UserError(f"{path} cannot be read as a tokenizer ({readers.one_line(error, 120)}): {advice}") from None
+        raise UserError(f"{path} cannot be read as a tokenizer ({one_line(error, 120)}): {advice}") from None
     if tokenizer.spelling(tokenizer.special.end) in _DOCUMENT_ENDS:
         return tokenizer
     console.say_once(f"Appended </s> to {path.name}, which has no token known to end a document.")

@@ -11,6 +11,7 @@ import copy
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,13 +19,15 @@ from bertgpt import parts
 from bertgpt.checkpoints import formats, runs
 from bertgpt.checkpoints.stored import Finetuning
 from bertgpt.config import Resolved, resolve
+from bertgpt.data import stages
+from bertgpt.data.stages import Stage
 from bertgpt.model.stacking import Params
 from bertgpt.pretrained import Model
 from bertgpt.settings import Optim, Settings
 from bertgpt.tasks import Labelled, Task
 from bertgpt.training import transfer
 from bertgpt.training.job import budget
-from bertgpt.training.job.data import Data
+from bertgpt.training.job.data import Batches, Data
 from bertgpt.training.job.labelled import LabelledData
 from bertgpt.training.job.model import ModelSpec, resolve_model
 from bertgpt.training.job.start import Start, find_start
@@ -111,25 +114,57 @@ class Job:
             return settings.tokens
         return self._tokens_for_model
 
-    @property
+    @functools.cached_property
     def steps(self) -> int:
         """The step at which the run ends."""
         settings = self.settings
         if self.tokens:
-            offset, tokens_per_step = self.data.pace
-            return math.ceil((self.tokens - offset) / tokens_per_step - _ROUNDING)
-        if settings.steps and not self.counts_epochs:
+            tokens = self.tokens - self.data.pace.offset
+        elif settings.steps and not self.counts_epochs:
             return settings.steps
-        steps_per_epoch = self.data.loader.steps_per_epoch
-        epochs = settings.epochs or _default_epochs(steps_per_epoch)
-        return math.ceil(epochs * steps_per_epoch - _ROUNDING)
+        else:
+            loader = self.data.loader
+            epochs = settings.epochs or _default_epochs(loader.steps_per_epoch)
+            tokens = epochs * loader.steps_per_epoch * self.data.tokens_per_step(Stage.of(settings))
+        return math.ceil(self.steps_for(tokens, self.data.tokens_per_step) - _ROUNDING)
 
     @property
     def estimated_steps(self) -> int:
         """`steps`, without reading the corpus where the length is in tokens."""
         if not self.tokens:
             return self.steps
-        return math.ceil(self.tokens / (self.data.dummy_batch().tokens * self.settings.batch_rows))
+        return math.ceil(self.steps_for(self.tokens, self.estimated_tokens_per_step))
+
+    def steps_for(self, amount: float, per_step: Callable[[Stage], float]) -> float:
+        """The length that the run would need for that many tokens, or FLOPs."""
+        return stages.steps_for(amount, self.data.stages_of, _by_shape(per_step))
+
+    def total(self, per_step: Callable[[Stage], float], steps: int, first_step: int = 0) -> float:
+        """The tokens, or FLOPs, from `first_step` on in a run of that length."""
+        return stages.total(self.data.stages_of(steps), per_step, first_step, steps)
+
+    def estimated_tokens_per_step(self, stage: Stage) -> int:
+        return self.data.in_stage(stage).dummy_batch().tokens * stage.batch_size
+
+    def flops_per_step(self, stage: Stage) -> float:
+        return self.flops_per_token(stage) * stage.batch_size * stage.seq_len
+
+    def flops_per_token(self, stage: Stage) -> float:
+        if stage.seq_len == self.settings.seq_len:
+            return self.model.flops_per_token
+        return self.data.in_stage(stage).flops_per_token(self.model.module)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return self.data.stages_of(self.steps)
+
+    @property
+    def largest_stage(self) -> Stage:
+        return Stage.of(self.data.largest.settings)
+
+    @functools.cached_property
+    def loader(self) -> Batches:
+        return self.data.staged_loader(self.stages)
 
     @property
     def counts_epochs(self) -> bool:
@@ -143,8 +178,12 @@ class Job:
         settings = self.settings
         if not settings.optim.base_tokens:
             return None
-        earlier = self.start.record or (self.start.trunk.record() if self.start.trunk else {})
-        return earlier.get("horizon") or self.tokens or self.steps * settings.batch_rows * settings.seq_len
+        return self.start.earlier_record.get("horizon") or self.tokens or self.positions
+
+    @property
+    def positions(self) -> int:
+        """In all the run's batches."""
+        return int(self.total(lambda stage: stage.positions, self.steps))
 
     @property
     def optim(self) -> Optim:
@@ -188,13 +227,19 @@ class Job:
         """For planning with no cloud account: `tokenizer.vocab_size` stands for a tokenizer that is in a bucket."""
         flat = dict(self.config.flat)
         settings = self.config.settings
-        sources = settings.data.train + settings.data.valid + settings.data.held_out_of
-        if any(storage.is_remote(source) for source in sources):
+        if any(storage.is_remote(source) for source in settings.data.sources):
             require(not self.counts_epochs, "a length in epochs depends on the corpus, which a dry run does not read")
             flat |= {"data.train": [], "data.valid": [], "data.held_out_of": [], "data.weights": []}
+            flat["data.stages"] = [entry | {"weights": []} for entry in flat["data.stages"]]
         if storage.is_remote(settings.tokenizer.path or ""):
             flat["tokenizer.path"] = None
         return Job(resolve(flat), code=self.code)
+
+
+def _by_shape(per_step: Callable[[Stage], float]) -> Callable[[Stage], float]:
+    """The same function, which is worked out only once for a stage, wherever that begins."""
+    cached = functools.cache(per_step)
+    return lambda stage: cached(stage._replace(first_step=0))
 
 
 def _default_epochs(steps_per_epoch: float) -> int:

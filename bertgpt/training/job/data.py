@@ -1,10 +1,11 @@
 """What the training loop asks of a run's data. `text.py` answers for pretraining, and `labelled.py` for fine-tuning."""
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from bertgpt.batch import Batch
 from bertgpt.checkpoints import formats
 from bertgpt.config import Resolved
-from bertgpt.data import tokenizers
+from bertgpt.data import hub, stages, tokenizers
+from bertgpt.data.stages import Stage
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.inference.decoding.options import Generation
@@ -20,6 +22,7 @@ from bertgpt.loaders.text import LoadedBatch
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
 from bertgpt.pretrained import Model
+from bertgpt.settings import Data as DataSettings
 from bertgpt.settings import Settings
 from bertgpt.training import metrics
 from bertgpt.training.job.start import Start
@@ -31,20 +34,22 @@ from bertgpt.utils.scores import Scores
 
 
 class Pace(NamedTuple):
-    """`tokens_read = offset + step * tokens_per_step`. Only a branch that changes the batch's size has an offset."""
+    """Without stages, `tokens_read = offset + step * tokens_per_step`. A branch with another batch has an offset."""
 
     offset: float
     tokens_per_step: float
 
 
-class Loader(Protocol):
+class Batches(Protocol):
+    def at(self, step: int, rows: np.ndarray | None = None) -> LoadedBatch:
+        """The batch that the model at `step` trains on, or some of its rows."""
+
+
+class Loader(Batches, Protocol):
     tokens_per_step: float
 
     @property
     def steps_per_epoch(self) -> float: ...
-
-    def at(self, step: int, rows: np.ndarray | None = None) -> LoadedBatch:
-        """The batch that the model at `step` trains on, or some of its rows."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,29 @@ class Data(abc.ABC):
     @property
     def settings(self) -> Settings:
         return self.config.settings
+
+    # The sources.
+
+    @property
+    def named_sources(self) -> DataSettings:
+        return self.settings.data
+
+    @functools.cached_property
+    def sources(self) -> DataSettings:
+        """A resume or a branch reads each hub data set at the commit with which its run began."""
+        commits = self.start.earlier_record.get("hub_commits") or {}
+        named = self.named_sources
+
+        def pinned(names: Sequence[str]) -> tuple[str, ...]:
+            return tuple(hub.pinned(name, commits) for name in names)
+
+        return dataclasses.replace(
+            named, train=pinned(named.train), valid=pinned(named.valid), held_out_of=pinned(named.held_out_of)
+        )
+
+    def hub_commits(self) -> dict[str, str]:
+        names = zip(self.named_sources.sources, self.sources.sources, strict=True)
+        return {name: hub.commit(pinned) for name, pinned in names if name.startswith(hub.PREFIX)}
 
     # The tokenizer.
 
@@ -101,7 +129,56 @@ class Data(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def loader(self) -> Loader: ...
+    def loader(self) -> Loader:
+        """For the config's own batch size, row length and mixture. `Job.loader` follows the stages."""
+
+    def staged_loader(self, run_stages: Sequence[Stage]) -> Batches:
+        return self.loader
+
+    def tokens_per_step(self, stage: Stage) -> float:
+        return self.pace.tokens_per_step
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether the run has stages, or its trunk had."""
+        return bool(self.settings.data.stages) or "stages" in self.start.earlier_record.get("order", {})
+
+    def stages_of(self, steps: int) -> list[Stage]:
+        """Those of a run of that length. Without `data.stages`, it is all one."""
+        if not self.is_staged:
+            return [Stage.of(self.settings)]
+        return stages.resolve(self.settings, steps, self._past_stages, self.start.first_step)
+
+    @functools.cached_property
+    def _past_stages(self) -> list[Stage]:
+        """For a branch, its trunk's."""
+        record = self.start.earlier_record
+        if not self.settings.branch:
+            return []
+        config = record["config"]
+        whole_run = {**config, "first_step": 0, "weights": config["data"]["weights"]}
+        past = map(Stage.from_json, record["order"].get("stages") or [whole_run])
+        source_count = len(self.settings.data.train)
+        return [stage if len(stage.weights) == source_count else stage._replace(weights=()) for stage in past]
+
+    def in_stage(self, stage: Stage) -> Self:
+        """For the shapes and the cost of that stage's steps."""
+        return self._with_settings(stage.apply(self.settings))
+
+    @property
+    def each_shape(self) -> list[Self]:
+        """Itself, and `in_stage` for each of `data.stages`, whatever the run's length."""
+        return [self._with_settings(settings) for settings in stages.declared(self.settings)]
+
+    @property
+    def largest(self) -> Self:
+        """Of `each_shape`, the one whose step needs the most memory."""
+        return max(self.each_shape, key=lambda data: (Stage.of(data.settings).positions, data.settings.seq_len))
+
+    def _with_settings(self, settings: Settings) -> Self:
+        if settings == self.settings:
+            return self  # With all that it has read.
+        return dataclasses.replace(self, config=self.config._replace(settings=settings))
 
     @property
     def target_len(self) -> int:
@@ -119,6 +196,8 @@ class Data(abc.ABC):
         if not self.start.trunk:
             return Pace(0.0, tokens_per_step)
         trunk = Pace(*self.start.trunk.record()["order"]["pace"])
+        if self.is_staged:  # The trunk's stages are among its own.
+            return Pace(trunk.offset, tokens_per_step)
         offset = trunk.offset + self.start.first_step * (trunk.tokens_per_step - tokens_per_step)
         return Pace(offset, tokens_per_step)
 
@@ -180,7 +259,7 @@ class Data(abc.ABC):
 
     @abc.abstractmethod
     def describe(self, steps: int) -> list[str]:
-        """Lines to print before training for that many steps."""
+        """Lines to print before training up to that step."""
 
     @property
     @abc.abstractmethod

@@ -43,6 +43,8 @@ class LabelledData(Data):
         task = f"task.name={self.config.flat['task.name']}"
         require(settings.init, f"{task} fine-tunes a trained model: name one with init")
         require(not settings.target_len, f"{task} takes no target_len: seq_len bounds all its rows")
+        require(not settings.data.max_tokens, f"{task} takes no data.max_tokens: data.limit bounds its examples")
+        require(not settings.data.stages, f"{task} takes no data.stages: they are for pretraining")
         if self.task.couples_rows:
             require(
                 settings.accumulate == 1, f"{task} takes its negatives from the whole batch, so accumulate must be 1"
@@ -61,7 +63,7 @@ class LabelledData(Data):
 
     @functools.cached_property
     def _untuned_splits(self) -> examples.Sets:
-        return examples.read(self.task, self.settings.data, self.start.edition)
+        return examples.read(self.task, self.sources, self.start.edition)
 
     @functools.cached_property
     def splits(self) -> examples.Sets:

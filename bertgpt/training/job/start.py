@@ -28,9 +28,14 @@ class Start:
     """The model that `record` describes."""
 
     @functools.cached_property
+    def earlier_record(self) -> dict[str, Any]:
+        """That of the run which this one goes on from: its own, or its trunk's. It is empty for any other."""
+        return self.record or (self.trunk.record() if self.trunk else {})
+
+    @functools.cached_property
     def edition(self) -> int:
         """Of the rules that make its batches. A branch goes on with its trunk's."""
-        earlier = self.record or (self.trunk.record() if self.trunk else None)
+        earlier = self.earlier_record
         edition = earlier.get("edition", editions.FIRST) if earlier else editions.CURRENT
         require(
             edition <= editions.CURRENT, f"this run reads its data by edition {edition} of the rules: upgrade bertgpt"

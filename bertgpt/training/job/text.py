@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from bertgpt import evaluate
-from bertgpt.data import tokenizers
+from bertgpt.data import stages, tokenizers
 from bertgpt.data.order import Origin
 from bertgpt.data.prepare import Streams, Text
 from bertgpt.data.sources import Source, held_out_text
+from bertgpt.data.stages import Stage
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.evaluate import corpus
 from bertgpt.inference.decoding.options import Generation
-from bertgpt.loaders.text import LoadedBatch, TrainLoader, dummy_batch
+from bertgpt.loaders.text import LoadedBatch, StagedLoader, TrainLoader, dummy_batch
 from bertgpt.model import cost
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
@@ -42,14 +43,14 @@ class TextData(Data):
 
     @functools.cached_property
     def text(self) -> Text:
-        return Text(self._sources, self.shared_cache, self.start.edition)
+        return Text(self.sources, self.shared_cache, self.start.edition)
 
     @functools.cached_property
     def _inherited(self) -> dict[str, Any]:
         return _trunk_validation(self.settings.data, self.start) if self.settings.branch else {}
 
     @property
-    def _sources(self) -> DataSettings:
+    def named_sources(self) -> DataSettings:
         return dataclasses.replace(self.settings.data, **self._inherited)
 
     def overridden_keys(self) -> dict[str, Any]:
@@ -79,6 +80,23 @@ class TextData(Data):
     def loader(self) -> TrainLoader:
         return TrainLoader(self.streams.train, self.config.task, self.layout, self.settings, self._origin())
 
+    def staged_loader(self, run_stages: Sequence[Stage]) -> StagedLoader:
+        first, *later = run_stages
+        loaders = [self._stage_loader(first, self._origin())]
+        loaders += [self._stage_loader(stage, Origin(stage.first_step)) for stage in later]
+        return StagedLoader(loaders)
+
+    def _stage_loader(self, stage: Stage, origin: Origin) -> TrainLoader:
+        shaped = self.in_stage(stage)
+        return TrainLoader(
+            self.streams.train, self.config.task, shaped._layout_for(self.tokenizer), shaped.settings, origin
+        )
+
+    def tokens_per_step(self, stage: Stage) -> float:
+        if not self.is_staged:
+            return self.pace.tokens_per_step
+        return self._stage_loader(stage, Origin()).tokens_per_step
+
     def _origin(self) -> Origin:
         """Where in the data order the run begins. A branch with another batch size goes on from its trunk's place."""
         if self.start.record:
@@ -89,7 +107,7 @@ class TextData(Data):
         trunk_order = trunk.record()["order"]
         trunk_batch_size = trunk.config()["batch_size"]
         origin = Origin(*trunk_order["origin"])
-        if trunk_batch_size == self.settings.batch_rows:
+        if self.is_staged or trunk_batch_size == self.settings.batch_rows:
             return origin
         return origin.after(self.start.first_step, trunk_order["block"], trunk_batch_size)
 
@@ -99,7 +117,8 @@ class TextData(Data):
     def new_model(self) -> Transformer:
         given = self.given_tokenizer
         vocab_size = given.vocab_size if given else self.settings.tokenizer.vocab_size
-        arch = resolve_arch(self.settings, self.start, vocab_size, self.target_len)
+        longest = max(self.each_shape, key=lambda data: data.settings.seq_len)
+        arch = resolve_arch(longest.settings, self.start, vocab_size, longest.target_len)
         check_fits_task(arch, self.config)
         return Transformer(arch, self.config.task.heads())
 
@@ -137,8 +156,9 @@ class TextData(Data):
         if not files and self.settings.data.tuning:
             return [text for stream in self.streams.valid.values() for text in stream.decoded(self.tokenizer)]
         if not files:
-            return held_out_text(self._sources, self.start.edition)
-        return list(held_out_text(dataclasses.replace(self.settings.data, valid=tuple(files))))
+            return held_out_text(self.sources, self.start.edition, self.tokenizer)
+        data = dataclasses.replace(self.settings.data, valid=tuple(files))
+        return list(held_out_text(data, tokenizer=self.tokenizer))
 
     def score(self, model: Model, test_set: Iterable[Any]) -> Scores:
         settings = self.settings
@@ -157,12 +177,28 @@ class TextData(Data):
                 f"The tokenizer is the corpus's own ({tokenizer.kind}, {tokenizer.vocab_size:,} pieces), "
                 "not the config's."
             )
-        for name, epochs_per_step in self.loader.epochs_per_step.items():
-            tokens = self.streams.train[name].tokens
-            epochs = epochs_per_step * steps
-            lines.append(f"{name}: {tokens:,} tokens, {epochs:.3g} epochs in {steps:,} steps.")
+        spans = list(stages.spans(self.stages_of(steps), self.start.first_step, steps))
+        if self.is_staged:
+            lines += self._describe_stages(spans, steps)
+        loaders = [(self._stage_loader(stage, Origin()), len(span)) for stage, span in spans]
+        for name, stream in self.streams.train.items():
+            epochs = sum(loader.epochs_per_step[name] * length for loader, length in loaders)
+            lines.append(
+                f"{name}: {stream.tokens:,} tokens, {epochs:.3g} epochs in {steps - self.start.first_step:,} steps."
+            )
             if self.settings.tokens_per_parameter and epochs > _HARMLESS_EPOCHS:
                 lines.append(f"warning: past {_HARMLESS_EPOCHS} epochs a model starts to memorise: give it more text")
+        return lines
+
+    def _describe_stages(self, spans: list[tuple[Stage, range]], steps: int) -> list[str]:
+        lines = []
+        for stage, span in spans:
+            mixture = f", mixed as {':'.join(f'{weight:g}' for weight in stage.weights)}" if stage.weights else ""
+            lines.append(
+                f"Steps {span.start + 1:,} to {span.stop:,}: {stage.batch_size:,} rows of {stage.seq_len:,} tokens{mixture}."
+            )
+        if unreached := [start for start in stages.first_steps(self.settings, steps) if start >= steps]:
+            lines.append(f"warning: the run ends before the stage from step {unreached[0]:,}")
         return lines
 
     @property

@@ -1,0 +1,108 @@
+"""What models and data sets on the Hugging Face hub share: `hf:` names, their commits, and the client's errors."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
+from typing import Any, NamedTuple, TypeVar
+
+from bertgpt.utils import console
+from bertgpt.utils.errors import Failed, UserError, one_line
+
+PREFIX = "hf:"
+PINS = "BERTGPT_HUB_PINS"  # A launch sets this variable to the commit of each `hf:` name, in JSON.
+_RATE_LIMIT_WAITS = 5
+_USUAL_WAIT_SECONDS = 60
+
+T = TypeVar("T")
+
+
+class Revision(NamedTuple):
+    commit: str
+    needs_token: bool
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """What stands between `hf:` and `@`, and the revision if the name or a launch's pins give one."""
+    location, _, revision = name.removeprefix(PREFIX).partition("@")
+    pins = json.loads(os.environ.get(PINS, "{}"))
+    return location, pins.get(name) or revision or None
+
+
+def ask(request: Callable[[], T]) -> T:
+    """Calls the hub's libraries, and turns their errors into one line.
+
+    It waits out a rate limit, which they do themselves only for some of their requests.
+    """
+    with _reaching():
+        for _ in range(_RATE_LIMIT_WAITS):
+            try:
+                return request()
+            except Exception as error:
+                response = _response(error)
+                if response is None or response.status_code != HTTPStatus.TOO_MANY_REQUESTS:
+                    raise
+            _wait_for_rate_limit(response)
+        return request()
+
+
+def _wait_for_rate_limit(response: Any) -> None:
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    limit = parse_ratelimit_headers(response.headers)
+    seconds = limit.reset_in_seconds + 1 if limit else _USUAL_WAIT_SECONDS
+    console.say(f"Waiting {seconds} s for the hub's rate limit, which is higher after `hf auth login`.")
+    time.sleep(seconds)
+
+
+@contextlib.contextmanager
+def _reaching() -> Iterator[None]:
+    try:
+        with _quiet():
+            yield
+    except (UserError, Failed):
+        raise
+    except Exception as error:  # The hub's own errors, and those of whichever HTTP library it uses.
+        reason = one_line(error, limit=120)
+        response = _response(error)
+        if response is not None and response.headers.get("X-Error-Code") == "GatedRepo":
+            advice = "accept its terms on its page on the hub, and run `hf auth login` or set HF_TOKEN"
+            raise UserError(f"it is gated: {advice}") from None
+        if _is_refusal(error):
+            raise UserError(f"cannot download it: check the name, and `hf auth login` ({reason})") from None
+        advice = "check your network and disk, and try again"
+        raise Failed(f"cannot download it just now: {advice} ({reason})") from None
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Hides the warning that the hub's library gives at each retry, and its progress bars except on a terminal."""
+    from huggingface_hub.utils import disable_progress_bars, logging
+
+    with contextlib.ExitStack() as undo:
+        undo.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        if not console.is_live():
+            undo.enter_context(disable_progress_bars())
+        yield
+
+
+def _response(error: BaseException | None) -> Any:
+    """The hub's answer that led to an error, if there was one. The libraries wrap it in errors of their own."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    while error and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__
+    return error.response if error else None
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether a download failed for a wrong name or missing credentials, so that trying again would not help."""
+    from huggingface_hub.errors import HFValidationError
+
+    response = _response(error)
+    if response is None:
+        return isinstance(error, HFValidationError)
+    return 400 <= response.status_code < 500 and response.status_code != HTTPStatus.TOO_MANY_REQUESTS

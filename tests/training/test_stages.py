@@ -1,0 +1,201 @@
+import json
+
+import helpers
+import numpy as np
+import pytest
+
+import bertgpt
+from bertgpt import config
+from bertgpt.checkpoints import runs
+from bertgpt.data import order
+from bertgpt.data.stages import Stage
+from bertgpt.study.experiment import Experiment, Source
+from bertgpt.study.trials import make_arms
+from bertgpt.training import setup
+from bertgpt.training.job import Job
+from bertgpt.utils.errors import UserError
+
+THREE = [{"from": 6, "batch_size": 16, "weights": [1, 3]}, {"from": 0.7, "seq_len": 48, "weights": [0, 1]}]
+
+
+@pytest.fixture
+def two_texts(text, tmp_path):
+    return f"{text},{helpers.write_stories(tmp_path / 'other.txt', seed=1)}"
+
+
+def staged(recipe, text, stages, **overrides):
+    return helpers.make_job(recipe, text, data__stages=json.dumps(stages), **overrides)
+
+
+def ids(job, step):
+    return job.loader.at(step).batch.first.ids
+
+
+def windows_read(job):
+    """The source and the window of every row of the run."""
+    read = []
+    for stage, loader in zip(job.stages, job.loader._loaders, strict=True):
+        end = next((later.first_step for later in job.stages if later.first_step > stage.first_step), job.steps)
+        for step in range(stage.first_step, end):
+            read += zip(*loader.order.at(step, np.arange(stage.batch_size)), strict=True)
+    return read
+
+
+@pytest.mark.parametrize("recipe", ["gpt", "bert", "t5"])
+def test_each_stage_has_its_shape_and_the_first_is_the_plain_run(recipe, two_texts):
+    job = staged(recipe, two_texts, THREE, steps=20)
+    plain = helpers.make_job(recipe, two_texts, steps=20)
+    assert [ids(job, step).shape for step in (0, 5, 6, 13, 14, 19)] == [(8, 32)] * 2 + [(16, 32)] * 2 + [(16, 48)] * 2
+    assert np.array_equal(ids(job, 5), ids(plain, 5))
+    assert job.model.arch.context >= 48
+    sources = [source for source, _ in windows_read(job)]
+    assert np.mean(sources[48 : 48 + 128]) == 0.75 and set(sources[48 + 128 :]) == {1}
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_a_new_batch_size_or_mixture_repeats_no_row(large, two_texts, monkeypatch):
+    if large:
+        monkeypatch.setattr(order, "LARGE", 1)
+        monkeypatch.setattr(order, "BLOCK", 4)
+    stages = [{"from": 5, "batch_size": 12}, {"from": 11, "weights": [4, 1]}, {"from": 18, "batch_size": 4}]
+    read = windows_read(staged("gpt", two_texts, stages, steps=30))
+    assert len(read) == len(set(read)) == 5 * 8 + 13 * 12 + 12 * 4
+
+
+@pytest.mark.parametrize("start", [10, 0.5])
+def test_a_length_in_tokens_ends_at_the_first_step_that_reaches_it(start, text):
+    job = staged("gpt", text, [{"from": start, "batch_size": 24}], tokens=20_000)
+    read = sum(ids(job, step).size for step in range(job.steps))
+    assert 20_000 <= read < 20_000 + 2 * 24 * 32 and job.estimated_steps == job.steps
+    assert job.stages[1].first_step == (10 if start == 10 else round(job.steps / 2))
+
+
+@pytest.mark.parametrize(
+    ("stages", "cause"),
+    [
+        ("[{from: 1}]", "not valid JSON"),
+        ('{"from": 1, "seq_len": 64}', "is a list"),
+        ('[{"from": 1, "lr": 64}]', "and not lr"),
+        ('[{"seq_len": 64}]', "needs `from`"),
+        ('[{"from": 1.5, "seq_len": 64}]', "a step, or a share"),
+        ('[{"from": -1, "seq_len": 64}]', "a step, or a share"),
+        ('[{"from": 2, "seq_len": 4}]', "from 2: seq_len must be at least 8"),
+        ('[{"from": 2, "batch_size": 2.5}]', "batch_size must be a whole number"),
+        ('[{"from": 2, "weights": [1, 1]}]', "2 weights for 1 sources"),
+        ('[{"from": 0.9, "seq_len": 64}, {"from": 3, "seq_len": 16}]', "in order.*[11, 3]"),
+    ],
+)
+def test_a_bad_stage_is_refused_by_name(stages, cause, text):
+    with pytest.raises(UserError, match=f"data.stages.*{cause}"):
+        setup.check_schedule(helpers.make_job("gpt", text, data__stages=stages))
+
+
+def test_plan_takes_the_largest_stages_memory_and_every_stages_time(cli):
+    def plan(size, *flags):
+        return cli.json("plan", f"--config=bert:{size}", "--on=v5e-8", *flags)
+
+    long, short, both = plan("base"), plan("base", "--config.seq_len=128"), plan("base-staged")
+    assert both["peak_bytes"] == long["peak_bytes"] > short["peak_bytes"]
+    assert both["hours"] == pytest.approx(0.9 * short["hours"] + 0.1 * long["hours"])
+    assert "from 0: batch_size=32 must be" in cli.refusal("plan", "--config=gpt:gpt3-125m-staged", "--on=v5e-64")
+
+
+def test_gpt3s_ramp_takes_the_papers_tokens_with_fewer_micro_batches_at_first():
+    flat = config.to_flat(bertgpt.get_config("gpt:gpt3-175b-staged"))
+    job = Job(config.resolve(flat | {"accumulate": 16}))
+    *ramp, full = job.data.stages_of(job.estimated_steps)
+    assert [stage.batch_size for stage in (ramp[0], full)] == [192, 1536]
+    assert job.total(job.estimated_tokens_per_step, full.first_step) == pytest.approx(12e9, rel=1e-3)
+    assert job.total(job.estimated_tokens_per_step, job.estimated_steps) == pytest.approx(300e9, rel=1e-4)
+    assert [setup._accumulation(job, stage, 8) for stage in (ramp[0], ramp[2], full)] == [2, 6, 16]
+
+
+def test_a_sweep_matches_flops_over_all_stages_and_branches_only_where_they_agree(text):
+    ramp = {"data.stages": [{"from": 40, "batch_size": 32}]}
+    shared = helpers.settings(text, steps=100)
+    experiment = Experiment(base="gpt", config=shared, variants={"plain": {}, "ramp": ramp}, equal="flops")
+    plain, ramped = make_arms(Source(experiment, "", "", None), {}, {})
+    assert ramped.steps == 40 + 60 // 4 and ramped.flops == pytest.approx(plain.flops)
+
+    variants = {
+        "early": {"data.stages": [{"from": 0.1, "seq_len": 48}]},
+        "late": {"data.stages": [{"from": 0.9, "seq_len": 48}]},
+    }
+    shared = {key: value for key, value in shared.items() if key != "model.width"}
+    ladder = Experiment(base="gpt", config=shared, variants=variants, ladder=["d1", "d2", "d3"], budgets=[0.5, 1])
+    branches = {arm.tags["variant"] for arm in make_arms(Source(ladder, "", "", None), {}, {}) if arm.trunk}
+    assert branches == {"late"}
+
+
+@pytest.mark.slow
+def test_a_run_counts_each_stage_and_a_branch_goes_on_in_its_trunks_order(cli, two_texts, tmp_path):
+    options = {
+        "steps": 20,
+        "data__stages": json.dumps(THREE),
+        "checkpoint__keep_every": 5,
+        "optim__schedule": "constant",
+    }
+    flags = helpers.flags("gpt", two_texts, **options)
+    said = cli("train", *flags, "--workdir", tmp_path / "run").err
+    assert "Steps 7 to 14: 16 rows of 32 tokens, mixed as 1:3." in said
+    job = staged("gpt", two_texts, THREE, steps=20)
+    last = helpers.results(tmp_path / "run")[-1]
+    assert last["tokens"] == pytest.approx(6 * 8 * 32 + 8 * 16 * 32 + 6 * 16 * 48, abs=100)
+    long_rows = helpers.make_job("gpt", two_texts, seq_len=48).model.flops_per_token
+    assert last["flops"] == pytest.approx((6 * 8 + 8 * 16) * 32 * job.model.flops_per_token + 6 * 16 * 48 * long_rows)
+    assert "moves a stage" in cli.refusal("train", *flags, "--config.steps=30", "--workdir", tmp_path / "run")
+
+    branch = "--config", tmp_path / "run", f"--config.branch={tmp_path}/run@10"
+    cli("train", *branch, "--workdir", tmp_path / "same")
+    assert helpers.results(tmp_path / "same")[-1] == last
+
+    cli("train", *branch, "--config.data.stages=none", "--config.tokens=4000", "--workdir", tmp_path / "plain")
+    run = runs.Run(tmp_path / "plain")
+    resumed = Job(config.resolve(run.config()), run)
+    assert resumed.stages == [Stage(0, 8, 32, ()), Stage(6, 16, 32, (1, 3)), Stage(10, 8, 32, ())]
+    assert resumed.steps == 12 and len(set(windows_read(resumed))) == 6 * 8 + 4 * 16 + 2 * 8
+
+
+RECORDER = """
+import dataclasses, os, pathlib, signal
+import bertgpt
+
+@dataclasses.dataclass(frozen=True)
+class Recorded(bertgpt.Causal):
+    def batch(self, windows, layout):
+        batch = super().batch(windows, layout)
+        if windows.reader.streams[1:]:  # Only training has both sources.
+            for key, row in zip(windows.keys_B, batch.decoder.ids):
+                pathlib.Path(os.environ["ROWS"], f"{windows.step}-{key}-{row.tobytes().hex()[:200]}").touch()
+        return batch
+
+class Killer:
+    def write(self, progress):
+        if progress.step == int(os.environ["KILL_AT"]):
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.slow
+def test_killed_in_each_stage_and_resumed_on_other_hosts_it_has_the_unbroken_batches(two_texts, tmp_path, monkeypatch):
+    (tmp_path / "own.py").write_text(RECORDER)
+    own = {"task__name": f"{tmp_path}/own.py:Recorded", "log__callbacks": f"{tmp_path}/own.py:Killer"}
+    flags = helpers.flags("gpt", two_texts, steps=20, data__stages=json.dumps(THREE), checkpoint__every=1, **own)
+
+    def train(name, hosts, kill_at=-1):
+        (tmp_path / f"{name}-rows").mkdir(exist_ok=True)
+        monkeypatch.setenv("ROWS", str(tmp_path / f"{name}-rows"))
+        monkeypatch.setenv("KILL_AT", str(kill_at))
+        command = ["train", *flags, "--workdir", tmp_path / name]
+        with helpers.on_hosts(*[command] * hosts) as (first, *_):
+            _, said = first.communicate()
+        assert first.returncode == (0 if kill_at < 0 else -9), said
+        return sorted(path.name for path in (tmp_path / f"{name}-rows").iterdir())
+
+    unbroken = train("unbroken", hosts=1)
+    for hosts, kill_at, stage in [(2, 4, range(1, 6)), (1, 12, range(7, 14)), (2, 18, range(15, 20))]:
+        train("broken", hosts, kill_at)
+        assert runs.saved_steps(tmp_path / "broken" / "checkpoints")[-1] in stage
+    assert train("broken", hosts=1) == unbroken and len(unbroken) == 6 * 8 + 14 * 16
+    losses = [helpers.losses(tmp_path / name) for name in ("broken", "unbroken")]
+    np.testing.assert_allclose(*losses, rtol=1e-4)
