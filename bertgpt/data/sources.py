@@ -34,8 +34,7 @@ class Unit(NamedTuple):
     file: File | None
     read: Callable[[], Iterable[Content]]
     is_local: bool = False
-    index: File | None = None
-    """Megatron's `.idx`."""
+    megatron_index: File | None = None
 
     @property
     def size(self) -> int:
@@ -113,7 +112,7 @@ class Source:
             is_local = not storage.is_remote(file.path)
             if file in indices:
                 binary = token_files.Binary(file, indices[file])
-                units.append(Unit(file, functools.partial(iter, [binary]), is_local, binary.index))
+                units.append(Unit(file, functools.partial(iter, [binary]), is_local, binary.index_file))
             elif file.path not in index_paths:
                 units.append(Unit(file, functools.partial(self._reader(file), file), is_local))
         return units
@@ -130,7 +129,7 @@ class Source:
     @functools.cached_property
     def key(self) -> str:
         """A cache key, which changes whenever the documents or their validation split might."""
-        files = [file for unit in self.units for file in (unit.file, unit.index) if file]
+        files = [file for unit in self.units for file in (unit.file, unit.megatron_index) if file]
         if self.is_on_hub:
             content = _listed_fingerprint(files)
         else:

@@ -63,7 +63,7 @@ def parse(given: Any) -> list[dict[str, Any]]:
         start = parsed["from"]
         is_valid = 0 <= start < 1 or (start >= 1 and start.is_integer())
         require(is_valid, f"data.stages: `from` is a step, or a share of the run below 1, and not {start}")
-        entries.append(parsed | {"from": int(start) if start >= 1 else start})
+        entries.append(parsed | {"from": int(start) if start.is_integer() else start})
     return entries
 
 

@@ -61,7 +61,7 @@ class Binary(NamedTuple):
     """A `.bin` file, with Megatron's `.idx` if it has one."""
 
     file: storage.File
-    index: storage.File | None
+    index_file: storage.File | None
 
     @property
     def where(self) -> str:
@@ -69,8 +69,8 @@ class Binary(NamedTuple):
 
     def documents(self, tokenizer: Tokenizer) -> Iterator[Tokenized]:
         with self.file.path.open("rb") as stream:
-            if self.index:
-                yield from self._indexed_documents(stream, self.index, tokenizer)
+            if self.index_file:
+                yield from self._indexed_documents(stream, self.index_file, tokenizer)
             else:
                 yield from self._running_documents(stream, tokenizer)
 

@@ -163,7 +163,7 @@ def _loop(job: Job, trainer: Trainer, run: runs.Run, position: Position, callbac
 
 
 def _compiled_step(job: Job, trainer: Trainer, meter: Meter) -> Callable[..., tuple[State, Result]]:
-    """The train step. It is compiled off the meter's clock for each new shape of batch, as stages and fine-tuning have."""
+    """The train step. Each new shape of batch, from a stage or in fine-tuning, is compiled off the meter's clock."""
     seed = np.uint32(job.settings.seed)
     compiled = {}
 
@@ -174,9 +174,9 @@ def _compiled_step(job: Job, trainer: Trainer, meter: Meter) -> Callable[..., tu
         if key not in compiled:
             with meter.paused():
                 stage_trainer = setup.trainer_on(job, trainer.mesh, stage)
-                compiled[key] = (setup.measuring_layers(stage_trainer) if measures_layers else stage_trainer).compile(
-                    batch
-                )
+                if measures_layers:
+                    stage_trainer = setup.measuring_layers(stage_trainer)
+                compiled[key] = stage_trainer.compile(batch)
         return compiled[key](state, batch, seed, np.uint32(step), np.float32(lr))
 
     return train_step

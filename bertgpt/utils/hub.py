@@ -93,9 +93,11 @@ def _response(error: BaseException | None) -> Any:
     """The hub's answer that led to an error, if there was one. The libraries wrap it in errors of their own."""
     from huggingface_hub.errors import HfHubHTTPError
 
-    while error and not isinstance(error, HfHubHTTPError):
+    while error:
+        if isinstance(error, HfHubHTTPError):
+            return error.response
         error = error.__cause__
-    return error.response if error else None
+    return None
 
 
 def _is_refusal(error: Exception) -> bool:

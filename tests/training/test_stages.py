@@ -123,7 +123,7 @@ def test_a_sweep_matches_flops_over_all_stages_and_branches_only_where_they_agre
     }
     shared = {key: value for key, value in shared.items() if key != "model.width"}
     ladder = Experiment(base="gpt", config=shared, variants=variants, ladder=["d1", "d2", "d3"], budgets=[0.5, 1])
-    branches = {arm.tags["variant"] for arm in make_arms(Source(ladder, "", "", None), {}, {}) if arm.trunk}
+    branches = {arm.name.partition(",")[0] for arm in make_arms(Source(ladder, "", "", None), {}, {}) if arm.trunk}
     assert branches == {"late"}
 
 

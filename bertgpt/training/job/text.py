@@ -194,9 +194,8 @@ class TextData(Data):
         lines = []
         for stage, span in spans:
             mixture = f", mixed as {':'.join(f'{weight:g}' for weight in stage.weights)}" if stage.weights else ""
-            lines.append(
-                f"Steps {span.start + 1:,} to {span.stop:,}: {stage.batch_size:,} rows of {stage.seq_len:,} tokens{mixture}."
-            )
+            batch = f"{stage.batch_size:,} rows of {stage.seq_len:,} tokens"
+            lines.append(f"Steps {span.start + 1:,} to {span.stop:,}: {batch}{mixture}.")
         if unreached := [start for start in stages.first_steps(self.settings, steps) if start >= steps]:
             lines.append(f"warning: the run ends before the stage from step {unreached[0]:,}")
         return lines
