@@ -33,7 +33,7 @@ SIZES = {
 
 GPT3_TRAINING_TOKENS = 300e9
 GPT3_WARMUP_TOKENS = 375e6
-GPT3_RAMP_TOKENS = {256: 4e9, 512: 6e9, 1024: 9e9, 1536: 12e9}  # By batch size. The paper says only "4 to 12 billion".
+GPT3_RAMP_TOKENS = {256: 4e9, 512: 6e9, 1024: 9e9, 1536: 12e9}  # By batch size. The paper gives only the two ends.
 RAMP_LEVELS = 8  # Each level compiles a step of its own.
 
 

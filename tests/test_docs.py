@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hub_server
 import pytest
 import zstandard
 from helpers import exhaustive, labelled, stories, write_jsonl
@@ -16,7 +17,8 @@ from bertgpt.data import builtin
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-ELSEWHERE = re.compile(r"gs://|\$BUCKET|^bertgpt (check|launch)")  # These need a cloud or an accelerator.
+# These need a cloud, an accelerator or large data.
+ELSEWHERE = re.compile(r"gs://|\$BUCKET|fineweb|^bertgpt (check|launch|benchmark)")
 # The commands of these pages run many sweeps, or download large checkpoints.
 HEAVY = ("experiments", "findings", "huggingface", "tokenizers")
 SMALL = {"model.width": 16, "seq_len": 16, "batch_size": 8, "eval.tokens": 64, "precision": "float32", "log.every": 500}
@@ -101,13 +103,36 @@ def test_the_commands_run(cli, files, shrunken, trained, page):
         command = [
             "600" if word in ("32768", "50257") else word for word in command
         ]  # As many pieces as this text can fill.
-        if command[0] == "benchmark":
-            continue  # It names a full-sized model. test_benchmark.py runs the command.
         if "idea.py" in command or "runs/idea" in command:
             continue  # A ladder needs real sizes and lengths. test_ladders.py runs such commands.
         if command[0] == "sweep":
             command += ["--seeds=2", "--max-seeds=2"] if "--until" in command else ["--seeds=1"]
         assert cli(*command).out, command
+
+
+def test_the_gpt2_page_has_plans_cost(cli):
+    page = ROOT / "docs/gpt2.md"
+    (plan,) = commands(page)
+    printed = cli(*plan).out.splitlines()
+    shown = re.search(r"^Fits on .*?(?=^```)", page.read_text(), re.DOTALL | re.MULTILINE)[0]
+    assert [line for line in shown.splitlines() if line not in printed] == ["  ..."]
+
+
+@pytest.mark.slow
+def test_the_gpt2_page_leads_from_the_hub_to_a_model(cli, hub, shrunken, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [{"text": text} for text in list(builtin.documents())[:2000]]
+    card = hub_server.card(default={"train": "data/*"}, **{"sample-10BT": {"train": "sample/10BT/*"}})
+    files = {"README.md": card, "data/0.parquet": hub_server.parquet(rows[:1])}
+    hub.push("HuggingFaceFW/fineweb-edu", files | {"sample/10BT/0.parquet": hub_server.parquet(rows)})
+
+    for command in commands(ROOT / "docs/gpt2.md", elsewhere=True):
+        command = [word.replace("$BUCKET", "bucket").replace("32768", "600") for word in command]
+        if command[0] == "launch" and "--on" in command:
+            command = ["train", *command[1 : command.index("--on")]]
+        if command[0] not in ("launch", "benchmark"):
+            printed = cli(*command).out
+    assert command[:2] == ["launch", "list"] and printed.startswith("Photosynthesis is")
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from typing import Any, Literal
 from bertgpt.cli import common
 from bertgpt.utils import console, field_docs, schema
 from bertgpt.utils.errors import nearest, require
+from bertgpt.utils.schema import as_flag_value
 
 _LINE_WIDTH = 100
 _EXPERTS = {"model.mlp.name": "experts"}  # With no config, the keys of this built-in part are listed too.
@@ -150,15 +151,6 @@ def _matching(keys: list[Key], prefix: str) -> list[Key]:
     closest = nearest(prefix, (key.key for key in keys))
     require(matches, f"no config key starts with {prefix!r}: the nearest is {closest}")
     return matches
-
-
-def as_flag_value(value: Any) -> str:
-    """A value as it is written after `--config.KEY=`."""
-    if value is None or isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, list | tuple):
-        return ",".join(map(as_flag_value, value)) or "[]"
-    return str(value)
 
 
 def _text_lines(keys: list[Key], values: dict[str, Any] | None) -> Iterator[str]:

@@ -17,7 +17,7 @@ from bertgpt import config, parts
 from bertgpt.cloud import pins
 from bertgpt.utils import imports, storage, usercode
 from bertgpt.utils.errors import require
-from bertgpt.utils.schema import Flat
+from bertgpt.utils.schema import Flat, as_flag_value
 
 _MAX_FILE_BYTES = 10**7  # A larger file is data, and belongs in the bucket.
 _USER_FOLDER = Path("work")  # In the archive, it holds the user's files, laid out as they are here.
@@ -125,9 +125,8 @@ def _collect(
 
 
 def _as_flag(key: str, value: Any) -> str:
-    if isinstance(value, list | tuple):
-        value = ",".join(map(str, value))
-    return f"--{key}={value}" if key.startswith("then.") else f"--config.{key}={value}"
+    flag = key if key.startswith("then.") else f"config.{key}"
+    return f"--{flag}={as_flag_value(value)}"
 
 
 def _as_text_file(lines: Iterable[str]) -> bytes:

@@ -150,6 +150,8 @@ def format_value(value: Any) -> str:
         return " to ".join(map(format_value, value))
     if isinstance(value, list | tuple):
         return ",".join(map(format_value, value))
+    if isinstance(value, dict):
+        return f"({' '.join(f'{key}={format_value(entry)}' for key, entry in value.items())})"
     if isinstance(value, float):
         return f"{value:.4g}"
     return console.visible(str(value))

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import decimal
 import inspect
+import json
 import math
 import numbers
 import os
@@ -74,6 +75,17 @@ def values(instance: Any, prefix: str = "") -> Flat:
 
 def as_json(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
+
+
+def as_flag_value(value: Any) -> str:
+    """A value as it is written after `--config.KEY=`."""
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, list | tuple):
+        return str(value)
+    if any(isinstance(entry, Mapping) for entry in value):
+        return json.dumps(value, default=str)
+    return ",".join(map(as_flag_value, value)) or "[]"
 
 
 def field_types(kind: Any, prefix: str = "") -> Flat:

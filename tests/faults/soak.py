@@ -1,5 +1,6 @@
 """Kills `train`, `prepare`, `finetune` and `sweep` at seeded random moments, and compares each result with an unbroken
-one. Then it watches the memory of a long run. It needs Linux.
+one. `train` also runs with a user's layer, and with experts in stages. Then it watches the memory of a long run.
+It needs Linux.
 
     python tests/faults/soak.py [--kills 50] [--steps 20000] [--seed 0]
 """
@@ -41,8 +42,13 @@ def commands(root):
         f"then=Finetune('classify', {str(rows)!r}, config={{'steps': 8, 'eval.every': 4}}))"
     )
     tuning = "--lora=2", "--config.steps=120", "--config.eval.every=10", "--config.checkpoint.every=15"
+    own_layer = {"model__attention__name": helpers.DIFFERENTIAL, "model__attention__layers": "1,0"}
+    stages = [{"from": 60, "batch_size": 16}, {"from": 0.7, "seq_len": 48}]
+    experts = {"model__mlp__name": "experts", "model__mlp__experts": 4, "data__stages": json.dumps(stages)}
     return {
         "train": ["train", *helpers.flags("bert", text, steps=200, model__dropout=0.1, **every), "--workdir"],
+        "own-layer": ["train", *helpers.flags("modern_gpt", text, steps=200, **own_layer, **every), "--workdir"],
+        "experts": ["train", *helpers.flags("modern_gpt", text, steps=200, **experts, **every), "--workdir"],
         "prepare": ["prepare", root / "large.jsonl", "--tokenizer", parent, "--out"],
         "finetune": ["finetune", parent, "--task=classify", "--train", rows, *tuning, "--workdir"],
         "sweep": ["sweep", f"{root}/question.py:IT", "--workdir"],
@@ -142,7 +148,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
         root = Path(folder)
         os.environ.update(BERTGPT_CACHE=str(root / "cache"), JAX_PLATFORMS="cpu")
-        shares = [(*each, len(range(n, args.kills, 4))) for n, each in enumerate(commands(root).items())]
+        jobs = commands(root)
+        shares = [(*each, len(range(n, args.kills, len(jobs)))) for n, each in enumerate(jobs.items())]
         for job in [pool.submit(soak, root, *share, args.seed) for share in reversed(shares) if share[2]]:
             job.result()
         if args.steps:

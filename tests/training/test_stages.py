@@ -100,6 +100,14 @@ def test_plan_takes_the_largest_stages_memory_and_every_stages_time(cli):
     assert "from 0: batch_size=32 must be" in cli.refusal("plan", "--config=gpt:gpt3-125m-staged", "--on=v5e-64")
 
 
+def test_stages_from_python_reach_a_launchs_hosts_whole():
+    where = {"on": "v5e-8", "zone": "us-east5-a", "project": "my-project", "workdir": "gs://bucket/run"}
+    stages = [{"from": 6, "batch_size": 64, "weights": [1]}]
+    found = bertgpt.launch(config="gpt", **where, overrides={"data.stages": stages}, dry_run=True, no_plan=True)
+    *_, flag = json.loads(found["files"]["job.json"])["arguments"]
+    assert json.loads(flag.removeprefix("--config.data.stages=")) == stages
+
+
 def test_gpt3s_ramp_takes_the_papers_tokens_with_fewer_micro_batches_at_first():
     flat = config.to_flat(bertgpt.get_config("gpt:gpt3-175b-staged"))
     job = Job(config.resolve(flat | {"accumulate": 16}))
