@@ -226,7 +226,7 @@ def _holdout_line(test: dict[str, float] | None) -> str:
         f"Fitted without the {test['left_out']} largest, it predicts {test['predicted']:.4g} for a run with "
         f"{test['compute_ratio']:.2g} times the compute of any other, whose loss is {test['loss']:.4g}: "
         f"an error of {test['error']:+.1%}. Over all those left out, the mean is {test['mean_absolute_error']:.1%}, "
-        f"and the prediction intervals hold {test['within_interval']}."
+        f"and the prediction intervals hold {test['within_interval']} of {test['left_out']}."
     )
 
 

@@ -12,7 +12,10 @@ examples:
   bertgpt sweep masking_rate --config.data.train=corpus/ --then.train=a.conll --then.valid=b.conll --workdir runs/m
 """
 
+import contextlib
+import dataclasses
 import math
+import os
 import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -105,7 +108,7 @@ def execute(args: Namespace) -> "Runner | None":
 
     process.prepare()
     shard = parse_shard(args)
-    root = storage.to_path(args.workdir or ".")
+    root = storage.to_path(args.workdir or os.devnull)  # A dry run may have no workdir, and so no earlier sweep.
     hosts.join(args.coordinator, args.processes, args.process_id)
     with hosts.failing_together():
         source = experiment.find(args.experiment, common.code(args))
@@ -114,6 +117,8 @@ def execute(args: Namespace) -> "Runner | None":
         seeds, until = sweep.plan_seeds(source, sweep.Seeds(args.seeds, args.until, args.max_seeds), earlier)
         shard_trials = sweep.trials_of(arms, earlier, seeds, root, shard)
         if args.dry_run:
+            if earlier:
+                sweep.check_resume(source, arms, root, args.allow_code_change)
             _show_plan(args, shard_trials, until)
             return None
         with hosts.first_then_others():
@@ -147,6 +152,7 @@ def _show_plan(args: Namespace, trials: list["Trial"], until: "Until | None") ->
         {
             "variant": trial.arm.name,
             "seed": trial.seed,
+            "first_step": trial.arm.first_step or None,
             "steps": trial.arm.steps - trial.arm.first_step,
             "flops": trial.arm.own_flops,
             "then": ", ".join(map(steps.name_of, trial.arm.then)) or None,
@@ -156,7 +162,10 @@ def _show_plan(args: Namespace, trials: list["Trial"], until: "Until | None") ->
     ]
     cost = _cost(trials, until)
     fields = {"results": rows, "flops": cost.flops, "tuning_flops": cost.tuning_flops}
-    common.emit(args, fields, [grids.Grid(rows, cost.notes).text()])
+    notes = cost.notes
+    if any(trial.arm.trunk for trial in trials):
+        notes = ["A run with a first_step is a cool-down. Its steps and FLOPs are those after it branches.", *notes]
+    common.emit(args, fields, [grids.Grid(rows, notes).text()])
 
 
 class _Cost(NamedTuple):
@@ -216,6 +225,7 @@ def _show_results(args: Namespace, root: Path, failures: dict[str, str]) -> None
 
 def _ladder_results(sweep: "Sweep") -> tuple[dict[str, Any], str]:
     """What `bertgpt scaling` gives for the sweep, as fields and as text. It also writes the figure."""
+    from bertgpt.study.experiment import RUNG
     from bertgpt.study.scaling import plots, reading
     from bertgpt.study.scaling.analysis import Analysis, Question
 
@@ -227,4 +237,11 @@ def _ladder_results(sweep: "Sweep") -> tuple[dict[str, Any], str]:
         return {"multipliers": []}, console.visible(f"This ladder gives no law: {error}.")
     figures.save(plots.draw(scaling.default_figure(analysis), analysis, width=None), sweep.root / "ladder.png")
     console.say(f"Wrote {sweep.root / 'ladder.png'}.")
-    return {"laws": analysis.results, **scaling.comparison_fields(analysis)}, "\n".join(scaling.all_lines(analysis))
+    fields = {"laws": analysis.results, **scaling.comparison_fields(analysis)}
+    lines = list(scaling.all_lines(analysis))
+    if analysis.comparisons:
+        with contextlib.suppress(UserError):  # There may be too few budgets for a curve at each size.
+            by_size = Analysis(reading.read([str(sweep.root)], dataclasses.replace(choice, within=[RUNG])), Question())
+            fields["by_size"] = {"multipliers": by_size.multipliers, "trends": by_size.trends}
+            lines += ["", "With both sides at the same size:", by_size.multiplier_table().text()]
+    return fields, "\n".join(lines)

@@ -7,7 +7,7 @@ from bertgpt import config
 from bertgpt.data import stages
 from bertgpt.study.arm import Arm
 from bertgpt.study.experiment import RUNG, Experiment
-from bertgpt.study.scaling import points
+from bertgpt.study.scaling import pitfalls, points
 from bertgpt.training.job import Job
 from bertgpt.utils import console
 from bertgpt.utils.errors import require
@@ -120,6 +120,7 @@ def on_ladder(experiment: Experiment, arms: dict[str, Arm]) -> dict[str, Arm]:
             arm, rungs[trunk] = link_branch(arm, rungs[trunk])
         rungs[name] = arm
     _warn_if_too_few(len(experiment.ladder), len(experiment.budgets))
+    _warn_of_long_warmups(list(rungs.values()))
     return rungs
 
 
@@ -138,6 +139,22 @@ def _warn_if_too_few(sizes: int, budgets: int) -> None:
         console.say_once(
             f"warning: {sizes} sizes with {budgets} budgets will give no law and no multiplier. "
             "That takes three sizes with two budgets, or four of either with one of the other"
+        )
+
+
+def _warn_of_long_warmups(rungs: Sequence[Arm]) -> None:
+    """Now, since `scaling` can say so only after all the training."""
+    in_steps = [arm for arm in rungs if arm.flat["optim.warmup"] >= 1]
+    if short := [arm.name for arm in in_steps if arm.flat["optim.warmup"] > pitfalls.MOST_WARMUP * arm.steps]:
+        console.say_once(
+            f"warning: warmup takes over {pitfalls.MOST_WARMUP:.0%} of {len(short)} run(s), such as {short[0]}, "
+            "which bends the law: shorten optim.warmup, or lengthen them"
+        )
+    with_decay = [arm for arm in in_steps if arm.flat["optim.schedule"] == "wsd"]
+    if whole := [arm.name for arm in with_decay if _decay_start(arm) < arm.flat["optim.warmup"]]:
+        console.say_once(
+            f"warning: {len(whole)} run(s), such as {whole[0]}, begin to decay during warmup. Each is trained whole, "
+            "at the rate for its own length, and not as a cool-down: shorten optim.warmup, or lengthen them"
         )
 
 

@@ -15,7 +15,7 @@ from bertgpt.utils.metric import Metric, name_of
 Keys = Mapping[str, Any]
 MOST_SEEDS = 10_000
 RUNG = "ladder_size"  # The tag that marks a ladder's runs, beside `variant` and `budget`.
-_USUAL_BUDGETS = (0.5, 1, 2)
+_USUAL_BUDGETS = (0.25, 0.5, 1, 2)  # A multiplier at each size takes four.
 _MAX_FOLDER_BYTES = 200
 
 

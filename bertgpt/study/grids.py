@@ -159,7 +159,7 @@ def format_value(value: Any) -> str:
 
 def of_verdicts(rows: Sequence[dict[str, Any]], baseline: str | None, notes: Sequence[str]) -> Grid:
     """The table of the rows from `verdicts.judge`."""
-    has_other_baselines = any(row.get("against", baseline) != baseline for row in rows)
+    baselines = {baseline, *(row.get("against", baseline) for row in rows)}
     table_rows = [
         {
             "variant": row["variant"],
@@ -169,8 +169,10 @@ def of_verdicts(rows: Sequence[dict[str, Any]], baseline: str | None, notes: Seq
             "95% interval": Interval(row["interval"]) if row["interval"] else None,
             "published": row.get("published"),
             "difference": row["difference"],
-            "from": row.get("against") if has_other_baselines else None,
-            "verdict": _verdict_cell(row, baseline),
+            "its 95% interval": Interval(row["difference_interval"]) if row.get("difference_interval") else None,
+            "from": row.get("against") if len(baselines) > 1 else None,
+            "p (Holm)": row.get("p"),
+            "verdict": _verdict_cell(row, baselines),
             "diverged": row.get("diverged") or None,
             **row.get("tuned", {}),
         }
@@ -179,9 +181,9 @@ def of_verdicts(rows: Sequence[dict[str, Any]], baseline: str | None, notes: Seq
     return Grid(table_rows, notes)
 
 
-def _verdict_cell(row: dict[str, Any], baseline: str | None) -> str | None:
+def _verdict_cell(row: dict[str, Any], baselines: set[str | None]) -> str | None:
     if row["verdict"] == "within noise":
         return f"within noise (could have seen {row['detectable']:.2g})"
     if row["verdict"]:
         return row["verdict"]
-    return "(baseline)" if row["variant"] == baseline else None
+    return "(baseline)" if row["variant"] in baselines and row["difference"] is None else None

@@ -68,6 +68,9 @@ def check_resume(source: Source, arms: list[Arm], root: Path, allow_code_change:
     if not begun:
         return
 
+    for arm in arms:
+        if arm.trunk and arm.name not in recorded_variants:
+            _check_branch_point(arm, arm.trunk, root)
     for name, file in _by_name(user_files(source, arms)).items():
         recorded = earlier["code"].get(name)
         require(
@@ -80,6 +83,16 @@ def check_resume(source: Source, arms: list[Arm], root: Path, allow_code_change:
         listing = ", ".join(changes[:_MAX_CHANGES_SHOWN])
         require(not changes, f"{root} holds a different sweep: in variant {arm.name}, {listing}. Use a new workdir")
         _check_same_checkpoint(arm, root)
+
+
+def _check_branch_point(arm: Arm, trunk: str, root: Path) -> None:
+    """A trunk keeps only the checkpoints of the cool-downs that it had when it ran."""
+    saved_steps = runs.saved_steps(runs.Run(trials.trial_path(root, trunk, seed=0)).checkpoints)
+    require(
+        arm.first_step in saved_steps or arm.first_step > max(saved_steps, default=0),
+        f"{arm.name} would branch at step {arm.first_step} of {trunk}, which has not kept that checkpoint: "
+        "leave it out, or use a new workdir",
+    )
 
 
 def _check_same_checkpoint(arm: Arm, root: Path) -> None:

@@ -1,7 +1,8 @@
+import dataclasses
 import json
 
 import pytest
-from helpers import SMALL
+from helpers import EXAMPLES, SMALL
 
 import bertgpt
 from bertgpt import Experiment, Finetune, Variant
@@ -20,7 +21,7 @@ def arms_of(**fields):
 
 def test_a_ladder_runs_each_variant_at_each_size_and_tunes_once():
     arms = arms_of(tune={"optim.lr": None})
-    assert len(arms) == 12
+    assert len(arms) == 16
     trunk, half = arms["new, d3, 2x"], arms["new, d3, 0.5x"]
     assert trunk.flat["model.width"] == 192 and trunk.flat["model.token_shift"] == 3
     assert half.trunk == trunk.name and half.first_step > 0 and half.steps == pytest.approx(trunk.steps / 4, abs=1)
@@ -31,6 +32,26 @@ def test_a_ladder_runs_each_variant_at_each_size_and_tunes_once():
 def test_budgets_are_trained_apart_where_they_cannot_branch():
     for config in ({"optim.schedule": "cosine"}, {"optim.warmup": 0.1}):
         assert not any(arm.trunk for arm in arms_of(config=config, ladder=["d2"]).values())
+
+
+def test_a_warmup_that_bends_the_ladder_is_named_before_any_run(capsys):
+    arms_of(ladder=["d2"])
+    assert "warmup" not in capsys.readouterr().err
+    arms = arms_of(ladder=["d2"], config={"steps": 160, "optim.warmup": 20})
+    said = capsys.readouterr().err
+    assert "over 25% of 2 run(s), such as old, d2, 0.25x" in said and "2 run(s), such as old, d2, 0.25x, begin" in said
+    assert arms["old, d2, 0.5x"].trunk and not arms["old, d2, 0.25x"].trunk
+
+
+def test_the_small_papers_dry_run_needs_no_workdir_and_marks_cool_downs(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sweep.json").write_text("What an earlier sweep printed.")
+    printed = cli("sweep", EXAMPLES / "small_paper.py", "--dry-run", "--json")
+    trunk, half, *_ = json.loads(printed.out)["results"]
+    assert trunk["first_step"] is None and half["first_step"] + half["steps"] == pytest.approx(
+        trunk["steps"] / 2, abs=1
+    )
+    assert "warning" not in printed.err
 
 
 def test_variants_that_differ_downstream_share_a_ladder_s_runs():
@@ -68,6 +89,7 @@ def test_a_ladder_ends_in_multipliers_and_forecasts_a_live_run(cli, text, tmp_pa
         variants={"slow": Variant({"optim.lr": 1e-3}, tune={}), "tuned": {}},
         ladder={f"width {width}": {"model.width": width} for width in (16, 24, 32)},
         tune={"optim.lr": [2e-3, 4e-3]},
+        budgets=(0.5, 1, 1.5, 2),
         seeds=1,
     )
     root = tmp_path / "ladder"
@@ -75,6 +97,10 @@ def test_a_ladder_ends_in_multipliers_and_forecasts_a_live_run(cli, text, tmp_pa
     assert {row["group"] for row in found["multipliers"]} == {"tuned"} and (root / "ladder.png").exists()
     assert found["multipliers"][0]["interval"][0] > 1
     assert cli.json("scaling", root)["multipliers"] == found["multipliers"]
+    by_size = cli.json("scaling", root, "--within=ladder_size")["multipliers"]
+    assert found["by_size"]["multipliers"] == by_size and len(by_size) == 12
+    with pytest.raises(UserError, match=r"would branch at step \d+ of slow, width 16, 2x, which has not kept"):
+        bertgpt.sweep(dataclasses.replace(ladder, budgets=(0.5, 0.75, 1, 1.5, 2)), root, dry_run=True)
     largest = json.loads((root / "tuned, width 32, 1x/seed-0/run.json").read_text())
     assert largest["config"]["optim"]["lr"] == 4e-3 and "tuned, width 32, 2x" in largest["config"]["branch"]
     assert not (root / "tuning/tuned, width 32, 2x/optim.lr=0.004").exists()

@@ -42,6 +42,15 @@ def test_a_known_law_is_recovered_past_an_outlier(cli, tmp_path):
     assert (tmp_path / "a.pdf").read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.parametrize(("tokens_per_parameter", "side"), [(0.2, "below"), (20, None), (2000, "above")])
+def test_a_best_size_that_no_run_is_near_is_named(cli, tmp_path, tokens_per_parameter, side):
+    runs = [(n, length * tokens_per_parameter * n) for n in (1e8, 2e8, 4e8) for length in (0.5, 1, 2)]
+    rows = [(n, d, true_loss(n, d * gain), name) for n, d in runs for name, gain in (("old", 1), ("new", 1.5))]
+    found = cli.json("scaling", table(tmp_path / "a.csv", rows, "N;D;loss;kind"), "--by=kind", "--baseline=old")
+    sides = [warning.split("best size is ")[1].split()[0] for warning in found["warnings"] if "best size" in warning]
+    assert sides == ([side, side] if side else [])
+
+
 def test_settings_must_be_named_and_thin_ladders_are_refused(cli, tmp_path):
     both = table(
         tmp_path / "a.csv",

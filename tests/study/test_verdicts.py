@@ -116,6 +116,20 @@ def test_standard_metrics_have_their_directions():
     assert [metric.of(name).lower_is_better for name in lower + higher] == [True] * 5 + [False] * 4
 
 
+def test_a_papers_table_has_the_paired_margin_and_marks_every_baseline():
+    common = {"metric": "loss", "seeds": 3, "mean": 2.0, "interval": None, "difference": None, "verdict": None}
+    tested = {
+        "against": "b",
+        "difference": -0.1,
+        "difference_interval": [-0.125, -0.075],
+        "p": 0.01,
+        "verdict": "better",
+    }
+    rows = [common | {"variant": "a"}, common | {"variant": "b"}, common | tested | {"variant": "c"}]
+    latex = grids.of_verdicts(rows, "a", []).latex()
+    assert r"$-0.100 \pm 0.025$ & b & $0.01$ & better" in latex and latex.count("(baseline)") == 2
+
+
 def test_latex_has_booktabs_rules_and_a_mean_with_its_margin():
     rows = [
         {"variant": "a", "mean": 4.12345, "interval": grids.Interval([4.1, 4.1469]), "rate": 3e-5},

@@ -114,6 +114,13 @@ class Analysis:
     def _warnings(self, ladder: Ladder) -> Iterator[str]:
         yield from pitfalls.find(ladder)
         yield from pitfalls.of_exponent(self.isoflops.get(ladder.name, {}).get("interval"))
+        frontier = self.frontiers.get(ladder.name) if self.comparisons else None
+        if side := frontier and frontier.side_of_best_size():
+            remedy = "longer" if side == "below" else "shorter"
+            yield (
+                f"at most budgets, the law's best size is {side} every size tried, so the multipliers are for models "
+                f"that were not trained: add {remedy} runs, or compare at each size with --within"
+            )
         if fit := self.fits.get(ladder.name):
             for name in fit.weak_terms():
                 yield f"these runs do not settle how the loss falls with {name}: do not rely on that term"
@@ -175,6 +182,8 @@ class Analysis:
             for row in self.multipliers
         ]
         notes = [f"A multiplier is how many times the {_NAMES[cost]} {self.study.baseline} needs for the same loss."]
+        if any(not comparison.fit.is_curve for comparison in self.comparisons):
+            notes.append("Each side has the size that its law finds best for the budget.")
         for trend in self.trends:
             low, high = trend["interval"]
             change = "has no clear trend" if trend["direction"] == "unclear" else trend["direction"]

@@ -195,6 +195,15 @@ class Fit:
         (tokens,) = np.exp(self._log_tokens(log_size_1, log_budget_1))
         return _is_within(np.exp(log_size_1[0]), points.parameters) and _is_within(tokens, points.tokens)
 
+    def side_of_best_size(self) -> str | None:
+        """Whether, at most of the runs' budgets, the best size is "below" or "above" all the sizes tried."""
+        if self.is_curve:
+            return None
+        best_sizes_R = np.exp(np.median(self._frontier_log_sizes(np.log(self.points.flops)), axis=0))
+        if np.mean(best_sizes_R < self.points.parameters.min()) > 0.5:
+            return "below"
+        return "above" if np.mean(best_sizes_R > self.points.parameters.max()) > 0.5 else None
+
     def without(self, left_out: np.ndarray) -> "Fit | None":
         """The same kind of fit to the other points, if they are enough."""
         points = self.points.take(~left_out)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from bertgpt.study.scaling.points import Ladder, levels
 
 _LEAST_SHARE_COUNTED = 0.8  # Of 6 N D, with every parameter in N.
-_MOST_WARMUP = 0.25  # As a share of a run's tokens.
+MOST_WARMUP = 0.25  # As a share of a run's tokens.
 _MOST_EPOCHS = 4
 KAPLAN_LIKE_EXPONENT = 0.6
 
@@ -28,9 +28,9 @@ def find(ladder: Ladder) -> Iterator[str]:
 
     if "warmup_tokens" in extras:
         shares = extras["warmup_tokens"] / runs.tokens
-        if long_warmups := int((shares > _MOST_WARMUP).sum()):
+        if long_warmups := int((shares > MOST_WARMUP).sum()):
             yield (
-                f"{long_warmups} of {count} runs spend over {_MOST_WARMUP:.0%} of their tokens in warmup, up to "
+                f"{long_warmups} of {count} runs spend over {MOST_WARMUP:.0%} of their tokens in warmup, up to "
                 f"{min(1, shares.max()):.0%}. That makes short runs look worse than they are: shorten the warmup"
             )
 

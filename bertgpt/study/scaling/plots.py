@@ -181,7 +181,8 @@ def _multipliers(analysis: Analysis, width: float | None) -> Figure:
         plots.log_axis(panel.yaxis)
     if any(comparison.is_extrapolated_B.any() for comparison in analysis.comparisons):
         handles["extrapolated"] = _key(panel, "o", markerfacecolor="white")
-    _finish(loss_panel, _COST_LABELS[cost], "loss")
+    has_best_sizes = any(not fit.is_curve for fit in fits)
+    _finish(loss_panel, _COST_LABELS[cost], "loss (line: at the best size)" if has_best_sizes else "loss")
     _finish(panel, _COST_LABELS[cost], "compute multiplier" if cost == "flops" else "speed-up")
     plots.add_legend(figure, handles)
     return figure

@@ -132,7 +132,9 @@ def why_no_curve(points: Points) -> str | None:
     count = len(levels(points.flops))
     span = points.flops.max() / points.flops.min()
     if count < MIN_CURVE_RUNS or span < MIN_SPAN:
-        return f"{count} budgets span {span:.2g}x, and a curve needs {MIN_CURVE_RUNS} over {MIN_SPAN:g}x"
+        return (
+            f"a curve needs {MIN_CURVE_RUNS} budgets that span {MIN_SPAN:g}x, and it has {count} that span {span:.2g}x"
+        )
     if slope(np.log(points.flops), np.log(points.loss)) >= 0:
         return "this metric does not fall with compute, so it is not a loss that the law can describe"
     return None
