@@ -37,9 +37,10 @@ class Speed(NamedTuple):
 
 
 def synthetic_batch(job: Job, trainer: Trainer) -> LoadedBatch:
-    """One batch of synthetic text, already on the devices."""
-    settings = job.settings
-    layout = Layout(tokenizers.plain_bytes(), settings.seq_len, job.data.target_len, settings.data.isolate)
+    """One batch of synthetic text for the largest stage, already on the devices."""
+    data = job.data.largest
+    settings = data.settings
+    layout = Layout(tokenizers.plain_bytes(), settings.seq_len, data.target_len, settings.data.isolate)
     loaded = synthetic(job.task, layout, settings.batch_rows)
     prefetcher = Prefetcher(trainer.mesh, settings.batch_rows)
     rows_of_this_host = jax.tree.map(lambda x_B: x_B[prefetcher.rows], loaded.batch)
@@ -48,7 +49,7 @@ def synthetic_batch(job: Job, trainer: Trainer) -> LoadedBatch:
 
 def measure(job: Job) -> Speed | None:
     """The speed of the step alone, as the median of a few rounds. None if it does not fit in memory."""
-    trainer = setup.make_trainer(job)
+    trainer = setup.trainer_on(job, setup.make_trainer(job).mesh, job.largest_stage)
     loaded = synthetic_batch(job, trainer)
     try:
         seconds = _seconds_per_step(trainer, loaded)
@@ -56,7 +57,7 @@ def measure(job: Job) -> Speed | None:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return None
-    flops = job.model.flops_per_token * job.settings.batch_rows * job.settings.seq_len
+    flops = job.flops_per_step(job.largest_stage)
     peak = hardware.peak_flops(trainer.mesh, trainer.model.compute.dtype)
     return Speed(tokens_per_second=loaded.tokens / seconds, mfu=flops / seconds / peak)
 

@@ -93,6 +93,7 @@ def _small_job(job: Job, overrides: dict[str, Any]) -> Job:
         "data.valid": [],
         "data.held_out_of": [],
         "data.weights": [],
+        "data.stages": [],
         "tokenizer.path": None,
         "tokenizer.vocab_size": 512,
         "seq_len": 128,

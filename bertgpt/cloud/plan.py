@@ -169,7 +169,7 @@ def _fastest_first(plan: Plan) -> tuple[float, ...]:
 
 def _candidates(job: Job, tpu: Tpu, fixed: Collection[str]) -> Iterator[Plan]:
     """An estimate for each valid combination of mesh, remat and accumulation."""
-    batch_size = job.settings.batch_rows
+    batch_size = job.largest_stage.batch_size
     choices: dict[str, list[Any]] = {}
     if "remat" not in fixed:
         choices["remat"] = list(remat.POLICIES)

@@ -23,7 +23,8 @@ _LOCATION = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+)(?P<choices>(:[^:]+){0,2
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _FORMATS = ("parquet", "json", "csv", "text")  # As `datasets` calls them.
 # What a data set's card may set, and we either follow or do not need.
-_KNOWN_OPTIONS = ("name", "version", "description", "data_dir", "data_files", "features", "sep", "delimiter")
+_KNOWN_OPTIONS = ("name", "version", "description", "data_dir", "data_files", "features")
+_DETECTED_DELIMITERS = (",", "\t", ";")
 _LISTING_FORMAT = 1
 _LISTING_SHAPE = {"config": str, "split": str, "files": [{"path": str, "size": int, "blob": str}]}
 
@@ -189,7 +190,7 @@ def _refusing_layout(advice: str = "") -> Iterator[None]:
     try:
         yield
     except (DataFilesNotFoundError, EmptyDatasetError):
-        advice = "for files of another kind, such as .bin, run `hf download`, and name the folder"
+        advice = "for files of another kind, such as .bin, run `hf download`, and name the files"
         raise UserError(f"it has no Parquet, JSONL, CSV or text files: {advice}") from None
     except ValueError as error:
         raise UserError(advice if advice and "Config name" in str(error) else one_line(error, limit=200)) from None
@@ -205,5 +206,6 @@ def _require_plain_files(builder: Any) -> None:
     for field in dataclasses.fields(defaults):
         value = getattr(builder.config, field.name)
         is_followed = field.name in _KNOWN_OPTIONS or value == getattr(defaults, field.name)
+        is_followed |= field.name in ("sep", "delimiter") and value in _DETECTED_DELIMITERS
         advice = "load it with `datasets`, save it as Parquet, and name that"
         require(is_followed, f"its card sets {field.name}={value!r}, which bertgpt does not follow: {advice}")

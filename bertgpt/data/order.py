@@ -47,7 +47,7 @@ class Order:
     batch_size: int
     seed: int
     origin: Origin = Origin()
-    earlier_turns: np.ndarray | int = 0  # Each source's, in earlier stages.
+    earlier_turns: Sequence[int] = ()  # Each source's, in earlier stages.
 
     def __post_init__(self) -> None:
         self.block = BLOCK if sum(self.windows) >= LARGE else 1
@@ -55,7 +55,7 @@ class Order:
         # Each source's turns in one period. A source with any weight gets at least one.
         self.quotas = np.maximum(np.round(shares * PERIOD), shares > 0).astype(np.int64)
         self._pattern_sources, self._pattern_ranks = _interleave(self.quotas)
-        self._first_turns = np.zeros_like(self.quotas) + self.earlier_turns
+        self._first_turns = np.array(self.earlier_turns or [0] * len(self.windows))
 
     def at(self, step: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The source and the window of each row. Steps count from 0 here."""

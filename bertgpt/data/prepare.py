@@ -107,7 +107,8 @@ class Text:
         for number, source in enumerate(sources, 1):
             sides = (side,) if self._uses_split(source) else corpus.SIDES
             stream = corpora[source].stream(*sides)
-            require(stream.tokens, f"{source.name} is too short to hold some out: add text, or set data.valid")
+            advice = "raise data.max_tokens" if source.max_tokens else "add text"
+            require(stream.tokens, f"{source.name} is too short to hold some out: {advice}, or set data.valid")
             if source.prepared and side == "train" and source.max_tokens and stream.tokens > source.max_tokens:
                 stream = corpus.Excerpt(stream, 0, source.max_tokens)
             name = _short_name(source)

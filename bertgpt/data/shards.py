@@ -75,7 +75,7 @@ def write_part(directory: Path, tokenizer: Tokenizer, part: Part, verify: bool =
             return
 
 
-def token_files(record: Record) -> list[dict[str, Any]]:
+def files_of(record: Record) -> list[dict[str, Any]]:
     """The entries for a shard's files: one for each side that has text."""
     return [record[side] for side in SIDES if side in record]
 
@@ -87,7 +87,7 @@ def _stored_record(directory: Path, name: str, tokenizer: Tokenizer) -> Record |
         sealed = records.read(directory / f"{name}.json", FORMAT, _RECORD_SHAPE)
         del sealed["format"]
         record = records.unseal(sealed)
-        for entry in token_files(record):
+        for entry in files_of(record):
             if storage.describe(directory / entry["file"]).size != entry["tokens"] * width:
                 return None
     except (UserError, ValueError, FileNotFoundError):
@@ -97,7 +97,7 @@ def _stored_record(directory: Path, name: str, tokenizer: Tokenizer) -> Record |
 
 def _is_unchanged(directory: Path, record: Record, tokenizer: Tokenizer) -> bool:
     """Whether the shard's files still have the hashes in its record."""
-    for entry in token_files(record):
+    for entry in files_of(record):
         path = directory / entry["file"]
         if not verifying.is_unchanged(path, entry, dtype(tokenizer), tokenizer.special.end):
             console.warn(f"{path} has changed since it was written, so it is made again")

@@ -115,6 +115,7 @@ class Source:
                 units.append(Unit(file, functools.partial(iter, [binary]), is_local, binary.index_file))
             elif file.path not in index_paths:
                 units.append(Unit(file, functools.partial(self._reader(file), file), is_local))
+        token_files.warn_of_mixture(self.name, indices, other_files=len(units) - len(indices))
         return units
 
     def _reader(self, file: File) -> Callable[[File], Iterable[Content]]:

@@ -100,6 +100,20 @@ def check_order(settings: Settings, steps: int) -> None:
     require(is_in_order, f"data.stages must be in order, and in {steps:,} steps they begin at {at_steps}")
 
 
+def check_branch(settings: Settings, steps: int, trunk_config: Mapping[str, Any], branch_step: int) -> None:
+    """Refuses a key that a branch changes in vain, since a stage that it has from its trunk sets it too."""
+    own = {"batch_size": settings.batch_rows, "seq_len": settings.seq_len, "data.weights": list(settings.data.weights)}
+    for entry, start in zip(settings.data.stages, first_steps(settings, steps), strict=True):
+        if start > branch_step or entry not in trunk_config.get("data.stages", ()):
+            continue
+        for key, value in own.items():
+            require(
+                value == schema.as_json(trunk_config[key]) or key.removeprefix("data.") not in entry,
+                f"the branch's {key} would apply to none of its steps, since the stage from {entry['from']} sets it: "
+                "change data.stages, or set that to none",
+            )
+
+
 def resolve(settings: Settings, steps: int, past: Sequence[Stage] = (), branch_step: int = 0) -> list[Stage]:
     """The stages that a run of that length goes through. Before `branch_step`, a branch has its trunk's `past`."""
     own = zip(declared(settings), [0, *first_steps(settings, steps)], strict=True)
@@ -111,6 +125,13 @@ def resolve(settings: Settings, steps: int, past: Sequence[Stage] = (), branch_s
         if not resolved or stage != resolved[-1]._replace(first_step=stage.first_step):
             resolved.append(stage)
     return resolved
+
+
+def recorded(record: Mapping[str, Any]) -> list[Stage]:
+    """The stages of the run that has this `run.json`."""
+    config = record["config"]
+    whole_run = {**config, "first_step": 0, "weights": config["data"]["weights"]}
+    return list(map(Stage.from_json, record["order"].get("stages") or [whole_run]))
 
 
 def before(stages: Sequence[Stage], step: int) -> list[Stage]:

@@ -4,8 +4,9 @@ Its ids are kept as they are. They are decoded as well, since a document's text 
 split, and gives its size in bytes.
 """
 
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, Self
 
@@ -25,6 +26,7 @@ _INDEX_HEADER = struct.Struct("<9sQBQQ")  # The magic bytes, the version, the dt
 _INDEX_MAGIC = b"MMIDIDX\0\0"
 _INDEX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _FEWEST_TO_JUDGE_WIDTH = 32
+_VALIDATION_NAME = re.compile(r"(?<![a-z])(val|valid|validation|test)(?![a-z])")
 
 
 class Tokenized(str):
@@ -54,7 +56,7 @@ class Row(NamedTuple):
 
     def documents(self, tokenizer: Tokenizer) -> Iterator[Tokenized]:
         _require_in_vocabulary(self.ids, tokenizer, self.where)
-        return _split(self.ids[self.ids != tokenizer.special.pad] if _has_own_pad(tokenizer) else self.ids, tokenizer)
+        return _split(self.ids, tokenizer)
 
 
 class Binary(NamedTuple):
@@ -118,7 +120,7 @@ class Binary(NamedTuple):
         require(not is_other_header, f"{self.where} has llm.c's header {magic}, version {version}: not one of tokens")
 
         stream.seek(0)
-        dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
+        dtype = np.dtype("<u2" if _highest_id(tokenizer) < 2**16 else "<u4")
         require(
             self.file.size % dtype.itemsize == 0,
             f"{self.where} has {self.file.size:,} bytes, so it is cut short, or its width is not the "
@@ -142,6 +144,16 @@ def is_binary(file: storage.File) -> bool:
     with file.path.open("rb") as stream:
         head = stream.read(_PROBE_BYTES)
     return b"\0" in head or head.decode(errors="replace").count("\ufffd") > 1
+
+
+def warn_of_mixture(source: str, binaries: Collection[storage.File], other_files: int) -> None:
+    """A trainer's folder has its validation split and its scripts beside the training tokens."""
+    validation = [file for file in binaries if _VALIDATION_NAME.search(file.path.stem)]
+    advice = "name only the files to read, as in 'DIR/*train*.bin'"
+    if 0 < len(validation) < len(binaries):
+        console.say_once(f"warning: {source} has {validation[0].path.name} among its token files: {advice}")
+    if binaries and other_files:
+        console.say_once(f"warning: {source} has {other_files:,} file(s) of text beside its token files: {advice}")
 
 
 def index_of(path: Path) -> storage.File | None:
@@ -198,6 +210,12 @@ def _require_in_vocabulary(ids: np.ndarray, tokenizer: Tokenizer, where: str, ad
         )
 
 
+def _highest_id(tokenizer: Tokenizer) -> int:
+    """That a file can have. A mask or a sentinel, which a task may have appended, does not count."""
+    last_of_text = next(token for token in reversed(range(tokenizer.vocab_size)) if tokenizer.pieces[token])
+    return max(last_of_text, tokenizer.special.end)
+
+
 def _has_own_pad(tokenizer: Tokenizer) -> bool:
     special = tokenizer.special
     return special.pad not in (special.start, special.end, special.unknown) and not tokenizer.pieces[special.pad]
@@ -209,7 +227,9 @@ def _boundaries(ids: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
 
 
 def _split(ids: np.ndarray, tokenizer: Tokenizer) -> Iterator[Tokenized]:
-    """The documents between the boundaries, which are left out."""
+    """The documents between the boundaries, which are left out, as padding is."""
+    if _has_own_pad(tokenizer):
+        ids = ids[ids != tokenizer.special.pad]
     start = 0
     for end in [*_boundaries(ids, tokenizer), len(ids)]:
         if end > start:

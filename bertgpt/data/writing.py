@@ -174,7 +174,7 @@ def _check_amount(source: Source, tokens: int) -> None:
 
 def _remove_surplus(directory: Path, written: list[Record]) -> None:
     """Beam's workers cannot know where the limit on tokens falls, so they may have written shards past it."""
-    needed = {entry["file"] for record in written for entry in shards.token_files(record)}
+    needed = {entry["file"] for record in written for entry in shards.files_of(record)}
     needed |= {Path(name).with_suffix(".json").name for name in needed}
     for name in storage.names(directory):
         if _SHARD_FILE.fullmatch(name) and name not in needed:

@@ -3,7 +3,6 @@
 import bisect
 import dataclasses
 import functools
-import itertools
 import math
 import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -76,12 +75,18 @@ class TrainLoader(_WindowLoader):
     """Training batches from a mixture of streams. `Order` decides which window each row of each step reads."""
 
     def __init__(
-        self, streams: Mapping[str, Stream], task: Task, layout: Layout, settings: Settings, origin: Origin
+        self,
+        streams: Mapping[str, Stream],
+        task: Task,
+        layout: Layout,
+        settings: Settings,
+        origin: Origin,
+        earlier_turns: Sequence[int] = (),
     ) -> None:
         super().__init__(list(streams.values()), task, layout)
         token_weights = np.array(settings.data.weights or [stream.tokens for stream in streams.values()], float)
         row_weights = list(token_weights / self.sizes)
-        self.order = Order(self.counts, row_weights, settings.batch_rows, settings.data_seed, origin)
+        self.order = Order(self.counts, row_weights, settings.batch_rows, settings.data_seed, origin, earlier_turns)
         self._reader_for = functools.lru_cache(2)(self._new_reader)  # Workers may be on both sides of a round's end.
 
         rows_per_step = settings.batch_rows * self.order.quotas / self.order.quotas.sum()  # From each stream.
@@ -116,20 +121,42 @@ class TrainLoader(_WindowLoader):
         return self._build(windows)
 
 
+class Handover(NamedTuple):
+    """The step from which a run has its present sources, and the turns that each had had by then."""
+
+    step: int = 0
+    turns: Mapping[str, Sequence[int]] = {}
+    """By `seq_len`, as text, since each row length cuts other windows."""
+
+
 class StagedLoader:
     """Training batches from a loader for each stage.
 
     A stage goes on in each source where the last one with its row length stopped, so it repeats none of those rows.
     """
 
-    def __init__(self, loaders: Sequence[TrainLoader]) -> None:
-        """Each loader's origin is at its stage's first step."""
-        self._loaders = loaders
-        self._later_starts = [loader.order.origin.step for loader in loaders[1:]]
-        turns_by_length = {}
-        for earlier, later in itertools.pairwise(loaders):
-            turns_by_length[earlier.layout.seq_len] = earlier.order.turns_before(later.order.origin.step)
-            later.order = dataclasses.replace(later.order, earlier_turns=turns_by_length.get(later.layout.seq_len, 0))
+    def __init__(
+        self,
+        streams: Mapping[str, Stream],
+        task: Task,
+        each_stage: Sequence[tuple[Origin, Layout, Settings]],
+        handover: Handover,
+    ) -> None:
+        self._handover = handover
+        self._loaders: list[TrainLoader] = []
+        for origin, layout, settings in each_stage:
+            earlier_turns = self.turns_before(origin.step).get(str(layout.seq_len), ())
+            self._loaders.append(TrainLoader(streams, task, layout, settings, origin, earlier_turns))
+        self._later_starts = [loader.order.origin.step for loader in self._loaders[1:]]
+
+    def turns_before(self, step: int) -> dict[str, Sequence[int]]:
+        """The turns that each source has begun by then, as in `Handover`."""
+        turns = dict(self._handover.turns)
+        begun = [loader for loader in self._loaders if loader.order.origin.step <= step]
+        ends = [*(loader.order.origin.step for loader in begun[1:]), step]
+        for loader, end in zip(begun, ends, strict=False):
+            turns[str(loader.layout.seq_len)] = loader.order.turns_before(end).tolist()
+        return turns
 
     def at(self, step: int, rows: np.ndarray | None = None) -> LoadedBatch:
         return self._loaders[bisect.bisect_right(self._later_starts, step)].at(step, rows)
@@ -165,14 +192,14 @@ class ValidationLoader(_WindowLoader):
         return self.unseeded_batch(indices_B if rows is None else indices_B[rows])
 
 
-class _ConstantStream(Stream):
-    """One endless document that repeats one token."""
+class ConstantStream(Stream):
+    """It repeats one token, and stands for a stream of which only the size matters."""
 
-    def __init__(self, token: int) -> None:
+    def __init__(self, token: int, tokens: int = _ENDLESS, documents: int = 1) -> None:
         self._token = token
-        self.documents = 1
-        self.tokens = _ENDLESS
-        self.bytes = _ENDLESS
+        self.documents = documents
+        self.tokens = tokens
+        self.bytes = tokens
 
     def read(self, starts: Iterable[int], length: int) -> list[np.ndarray]:
         return [np.full(length, self._token) for _ in starts]
@@ -181,7 +208,7 @@ class _ConstantStream(Stream):
 def dummy_batch(task: Task, layout: Layout) -> LoadedBatch:
     """A batch of one row, with the task's shapes. It needs no corpus."""
     any_token = layout.tokenizer.encode("a")[0]
-    loader = _WindowLoader([_ConstantStream(any_token)], task, layout)
+    loader = _WindowLoader([ConstantStream(any_token)], task, layout)
     return loader.unseeded_batch(np.zeros(1, np.int64))
 
 

@@ -21,10 +21,28 @@ def _job(arm: Arm) -> Job:
 
 
 def with_cost(arm: Arm) -> Arm:
-    """Fills in `steps` and `flops_per_step` from the arm's config. With stages, that is the mean."""
+    """Fills in `steps` and `flops_per_step` from the arm's config. With stages, that is the mean of its own steps."""
     job = _job(arm)
     steps = job.estimated_steps
-    return dataclasses.replace(arm, steps=steps, flops_per_step=job.total(job.flops_per_step, steps) / steps)
+    flops = job.total(job.flops_per_step, steps, arm.first_step)
+    return dataclasses.replace(arm, steps=steps, flops_per_step=flops / (steps - arm.first_step))
+
+
+def steps_for_flops(arm: Arm, flops: float) -> int:
+    job = _job(arm)
+    return max(1, round(job.steps_for(flops, job.flops_per_step)))
+
+
+def _steps_for_budget(experiment: Experiment, arm: Arm, budget: float) -> int:
+    """That many times the arm's length. With stages, twice the FLOPs or tokens need not be twice the steps."""
+    counts_steps = experiment.equal not in ("flops", "tokens") and arm.flat["steps"]
+    if counts_steps or not arm.flat["data.stages"]:
+        return max(1, round(arm.steps * budget))
+    if experiment.equal == "flops":
+        return steps_for_flops(arm, budget * arm.flops)
+    job = _job(arm)
+    tokens = budget * job.total(job.estimated_tokens_per_step, arm.steps)
+    return max(1, round(job.steps_for(tokens, job.estimated_tokens_per_step)))
 
 
 def match(experiment: Experiment, arm: Arm, baseline: Arm) -> Arm:
@@ -77,6 +95,8 @@ def link_branch(branch: Arm, trunk: Arm) -> tuple[Arm, Arm]:
     )
     keep_steps = sorted({branch_point, *trunk.flat["checkpoint.keep_steps"]})
     branch = dataclasses.replace(branch, trunk=trunk.name, first_step=branch_point)
+    if branch.flat["data.stages"]:
+        branch = with_cost(branch)
     trunk = dataclasses.replace(trunk, flat=trunk.flat | {"checkpoint.keep_steps": keep_steps})
     return branch, trunk
 
@@ -104,7 +124,8 @@ def on_ladder(experiment: Experiment, arms: dict[str, Arm]) -> dict[str, Arm]:
     for name, variant in experiment.each.items():
         tags = variant.tags
         arm = arms[name]
-        length = {"batch_size": _job(arm).settings.batch_rows, "steps": max(1, round(arm.steps * tags["budget"]))}
+        steps = _steps_for_budget(experiment, arm, tags["budget"])
+        length = {"batch_size": _job(arm).settings.batch_rows, "steps": steps}
         arm = with_cost(dataclasses.replace(arm, flat=config.override(arm.flat, length)))
 
         first = smallest.setdefault(tags["variant"], name)

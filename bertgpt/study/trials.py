@@ -240,7 +240,7 @@ def with_keys(arm: Arm, keys: Keys) -> Arm:
     if math.isclose(changed.flops, arm.flops, rel_tol=0.01):
         return changed
     require(not arm.trunk, f"variant {arm.name}: a branch cannot take tuned values that change the cost of a step")
-    length = {"steps": max(1, round(arm.flops / changed.flops_per_step))}
+    length = {"steps": budgets.steps_for_flops(changed, arm.flops)}
     return budgets.with_cost(dataclasses.replace(changed, flat=config.override(flat, length)))
 
 

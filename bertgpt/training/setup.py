@@ -1,5 +1,6 @@
 """From a job to a trainer on a mesh, with the checks that must pass before anything is compiled."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -112,12 +113,9 @@ def _shared(trainer: Trainer) -> Trainer:
 def check_shapes(job: Job, sizes: Mapping[str, int]) -> None:
     """That the mesh can split every stage's batches."""
     row_shards = sharding.shards(sizes, "batch")
-    own, *staged = job.data.each_shape
-    check_batch(job.settings, row_shards)
-    _check_context(job, own, sizes)
-    for data, entry in zip(staged, job.settings.data.stages, strict=True):
+    for data, entry in zip(job.data.each_shape, (None, *job.settings.data.stages), strict=True):
         accumulate = job.settings.accumulate if Stage.of(data.settings) == job.largest_stage else 1
-        with naming(f"data.stages, from {entry['from']}"):
+        with naming(f"data.stages, from {entry['from']}") if entry else contextlib.nullcontext():
             check_batch(dataclasses.replace(data.settings, accumulate=accumulate), row_shards)
             _check_context(job, data, sizes)
 
@@ -149,6 +147,8 @@ def check_schedule(job: Job) -> None:
     first_step = job.start.first_step
     require(job.steps > first_step, f"the run's length, {job.steps} steps, must be past the branch point, {first_step}")
     stages.check_order(job.settings, job.steps)
+    if job.start.trunk and not job.start.record:
+        stages.check_branch(job.settings, job.steps, job.start.trunk.config(), first_step)
     best = job.settings.eval.best
     names = job.data.valid_metrics
     require(best is None or best in names, f"eval.best must be one of {', '.join(names)}, not {best!r}")

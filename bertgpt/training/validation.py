@@ -30,7 +30,7 @@ def on_text(
 ) -> metrics.Line:
     """Sources share `eval.tokens` in proportion to their size, and each target weighs the same."""
     share = settings.eval.tokens / sum(stream.tokens for stream in streams.values())
-    batch_size = settings.batch_rows // settings.accumulate
+    batch_size = settings.batch_rows // trainer.accumulate
     prefetcher = Prefetcher(trainer.mesh, batch_size)
     total = Sums()
     host_bytes = 0.0

@@ -62,6 +62,8 @@ def test_a_rate_limit_at_any_request_is_waited_out(hub, quota):
 def test_a_set_with_no_card_is_split_by_its_files_names(hub):
     files = {f"{split}.jsonl.gz": gzip.compress(json.dumps({"text": split}).encode()) for split in ("train", "dev")}
     hub.push("lab/plain", files)
+    hub.push("lab/tabs", {"train.tsv": b"id\ttext\n0\ta, b\n"})
+    assert read("hf:lab/tabs") == ["a, b"]
     assert read("hf:lab/plain") == ["train"] and read("hf:lab/plain:validation") == ["dev"]
 
 
@@ -77,6 +79,7 @@ def test_a_set_with_no_card_is_split_by_its_files_names(hub):
         ("hf:lab/two", "name one of its configs: a, b"),
         ("hf:lab/script", "script, which is never run"),
         ("hf:lab/nested", "card sets field='data'"),
+        ("hf:lab/bars", "card sets sep="),
         ("hf:lab/tokens", "hf download"),
     ],
 )
@@ -89,6 +92,8 @@ def test_what_cannot_be_read_is_refused_by_name(hub, name, cause):
     hub.push("lab/script", {"script.py": b"raise SystemExit", "train.jsonl": row})
     nested = b"---\nconfigs:\n- config_name: default\n  data_files: a.json\n  field: data\n---\n"
     hub.push("lab/nested", {"README.md": nested, "a.json": row})
+    bars = b"---\nconfigs:\n- config_name: default\n  data_files: a.csv\n  sep: '|'\n---\n"
+    hub.push("lab/bars", {"README.md": bars, "a.csv": b"id|text\n0|a, b\n"})
     hub.push("lab/tokens", {"train.bin": b"\1\0"})
     with pytest.raises(UserError, match=cause) as error:
         read(name)

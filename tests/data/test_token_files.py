@@ -5,7 +5,9 @@ import helpers
 import hub_server
 import numpy as np
 import pytest
+import tokenizers
 
+import bertgpt
 from bertgpt.data import corpus, token_files, writing
 from bertgpt.data.sources import Source
 from bertgpt.utils.errors import UserError
@@ -50,6 +52,9 @@ def jsonl(rows):
 
 KINDS = {
     "nanoGPT": lambda documents, special: {"a.bin": np.array(joined(documents, after=[special.end]), "<u2").tobytes()},
+    "nanoGPT, pads": lambda documents, special: {
+        "a.bin": np.array(joined(documents, after=[special.end, special.pad]), "<u2").tobytes()
+    },
     "llm.c": lambda documents, special: {"a.bin": llm_c(joined(documents, before=[special.end]))},
     "llm.c, Llama": lambda documents, special: {"a.bin": llm_c(joined(documents, [special.start]), 20240801, 7, "<u4")},
     "Megatron": lambda documents, special: megatron([[*ids, special.end] for ids in documents]),
@@ -157,6 +162,27 @@ IDS = list(itertools.islice(itertools.cycle(range(200, 400)), 1000))
 def test_a_wrong_width_or_id_is_refused_by_name(files, cause, tokenizer, tmp_path):
     with pytest.raises(UserError, match=cause):
         list(Source(str(save(tmp_path / "tokens", files)), tokenizer=tokenizer).documents())
+
+
+def test_a_mask_token_that_a_task_appends_does_not_widen_the_ids(tmp_path):
+    vocabulary = {f"w{number}": number for number in range(2**16 - 1)} | {"</s>": 2**16 - 1}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
+    backend.add_special_tokens(["</s>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    extended = bertgpt.load_tokenizer(tmp_path / "tokenizer.json").having(["mask"])
+    np.array([7, 8, 2**16 - 1, 9], "<u2").tofile(tmp_path / "a.bin")
+    documents = Source(str(tmp_path / "a.bin"), tokenizer=extended).documents()
+    assert extended.vocab_size > 2**16 and [document.ids.tolist() for document in documents] == [[7, 8], [9]]
+
+
+def test_a_trainers_whole_folder_gets_a_warning(documents, tokenizer, tmp_path, capsys):
+    ids = np.array(joined(documents, after=[tokenizer.special.end]), "<u2").tobytes()
+    folder = save(tmp_path / "nano", {"train.bin": ids, "val.bin": ids, "prepare.py": b"import tiktoken"})
+    Source(f"{folder}/val.bin").checked()
+    assert not capsys.readouterr().err
+    Source(str(folder)).checked()
+    said = capsys.readouterr().err
+    assert "has val.bin among its token files" in said and "1 file(s) of text" in said
 
 
 def test_token_files_need_their_tokenizer(cli, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 import bertgpt
 from bertgpt import config
+from bertgpt.check import speed, training
 from bertgpt.checkpoints import runs
 from bertgpt.data import order
 from bertgpt.data.stages import Stage
@@ -156,12 +157,73 @@ def test_a_run_counts_each_stage_and_a_branch_goes_on_in_its_trunks_order(cli, t
     branch = "--config", tmp_path / "run", f"--config.branch={tmp_path}/run@10"
     cli("train", *branch, "--workdir", tmp_path / "same")
     assert helpers.results(tmp_path / "same")[-1] == last
+    in_vain = cli.refusal("train", *branch, "--config.data.weights=0,1", "--workdir", tmp_path / "other")
+    assert "data.weights would apply to none of its steps, since the stage from 6" in in_vain
 
     cli("train", *branch, "--config.data.stages=none", "--config.tokens=4000", "--workdir", tmp_path / "plain")
     run = runs.Run(tmp_path / "plain")
     resumed = Job(config.resolve(run.config()), run)
     assert resumed.stages == [Stage(0, 8, 32, ()), Stage(6, 16, 32, (1, 3)), Stage(10, 8, 32, ())]
     assert resumed.steps == 12 and len(set(windows_read(resumed))) == 6 * 8 + 4 * 16 + 2 * 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trunk_stages", [[], helpers.exhaustive([{"from": 4, "batch_size": 16}])])
+def test_a_branch_on_another_mixture_repeats_none_of_its_trunks_rows(trunk_stages, cli, two_texts, tmp_path):
+    first, second = two_texts.split(",")
+    third = helpers.write_stories(tmp_path / "third.txt", seed=2)
+
+    def train(name, sources, **options):
+        flags = helpers.flags("gpt", sources, optim__schedule="constant", **options)
+        cli("train", *flags, "--workdir", tmp_path / name)
+        run = runs.Run(tmp_path / name)
+        return Job(config.resolve(run.config()), run)
+
+    def rows(job):
+        return [row.tobytes() for step in range(job.start.first_step, job.steps) for row in ids(job, step)]
+
+    seen = rows(train("trunk", two_texts, data__weights="9,1", data__stages=json.dumps(trunk_stages)))
+    mixtures = {"even": (two_texts, "1,1"), "more": (f"{two_texts},{third}", "9,1,5"), "fewer": (first, "1")}
+    for name, (sources, weights) in mixtures.items():
+        branch = train(name, sources, data__weights=weights, branch=tmp_path / "trunk", steps=20)
+        assert len(set(seen + rows(branch))) == len(set(seen)) + 8 * 8, name
+
+    again = train("again", first, data__weights="1", branch=f"{tmp_path}/fewer@15", steps=20)
+    assert rows(again) == rows(branch)[3 * 8 :]
+    back = train("back", f"{first},{second}", data__weights="1,0", branch=tmp_path / "fewer", steps=24)
+    assert not set(rows(back)) & set(seen + rows(branch))
+
+
+def test_a_ladders_budgets_are_equal_although_a_stage_begins_at_a_step(text):
+    shared = {key: value for key, value in helpers.settings(text, steps=200).items() if key != "model.width"}
+    ramp = {"data.stages": [{"from": 0, "batch_size": 2}, {"from": 200, "batch_size": 16}]}
+    ladder = Experiment(base="gpt", config=shared, variants={"plain": {}, "ramp": ramp}, ladder=["d1"], equal="flops")
+    arms = {arm.name: arm for arm in make_arms(Source(ladder, "", "", None), {}, {})}
+    for budget in ("2x", "1x", "0.25x"):
+        plain, ramped = (arms[f"{name}, d1, {budget}"].job for name in ("plain", "ramp"))
+        assert ramped.positions == pytest.approx(plain.positions, rel=0.01)
+    branch = arms["ramp, d1, 1x"]
+    assert branch.trunk and branch.flops == branch.job.total(branch.job.flops_per_step, branch.steps, branch.first_step)
+
+
+def test_accumulate_need_only_divide_the_largest_stage(cli):
+    flags = "--config=gpt", "--on=v5e-8", "--config.batch_size=8", "--config.accumulate=4"
+    assert cli.json("plan", *flags, '--config.data.stages=[{"from": 3, "batch_size": 64}]')["accumulate"] == 4
+    backwards = '--config.data.stages=[{"from": 0.9, "batch_size": 64}, {"from": 0.2, "batch_size": 32}]'
+    assert "must be in order" in cli.refusal("plan", *flags, backwards)
+
+
+def test_check_times_the_largest_stage_and_compares_a_model_without_stages(text):
+    job = staged("gpt", text, [{"from": 3, "batch_size": 16, "seq_len": 48, "weights": [1]}])
+    assert speed.synthetic_batch(job, setup.make_trainer(job)).batch.first.ids.shape == (16, 48)
+    assert len(training._small_job(job, {}).stages) == 1
+
+
+def test_the_epochs_count_the_rows_that_a_stage_skips_in_a_large_corpus(text, monkeypatch):
+    monkeypatch.setattr(order, "LARGE", 1)
+    job = staged("gpt", text, [{"from": 1, "batch_size": 16}], steps=2)
+    (windows,) = job.data.loader.counts
+    assert f"{(64 * 8 + 16) / windows:.3g} epochs" in job.data.describe(2)[-1]
 
 
 RECORDER = """

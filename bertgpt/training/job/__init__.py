@@ -141,6 +141,7 @@ class Job:
 
     def total(self, per_step: Callable[[Stage], float], steps: int, first_step: int = 0) -> float:
         """The tokens, or FLOPs, from `first_step` on in a run of that length."""
+        stages.check_order(self.settings, steps)
         return stages.total(self.data.stages_of(steps), per_step, first_step, steps)
 
     def estimated_tokens_per_step(self, stage: Stage) -> int:
@@ -156,6 +157,7 @@ class Job:
 
     @property
     def stages(self) -> list[Stage]:
+        stages.check_order(self.settings, self.steps)
         return self.data.stages_of(self.steps)
 
     @property

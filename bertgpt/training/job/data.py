@@ -152,12 +152,9 @@ class Data(abc.ABC):
     @functools.cached_property
     def _past_stages(self) -> list[Stage]:
         """For a branch, its trunk's."""
-        record = self.start.earlier_record
         if not self.settings.branch:
             return []
-        config = record["config"]
-        whole_run = {**config, "first_step": 0, "weights": config["data"]["weights"]}
-        past = map(Stage.from_json, record["order"].get("stages") or [whole_run])
+        past = stages.recorded(self.start.earlier_record)
         source_count = len(self.settings.data.train)
         return [stage if len(stage.weights) == source_count else stage._replace(weights=()) for stage in past]
 

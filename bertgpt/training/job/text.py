@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bertgpt import evaluate
 from bertgpt.data import stages, tokenizers
+from bertgpt.data.corpus import Stream
 from bertgpt.data.order import Origin
+from bertgpt.data.packing import ceil_div
 from bertgpt.data.prepare import Streams, Text
 from bertgpt.data.sources import Source, held_out_text
 from bertgpt.data.stages import Stage
@@ -17,7 +20,7 @@ from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.data.tokenizers.template import TokenTemplate
 from bertgpt.evaluate import corpus
 from bertgpt.inference.decoding.options import Generation
-from bertgpt.loaders.text import LoadedBatch, StagedLoader, TrainLoader, dummy_batch
+from bertgpt.loaders.text import ConstantStream, Handover, LoadedBatch, StagedLoader, TrainLoader, dummy_batch
 from bertgpt.model import cost
 from bertgpt.model.stack import Params
 from bertgpt.model.transformer import Transformer
@@ -80,22 +83,62 @@ class TextData(Data):
     def loader(self) -> TrainLoader:
         return TrainLoader(self.streams.train, self.config.task, self.layout, self.settings, self._origin())
 
-    def staged_loader(self, run_stages: Sequence[Stage]) -> StagedLoader:
-        first, *later = run_stages
-        loaders = [self._stage_loader(first, self._origin())]
-        loaders += [self._stage_loader(stage, Origin(stage.first_step)) for stage in later]
-        return StagedLoader(loaders)
+    @property
+    def is_staged(self) -> bool:
+        """A new mixture in a branch is a stage too."""
+        if super().is_staged or self.start.record or not self.start.trunk:
+            return super().is_staged
+        trunk = self.start.trunk.config()
+        data = self.settings.data
+        return (tuple(trunk["data.train"]), tuple(trunk["data.weights"])) != (data.train, data.weights)
 
-    def _stage_loader(self, stage: Stage, origin: Origin) -> TrainLoader:
+    def staged_loader(self, run_stages: Sequence[Stage]) -> StagedLoader:
+        return self._staged_loader(self.streams.train, run_stages, self._handover)
+
+    def _staged_loader(
+        self, streams: Mapping[str, Stream], run_stages: Sequence[Stage], handover: Handover
+    ) -> StagedLoader:
+        unmixed = dataclasses.replace(self.settings.data, train=tuple(streams), weights=(), stages=())
+        settings = dataclasses.replace(self.settings, data=unmixed)
+        each_stage = []
+        for stage, steps in stages.spans(run_stages, handover.step, sys.maxsize):
+            origin = Origin(steps.start) if steps.start else self._origin()
+            layout = self.in_stage(stage._replace(weights=()))._layout_for(self.tokenizer)
+            each_stage.append((origin, layout, stage.apply(settings)))
+        return StagedLoader(streams, self.config.task, each_stage, handover)
+
+    @functools.cached_property
+    def _handover(self) -> Handover:
+        """In a branch with other sources, each that is at its old place in the list goes on from its trunk's turns."""
+        record = self.start.earlier_record
+        inherited = Handover(**record.get("order", {}).get("handover", {}))
+        if self.start.record or not self.start.trunk:
+            return inherited
+        trunk_sources = record["data"]["train"]
+        old = [source["fingerprint"] for source in trunk_sources]
+        new = [stream.fingerprint for stream in self.streams.train.values()]
+        if old == new:
+            return inherited
+
+        streams = {one["name"]: ConstantStream(0, one["tokens"], one["documents"]) for one in trunk_sources}
+        trunk_loader = self._staged_loader(streams, stages.recorded(record), inherited)
+        turns = {}
+        for seq_len, old_turns in trunk_loader.turns_before(self.start.first_step).items():
+            by_place = dict(zip(enumerate(old), old_turns, strict=True))
+            turns[seq_len] = [by_place.get(place, 0) for place in enumerate(new)]
+        return Handover(self.start.first_step, turns)
+
+    def _stage_loader(self, stage: Stage) -> TrainLoader:
+        """For the counts of a stage's steps, and not for their order."""
         shaped = self.in_stage(stage)
         return TrainLoader(
-            self.streams.train, self.config.task, shaped._layout_for(self.tokenizer), shaped.settings, origin
+            self.streams.train, self.config.task, shaped._layout_for(self.tokenizer), shaped.settings, Origin()
         )
 
     def tokens_per_step(self, stage: Stage) -> float:
         if not self.is_staged:
             return self.pace.tokens_per_step
-        return self._stage_loader(stage, Origin()).tokens_per_step
+        return self._stage_loader(stage).tokens_per_step
 
     def _origin(self) -> Origin:
         """Where in the data order the run begins. A branch with another batch size goes on from its trunk's place."""
@@ -180,7 +223,11 @@ class TextData(Data):
         spans = list(stages.spans(self.stages_of(steps), self.start.first_step, steps))
         if self.is_staged:
             lines += self._describe_stages(spans, steps)
-        loaders = [(self._stage_loader(stage, Origin()), len(span)) for stage, span in spans]
+        loaders = []
+        for stage, span in spans:
+            loader = self._stage_loader(stage)
+            block = loader.order.block if span.stop < steps else 1  # The next stage skips the rest of a round.
+            loaders.append((loader, block * ceil_div(len(span), block)))
         for name, stream in self.streams.train.items():
             epochs = sum(loader.epochs_per_step[name] * length for loader, length in loaders)
             lines.append(
@@ -225,7 +272,8 @@ class TextData(Data):
 
     def order_facts(self) -> dict[str, Any]:
         order = self.loader.order
-        return {"block": order.block, "origin": order.origin, "pace": self.pace}
+        facts = {"block": order.block, "origin": order.origin, "pace": self.pace}
+        return facts | {"handover": self._handover._asdict()} if self._handover.step else facts
 
 
 def _trunk_validation(data: DataSettings, start: Start) -> dict[str, tuple[str, ...]]:
