@@ -1,7 +1,7 @@
 """How long each arm trains: its cost, the budget that it shares with the baseline, and where it branches."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from bertgpt import config
 from bertgpt.data import stages
@@ -55,7 +55,9 @@ def match(experiment: Experiment, arm: Arm, baseline: Arm) -> Arm:
         length = max(1, round(budget * variant.length))
         return with_cost(dataclasses.replace(arm, flat=config.override(arm.flat, {key: length})))
 
-    sets_length = any(key in variant.config for key in config.LENGTH_KEYS)
+    of_size = experiment.ladder.get(variant.tags.get(RUNG, ""), {}) if isinstance(experiment.ladder, Mapping) else {}
+    own_keys = [key for key, value in variant.config.items() if key not in of_size or value != of_size[key]]
+    sets_length = any(key in own_keys for key in config.LENGTH_KEYS)
     if sets_length or not experiment.equal or not baseline.recipe:
         return arm if variant.length == 1 else with_length("steps", arm.steps)
     if not arm.flat["batch_size"]:  # Left to follow, it would differ between the arms, and confound them.

@@ -29,6 +29,14 @@ def test_a_ladder_runs_each_variant_at_each_size_and_tunes_once():
     assert [name for name, arm in arms.items() if tuning.least_pretraining_runs(arm)] == ["old, d2, 2x", "new, d2, 2x"]
 
 
+def test_a_length_in_a_size_is_the_baselines_and_a_variants_own_is_kept():
+    variants = {"old": {}, "wide": {"model.mlp_width": 1024}, "own": {"model.mlp_width": 1024, "tokens": 4_000_000}}
+    arms = arms_of(variants=variants, ladder={"a": {"tokens": 2_000_000}}, budgets=[1], equal="flops")
+    old, wide, own = arms.values()
+    assert wide.flops == pytest.approx(old.flops, rel=0.01) and wide.steps < 0.7 * old.steps
+    assert own.job.positions == pytest.approx(4_000_000, rel=0.01)
+
+
 def test_budgets_are_trained_apart_where_they_cannot_branch():
     for config in ({"optim.schedule": "cosine"}, {"optim.warmup": 0.1}):
         assert not any(arm.trunk for arm in arms_of(config=config, ladder=["d2"]).values())
