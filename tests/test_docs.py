@@ -103,7 +103,7 @@ def test_the_commands_run(cli, files, shrunken, trained, page):
         command = [
             "600" if word in ("32768", "50257") else word for word in command
         ]  # As many pieces as this text can fill.
-        if "idea.py" in command or "runs/idea" in command:
+        if {"idea.py", "runs/idea", "runs/paper"} & set(command):
             continue  # A ladder needs real sizes and lengths. test_ladders.py runs such commands.
         if command[0] == "sweep":
             command += ["--seeds=2", "--max-seeds=2"] if "--until" in command else ["--seeds=1"]
