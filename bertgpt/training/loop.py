@@ -132,6 +132,7 @@ def _loop(job: Job, trainer: Trainer, run: runs.Run, position: Position, callbac
             logs = validates or is_due(step, last_step, settings.log.every)
             lr = float(learning_rate(trainer.optim, last_step, step - 1))
             state, result = train_step(state, loaded.batch, step - 1, lr, stage, logs and settings.log.layers)
+            hardware.wait_if_simulated(trainer.mesh, result)
             flops = flops_per_token[stage] * loaded.batch.first.ids.size
             meter.add(step, result, loaded.tokens, flops)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from bertgpt.data.corpus import Stream
 from bertgpt.data.keyed import mix
+from bertgpt.devices import hardware
 from bertgpt.inference.decoding.options import Generation
 from bertgpt.loaders.prefetch import Prefetcher
 from bertgpt.loaders.text import ValidationLoader
@@ -41,6 +42,7 @@ def on_text(
         results = []
         for loaded in prefetcher(build, range(len(loader))):
             results.append(trainer.evaluate(params, loaded.batch))
+            hardware.wait_if_simulated(trainer.mesh, results[-1])
             host_bytes += loaded.bytes
         results = jax.device_get(results)
         line[f"valid/loss/{name}"] = Sums().add(results).loss()

@@ -8,7 +8,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import PAIRED, RECIPES, flags, losses, on_eight_devices, sample
+from helpers import PAIRED, RECIPES, flags, losses, on_eight_devices, sample, start
 
 from bertgpt import UserError
 from bertgpt.devices import sharding
@@ -89,3 +89,12 @@ def test_only_the_data_axis_crosses_slices():
 def test_no_device_repeats_the_work_of_another_in_the_step_or_the_optimizer():
     shares = on_eight_devices("training/on_shards.py")
     assert len(shares) == 4 and max(shares.values()) < 1.25 / 8, shares
+
+
+@pytest.mark.slow
+def test_many_steps_between_two_lines_of_metrics_do_not_deadlock(text, tmp_path):
+    rarely = {"steps": 100, "log__every": 100, "eval__every": 100, "checkpoint__every": 100}
+    large = {"model__width": 64, "seq_len": 64, "batch_size": 32}  # So that the host runs ahead of the devices.
+    with start("train", *flags("gpt", text, **rarely, **large), "--workdir", tmp_path, devices=8) as process:
+        _, said = process.communicate()
+    assert process.returncode == 0, said[-3000:]
