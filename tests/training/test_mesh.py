@@ -8,7 +8,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import PAIRED, RECIPES, flags, losses, on_eight_devices, sample, start
+from helpers import PAIRED, RECIPES, flags, losses, on_eight_devices, sample
 
 from bertgpt import UserError
 from bertgpt.devices import sharding
@@ -92,9 +92,5 @@ def test_no_device_repeats_the_work_of_another_in_the_step_or_the_optimizer():
 
 
 @pytest.mark.slow
-def test_many_steps_between_two_lines_of_metrics_do_not_deadlock(text, tmp_path):
-    rarely = {"steps": 100, "log__every": 100, "eval__every": 100, "checkpoint__every": 100}
-    large = {"model__width": 64, "seq_len": 64, "batch_size": 32}  # So that the host runs ahead of the devices.
-    with start("train", *flags("gpt", text, **rarely, **large), "--workdir", tmp_path, devices=8) as process:
-        _, said = process.communicate()
-    assert process.returncode == 0, said[-3000:]
+def test_training_queues_no_steps_on_simulated_devices(text, tmp_path):
+    assert on_eight_devices("training/on_queued_steps.py", text, tmp_path) == {"train": 0, "validation": 0}
