@@ -212,8 +212,9 @@ def read_texts(name: str, field: str | None, encoding: str | None) -> list[str]:
     """Reads a table's column of texts, JSONL, or one text a line. In the last, blank lines are skipped."""
     from bertgpt.data import readers
     from bertgpt.data.tables import texts as table_texts
+    from bertgpt.data.tables.reading import DATA_SET_PREFIXES
 
-    if table_texts.is_delimited(name) or name.lower().endswith(".parquet"):
+    if table_texts.is_delimited(name) or name.lower().endswith(".parquet") or name.startswith(DATA_SET_PREFIXES):
         return table_texts.read(name, field, encoding)
     with readers.reading(name), contextlib.ExitStack() as stack:
         stream = sys.stdin.buffer if name == "-" else stack.enter_context(readers.open_bytes(storage.to_path(name)))

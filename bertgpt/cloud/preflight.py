@@ -33,7 +33,7 @@ def check_job(job: Job, workdir: Path) -> None:
         else:
             _check_corpora(key, names, settings, bucket)
     for options in during_training.parse(settings.eval.tasks).values():
-        _check_labelled_files("eval.tasks", during_training.files(options), settings, bucket)
+        _check_labelled_files("eval.tasks", options.files, settings, bucket)
     if data.cache and _is_local(data.cache):
         raise UserError(f"data.cache={data.cache} is on this machine: unset it, or name a folder in {bucket}")
     _check_model("init", settings.init, bucket)

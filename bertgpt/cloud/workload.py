@@ -109,7 +109,7 @@ def _sources(jobs: Collection[Job], arms: list[Arm]) -> list[str]:
         settings = job.config.settings
         sources += settings.data.sources
         for options in during_training.parse(settings.eval.tasks).values():
-            sources += during_training.files(options)
+            sources += options.files
     return sources
 
 

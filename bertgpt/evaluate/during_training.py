@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bertgpt.data.tables.reading import DATA_SET_PREFIXES
 from bertgpt.evaluate.options import TASKS, Options
-from bertgpt.utils import schema, storage
+from bertgpt.utils import schema
 from bertgpt.utils.errors import naming, nearest, require
 
 _EXAMPLES_TRIED = 4
@@ -28,15 +27,10 @@ def parse(entries: Sequence[Mapping[str, Any]]) -> dict[str, Options]:
     return evaluations
 
 
-def files(options: Options) -> list[str]:
-    return [*options.data, *options.shots_from]
-
-
 def check_files(entries: Sequence[Mapping[str, Any]]) -> None:
     for options in parse(entries).values():
-        for name in files(options):
-            is_one_path = name != "builtin" and not name.startswith(DATA_SET_PREFIXES) and "*" not in name
-            require(not is_one_path or storage.exists(storage.to_path(name)), f"eval.tasks: {name}: no such file")
+        with naming("eval.tasks"):
+            options.check_files()
 
 
 def shortened(options: Options) -> Options:

@@ -3,8 +3,11 @@
 import dataclasses
 from dataclasses import dataclass
 
+from bertgpt.data import hub, tfds
+from bertgpt.data.sources import BUILTIN
 from bertgpt.data.tables.columns import Wanted
 from bertgpt.settings import at_least
+from bertgpt.utils import storage
 from bertgpt.utils.errors import nearest, require
 
 _PROMPTING = ("template", "shots", "shots_from")
@@ -79,6 +82,21 @@ class Options:
     def wanted(self) -> Wanted:
         """The files to read, with their columns and encoding."""
         return Wanted(self.data, self.text, self.label, self.encoding, self.tfds_dir, no_label=self.no_label)
+
+    @property
+    def files(self) -> list[str]:
+        """Every file and data set that is read."""
+        return [*self.data, *self.shots_from]
+
+    def check_files(self) -> None:
+        """Refuses one that is not there, without reading any."""
+        for name in self.files:
+            if name.startswith(hub.PREFIX):
+                hub.files(name)
+            elif name.startswith(tfds.PREFIX):
+                tfds.shards(name, self.tfds_dir)
+            elif name != BUILTIN and "*" not in name:
+                require(storage.exists(storage.to_path(name)), f"{name}: no such file")
 
     def window_for(self, context: int) -> int:
         """The longest row to give a model with this context length."""

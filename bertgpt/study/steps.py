@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from bertgpt import config, evaluate, tasks
 from bertgpt.checkpoints import runs
-from bertgpt.data import tfds
+from bertgpt.data import hub, tfds
 from bertgpt.data.sources import Source
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.devices import sharding
@@ -250,11 +250,7 @@ def _check_evaluate(step: Evaluate, read_data: bool) -> None:
     options = _evaluate_options(step, seed=0)
     if not read_data:
         return
-    for name in files(step):
-        if name.startswith(tfds.PREFIX):
-            tfds.shards(name, tfds_dir(step))
-        elif name != "builtin" and "*" not in name:
-            require(storage.exists(storage.to_path(name)), f"{name}: no such file")
+    options.check_files()
     if isinstance(step, SuiteEvaluation):
         _check_layout(step, options)
 
@@ -325,8 +321,10 @@ def all_conditions(steps: Sequence[Step], tokenizer: Tokenizer) -> dict[str, Any
 
 
 def _identify(name: str) -> Any:
-    """A file is identified by its base name and size, so that it may be moved."""
-    if name.startswith((tfds.PREFIX, "hf:")):
+    """A file is identified by its base name and size, so that it may be moved. A hub split is by its files' hashes."""
+    if name.startswith(hub.PREFIX):
+        return [file.blob for file in hub.files(name)]
+    if name.startswith(tfds.PREFIX):
         return name
     path = storage.to_path(name)
     return [path.name, storage.describe(path).size] if path.is_file() else name

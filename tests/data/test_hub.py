@@ -1,3 +1,4 @@
+import dataclasses
 import gzip
 import json
 import shutil
@@ -7,6 +8,7 @@ import hub_server
 import pytest
 from hub_server import card, parquet
 
+import bertgpt
 from bertgpt.checkpoints import runs
 from bertgpt.cloud import pins
 from bertgpt.data import corpus, shards, writing
@@ -200,6 +202,41 @@ def test_a_labelled_set_gives_the_scores_of_its_file(hub, cli, trained, tmp_path
         return cli.json("eval", trained("gpt"), "--task=classify", "--data", data)["metrics"]
 
     assert scores("hf:lab/pets:test") == scores(helpers.write_jsonl(tmp_path / "pets.jsonl", rows))
+
+
+@pytest.mark.slow
+def test_every_command_and_step_that_takes_a_file_takes_a_set(hub, cli, trained, tmp_path):
+    hub.push("lab/web", web())
+    rows = [{"text": row["text"], "label": row["animal"]} for row in helpers.labelled(40)]
+    hub.push("lab/pets", {"train.parquet": parquet(rows[:30]), "test.parquet": parquet(rows[30:])})
+    train, test = "hf:lab/pets:train", "hf:lab/pets:test"
+    during_training = [{"task": "perplexity", "data": test}]
+    experiment = bertgpt.Experiment(
+        base="gpt",
+        config=helpers.settings("hf:lab/web", steps=4, eval__tasks=during_training),
+        variants={"only": {}},
+        then=[
+            bertgpt.Finetune("classify", train, valid=test, config={"steps": 2}),
+            bertgpt.Evaluate("perplexity", test),
+            bertgpt.Evaluate("classify", test, {"shots": 1, "shots_from": train}, name="prompted"),
+        ],
+        seeds=1,
+    )
+    bertgpt.sweep(experiment, tmp_path / "sweep")
+    trial = tmp_path / "sweep/only/seed-0"
+    measured = json.loads((trial / "result.json").read_text())["metrics"]
+    assert measured["perplexity/perplexity"] == pytest.approx(measured["eval/perplexity/perplexity"], rel=1e-3)
+    assert {"classify/accuracy", "prompted/accuracy"} < measured.keys()
+
+    file = helpers.write_jsonl(tmp_path / "test.jsonl", rows[30:])
+    for command in (("predict", trial / "then/classify"), ("embed", trained("gpt"))):
+        assert cli(*command, "--input", test, "--json").out == cli(*command, "--input", file, "--json").out
+    assert "bytes" in cli("tokenizer", "compare", trained("gpt"), "--data", test).out
+
+    mistyped = dataclasses.replace(experiment, then=bertgpt.Evaluate("perplexity", "hf:lab/pets:tset"))
+    with pytest.raises(UserError, match="there is no split 'tset'"):
+        bertgpt.sweep(mistyped, tmp_path / "mistyped")
+    assert not (tmp_path / "mistyped").exists()
 
 
 def test_a_launch_says_how_to_prepare_a_set(cli):

@@ -1,9 +1,11 @@
 import json
 import shutil
 
+import hub_server
 import numpy as np
 import pytest
 from helpers import SMALL, labelled, write_jsonl
+from hub_server import card, parquet
 from scipy import stats
 
 import bertgpt
@@ -82,6 +84,31 @@ def test_a_sweep_that_pretrains_is_tested_over_its_seeds(cli, text, data, tmp_pa
     assert usual["interval"][1] == pytest.approx(stats.t.interval(0.95, 1, np.mean(values), stats.sem(values))[1])
     assert slow["difference"] > 0 and slow["verdict"] and "the first 8 examples" in str(found["notes"])
     assert "Ranked by valid/bits_per_byte" in cli("report", tmp_path, "--y=bits_per_byte").out
+
+
+@pytest.mark.slow
+def test_the_hubs_data_gives_the_scores_of_files_and_is_not_mixed_with_a_later_commits(
+    cli, hub, trained, data, tmp_path
+):
+    hub.push("baber/piqa", {"README.md": card(default={"validation": "v.parquet"}), "v.parquet": parquet(PIQA)})
+    lambada = {"README.md": card(default={"test": "t.parquet"}), "t.parquet": parquet(LAMBADA)}
+    hub.push("EleutherAI/lambada_openai", lambada)
+    models = [trained("gpt")]
+
+    def benchmark(source, workdir):
+        flags = "--suite=base", "--tasks=piqa,lambada", "--data", source, "--workdir", tmp_path / workdir
+        return cli.json("benchmark", *models, *flags)
+
+    def add_model_after(changes):
+        hub.push("EleutherAI/lambada_openai", lambada | changes)
+        hub_server.forget()
+        models.append(shutil.copytree(trained("gpt"), tmp_path / f"copy-{len(models)}"))
+        return benchmark("hf", "from-hub")
+
+    assert benchmark("hf", "from-hub")["results"] == benchmark(data, "from-files")["results"]
+    assert add_model_after({"LICENSE": b"MIT"})["results"][-1]["verdict"] == "within noise"
+    found = add_model_after({"t.parquet": parquet(LAMBADA[:21] + LAMBADA[:3])})
+    assert found["results"][-1]["verdict"] is None and "differ in the data scored" in str(found["notes"])
 
 
 def test_the_averages_error_is_that_of_paired_examples_and_independent_tasks():

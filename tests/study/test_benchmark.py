@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 from helpers import write_glue
+from hub_server import card, parquet
 
 import bertgpt
 from bertgpt.checkpoints import runs
@@ -39,6 +40,26 @@ def test_every_task_is_scored_on_its_own_files_and_averaged(cli, trained, glue, 
     scores = json.loads((trial / "result.json").read_text())["metrics"]
     assert scores["mnli/loss"] != scores["mnli/mismatched_loss"]
     assert scores["cola/matthews"] == metrics.read(trial / "then/cola")[-1]["valid/matthews"]
+
+
+@pytest.mark.slow
+def test_the_hubs_copy_is_read_with_its_class_names(hub, trained, tmp_path):
+    rows = [
+        {
+            "sentence1": f"The {'cat' if number % 3 == 0 else 'dog'}.",
+            "sentence2": "So",
+            "label": int(number % 3 == 0),
+            "idx": number,
+        }
+        for number in range(90)
+    ]
+    features = {"label": {"names": ["not_equivalent", "equivalent"], "_type": "ClassLabel"}}
+    content = parquet(rows, {"huggingface": json.dumps({"info": {"features": features}})})
+    splits = {split: f"mrpc/{split}-00000-of-00001.parquet" for split in ("train", "validation")}
+    hub.push("nyu-mll/glue", {"README.md": card(mrpc=splits)} | dict.fromkeys(splits.values(), content))
+    overrides = {"optim.lr": 3e-3, "steps": 30}
+    found = bertgpt.benchmark(trained("modern_bert"), "hf", tmp_path, tasks="mrpc", seeds=1, overrides=overrides)
+    assert found["results"][0]["tasks"]["mrpc"]["score"] == 1
 
 
 @pytest.mark.slow
