@@ -48,6 +48,7 @@ SHAPE = MODEL_SHAPE | {
     "steps": int,
     "horizon?": int,
     "hub_commits?": {"*": str},
+    "evaluated?": {"*": str},
     "edition?": int,
     "precision": str,
     "tokenizer": str,

@@ -74,7 +74,7 @@ class Text:
                 )
                 require(
                     prepared.manifest["valid"] or not self._uses_split(source),
-                    f"{source.name} has no held-out text: set data.valid, or prepare it with --held-out",
+                    f"{source.name} has no held-out text: set data.valid, or prepare it with a larger --held-out",
                 )
 
     def tokenizer(self, settings: TokenizerSettings) -> Tokenizer:

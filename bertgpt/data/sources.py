@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bertgpt.data import builtin, corpus, hub, listing, readers, tfds, token_files, validation_split, verifying
 from bertgpt.data.tables import texts as table_texts
@@ -164,6 +164,20 @@ class Source:
         """Each document, or each part of a long one, after its side: "train" or "valid"."""
         for document in self.documents():
             yield from self.hold_out.split(document)
+
+
+def identity(name: str) -> Any:
+    """What tells two versions of a source or a labelled file apart, without reading it. A missing one is refused.
+
+    On a disk or in a bucket it is each file's base name and size, so that the files may be moved.
+    """
+    if name == BUILTIN or name.startswith(tfds.PREFIX):
+        return name
+    if name.startswith(hub.PREFIX):
+        return [file.blob for file in hub.files(name)]
+    if prepared := Source(name).prepared:
+        return corpus.Corpus(prepared).manifest["hashes"]
+    return [[file.path.name, file.size] for file in listing.files(name)]
 
 
 def _read_file(file: File, field: str | None, encoding: str | None, trim: bool) -> Iterator[Content]:

@@ -27,8 +27,8 @@ def parse(entries: Sequence[Mapping[str, Any]]) -> dict[str, Options]:
     return evaluations
 
 
-def check_files(entries: Sequence[Mapping[str, Any]]) -> None:
-    for options in parse(entries).values():
+def check_files(evaluations: Mapping[str, Options]) -> None:
+    for options in evaluations.values():
         with naming("eval.tasks"):
             options.check_files()
 

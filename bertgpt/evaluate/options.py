@@ -3,8 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
-from bertgpt.data import hub, tfds
-from bertgpt.data.sources import BUILTIN
+from bertgpt.data import sources, tfds
 from bertgpt.data.tables.columns import Wanted
 from bertgpt.settings import at_least
 from bertgpt.utils import storage
@@ -91,12 +90,13 @@ class Options:
     def check_files(self) -> None:
         """Refuses one that is not there, without reading any."""
         for name in self.files:
-            if name.startswith(hub.PREFIX):
-                hub.files(name)
-            elif name.startswith(tfds.PREFIX):
+            if name.startswith(tfds.PREFIX):
                 tfds.shards(name, self.tfds_dir)
-            elif name != BUILTIN and "*" not in name:
-                require(storage.exists(storage.to_path(name)), f"{name}: no such file")
+            else:
+                sources.identity(name)
+
+    def files_fingerprint(self) -> str:
+        return storage.fingerprint([sources.identity(name) for name in self.files])
 
     def window_for(self, context: int) -> int:
         """The longest row to give a model with this context length."""

@@ -37,19 +37,25 @@ def _confounds(metric: str, entries: Sequence[Entry]) -> list[str]:
     def varies(condition: Callable[[Entry], Any]) -> bool:
         return len({repr(condition(entry)) for entry in entries}) > 1
 
+    def varies_where_recorded(condition: Callable[[Entry], str | None]) -> bool:
+        return len({condition(entry) for entry in entries} - {None}) > 1
+
     confounds = []
     prefix, _, quantity = metric.partition("/")
     if prefix == "eval":
         name, _, _ = quantity.partition("/")
         if varies(lambda entry: during_training.parse(entry.settings.get("eval.tasks", ())).get(name)):
             confounds.append("eval.tasks")
+        elif varies_where_recorded(lambda entry: (entry.record.get("evaluated") or {}).get(name)):
+            confounds.append("the data scored")
         is_per_token = quantity.endswith(("/loss", "/perplexity"))
         is_of_lossy_text = quantity.endswith("/bits_per_byte") and not all(map(_has_lossless_tokenizer, entries))
         if (is_per_token or is_of_lossy_text) and varies(lambda entry: entry.record["tokenizer"]):
             confounds.append("tokenizer")
         return confounds
     if prefix not in ("train", "valid"):  # Then it names a downstream step.
-        if varies(lambda entry: entry.conditions(prefix).get("data")):
+        names_vary = varies(lambda entry: entry.conditions(prefix).get("data"))
+        if names_vary or varies_where_recorded(lambda entry: entry.conditions(prefix).get("files")):
             confounds.append("the data scored")
         if quantity in ("loss", "perplexity") and varies(lambda entry: entry.conditions(prefix).get("tokenizer")):
             confounds.append("tokenizer")

@@ -111,12 +111,16 @@ class Report:
         table_rows = []
         for row in self.rows():
             state, _, _error = row["state"].partition(":")
+            settings = {
+                f"config.{key}" if key in metric_columns else key: value for key, value in row["settings"].items()
+            }
+            settings.pop("variant", None)
             table_rows.append(
                 {
                     "rank": row["rank"],
                     "run": row["name"],
                     **{name: row["metrics"].get(name) for name in metric_columns},
-                    **{key: value for key, value in row["settings"].items() if key != "variant"},
+                    **settings,
                     "state": None if state == "finished" else state,
                 }
             )

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from bertgpt import config, evaluate, tasks
 from bertgpt.checkpoints import runs
-from bertgpt.data import hub, tfds
+from bertgpt.data import sources
 from bertgpt.data.sources import Source
+from bertgpt.data.tables.reading import DATA_SET_PREFIXES
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.devices import sharding
 from bertgpt.evaluate import questions
@@ -295,15 +296,18 @@ def conditions(step: Step, tokenizer: Tokenizer) -> dict[str, Any]:
     if isinstance(step, Probe):
         return {}
     if isinstance(step, Finetune):
-        scored = step.test or step.valid or step.train
+        scored = _file_names(step.test or step.valid or step.train)
+        also_scored = _mismatched(step)
         limits = [step.limit, None]
     else:
         options = _evaluate_options(step, seed=0)
-        scored = step.data
+        scored = _file_names(step.data)
+        also_scored = []
         limits = [options.limit, options.max_tokens]
-    data = [_identify(name) for name in _file_names(scored)]
     return {
-        "data": [data, limits],
+        "data": [[_identify(name) for name in scored], limits],
+        # Format 1 has only `data`, which knows a folder, a glob or a data set by its name alone.
+        "files": storage.fingerprint([sources.identity(name) for name in scored + also_scored]),
         "tokenizer": tokenizer.fingerprint if step.task in _PER_TOKEN_TASKS else None,
         "lossy_tokenizer": None if tokenizer.lossless else tokenizer.fingerprint,  # It has less text to predict.
     }
@@ -317,14 +321,13 @@ def all_conditions(steps: Sequence[Step], tokenizer: Tokenizer) -> dict[str, Any
             of_task = by_name[name_of(step)]
             of_suite = by_name.setdefault(step.suite, of_task | {"data": []})
             of_suite["data"].append(of_task["data"])
+            of_suite["files"] = storage.fingerprint([of_suite["files"], of_task["files"]])
     return by_name
 
 
 def _identify(name: str) -> Any:
-    """A file is identified by its base name and size, so that it may be moved. A hub split is by its files' hashes."""
-    if name.startswith(hub.PREFIX):
-        return [file.blob for file in hub.files(name)]
-    if name.startswith(tfds.PREFIX):
+    """A file is identified by its base name and size, so that it may be moved."""
+    if name.startswith(DATA_SET_PREFIXES):
         return name
     path = storage.to_path(name)
     return [path.name, storage.describe(path).size] if path.is_file() else name

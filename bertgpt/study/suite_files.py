@@ -4,6 +4,8 @@ import collections
 import re
 from pathlib import Path
 
+from bertgpt.data import readers
+from bertgpt.data.tables import structured
 from bertgpt.utils import storage
 from bertgpt.utils.errors import UserError, require
 
@@ -26,6 +28,19 @@ def of_glue(folder: Path, split: str) -> str:
             return _joined(folder, stems[0], [path for stem in stems for path in files_by_stem[stem]])
     (usual,), *_ = _GLUE_STEMS[split]
     raise UserError(f"{folder} has no {usual}.tsv, nor that split in another table format")
+
+
+def names_classes(files: str) -> bool:
+    """Whether a split's labels are read as names, as in a copy of the hub's Parquet files."""
+    first, _, _ = files.partition(",")
+    if not first.endswith(".parquet"):
+        return False
+    with (
+        readers.reading(first),
+        readers.open_bytes(storage.to_path(first)) as stream,
+        readers.parquet(stream, first) as file,
+    ):
+        return "label" in structured.parquet_class_names(file)
 
 
 def by_last_word(folder: Path, split: str) -> str:

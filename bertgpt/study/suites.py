@@ -160,8 +160,9 @@ def _finetuning(benchmark: Benchmark, name: str, folder: Path | None) -> SuiteSt
         suite=benchmark.suite,
         metric=task.metric,
     )
-    if task.class_names:  # In files they are 0 and 1. Any other spelling is then refused, and not guessed at.
-        labels = ("0", "1") if folder else task.class_names
+    if task.class_names:  # Any other spelling is then refused, and not guessed at.
+        has_names = not folder or suite_files.names_classes(files("train"))
+        labels = task.class_names if has_names else ("0", "1")
         step = dataclasses.replace(step, config={**step.config, "task.labels": labels})
     return step
 

@@ -149,7 +149,7 @@ def check_data(arms: list[Arm]) -> None:
         if arm.recipe and not arm.trunk:
             with naming(f"variant {arm.name}"):
                 setup.check_layers(arm.job)
-                during_training.check_files(arm.job.settings.eval.tasks)
+                during_training.check_files(arm.job.data.evaluations)
     for step in _distinct_steps(arms):
         try:
             steps.check(step, read_data=True)

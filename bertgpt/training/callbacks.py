@@ -78,7 +78,7 @@ class Callbacks:
 
     def __init__(self, job: Job) -> None:
         settings = job.settings
-        self._evaluations = [Evaluation(*entry) for entry in during_training.parse(settings.eval.tasks).items()]
+        self._evaluations = [Evaluation(*entry) for entry in job.data.evaluations.items()]
         self._callbacks: list[Any] = [Validation(), *self._evaluations]
         self._callbacks += [_load(name) for name in settings.log.callbacks]
         if hosts.is_first():

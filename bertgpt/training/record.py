@@ -85,6 +85,9 @@ def write(run: runs.Run, job: Job, trainer: Trainer, step: int, recipe: Recipe |
         record["recipe"] = {"name": recipe.name, "own": bool(recipe.file), "values": schema.nest(recipe.values)}
     if job.data.is_staged:  # They move if the run grows.
         record["order"] = record["order"] | {"stages": [stage._asdict() for stage in job.stages]}
+    if evaluations := job.data.evaluations:  # A resume may change them.
+        record["hub_commits"] = (record.get("hub_commits") or {}) | job.data.hub_commits()
+        record["evaluated"] = {name: options.files_fingerprint() for name, options in evaluations.items()}
     record.pop("config", None)
     run.write_record({"config": schema.nest(recorded_config(job)), **record, **conditions, "steps": job.steps})
 

@@ -153,7 +153,7 @@ def check_schedule(job: Job) -> None:
     names = job.data.valid_metrics
     require(best is None or best in names, f"eval.best must be one of {', '.join(names)}, not {best!r}")
     learning_rate(job.optim, job.steps, np.linspace(0, job.steps - 1, _RATES_TRIED, dtype=int))
-    during_training.check_files(job.settings.eval.tasks)
+    during_training.check_files(job.data.evaluations)
 
 
 def check_layers(job: Job) -> None:

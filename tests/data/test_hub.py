@@ -190,6 +190,32 @@ def test_a_run_resumes_at_its_commit_on_a_new_machine(hub, cli, tmp_path):
     assert runs.Run(tmp_path / "run").record()["steps"] == 14
 
 
+@pytest.mark.slow
+def test_an_evaluation_during_training_keeps_its_commit_and_is_not_ranked_against_another(hub, cli, text, tmp_path):
+    def push(stories):
+        hub_server.forget()
+        return hub.push("lab/exam", {"test.parquet": parquet({"text": story} for story in stories)})
+
+    def train(name, steps):
+        flags = helpers.flags(
+            "gpt", text, steps=steps, optim__schedule="constant", eval__tasks="perplexity:hf:lab/exam"
+        )
+        cli("train", *flags, "--workdir", tmp_path / name)
+        return helpers.results(tmp_path / name)[-1]["eval/perplexity/loss"]
+
+    commit = push(STORIES[:5])
+    unbroken = train("unbroken", 12)
+    train("resumed", 6)
+    push(["Quite other words."])
+    assert train("resumed", 12) == unbroken != train("later", 12)
+    assert runs.Run(tmp_path / "resumed").record()["hub_commits"] == {"hf:lab/exam": commit}
+
+    def report(other):
+        return cli("report", tmp_path / "unbroken", tmp_path / other, "--y=eval/perplexity/loss").out
+
+    assert "Ranked by" in report("resumed") and "differ in the data scored" in report("later")
+
+
 def test_a_labelled_set_gives_the_scores_of_its_file(hub, cli, trained, tmp_path):
     rows = [{"text": row["text"], "label": row["animal"]} for row in helpers.labelled(12)]
     names = sorted({row["label"] for row in rows})

@@ -61,6 +61,36 @@ def test_the_hubs_copy_is_read_with_its_class_names(hub, trained, tmp_path):
     found = bertgpt.benchmark(trained("modern_bert"), "hf", tmp_path, tasks="mrpc", seeds=1, overrides=overrides)
     assert found["results"][0]["tasks"]["mrpc"]["score"] == 1
 
+    for path in splits.values():
+        (tmp_path / "copy" / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "copy" / path).write_bytes(content)
+    (task,) = suites.expand(bertgpt.Benchmark("glue", str(tmp_path / "copy")))
+    assert task.config["task.labels"] == ("not_equivalent", "equivalent")
+
+
+def test_a_result_records_every_file_that_it_scored(tokenizer, tmp_path):
+    write_glue(tmp_path)
+    then = [bertgpt.Benchmark("glue", str(tmp_path)), bertgpt.Evaluate("perplexity", f"{tmp_path}/MNLI/dev_m*.tsv")]
+    resolved = steps.resolve(then, {}, {})
+    before = steps.all_conditions(resolved, tokenizer)
+    with (tmp_path / "MNLI/dev_mismatched.tsv").open("a") as file:
+        file.write("one more\n")
+    after = steps.all_conditions(resolved, tokenizer)
+    assert {name for name in before if before[name] != after[name]} == {"mnli", "glue", "perplexity"}
+
+
+def test_an_evaluations_check_finds_what_eval_would(tmp_path):
+    for name in ("valid_text_document.bin", "valid_text_document.idx"):
+        (tmp_path / name).touch()
+
+    def check(name):
+        steps.check(bertgpt.Evaluate("perplexity", str(tmp_path / name)), read_data=True)
+
+    for name in ("valid_text_document", "valid_????_document.bin"):
+        check(name)
+    with pytest.raises(bertgpt.UserError, match="no file matches it"):
+        check("train_*.bin")
+
 
 @pytest.mark.slow
 def test_each_model_gets_its_own_rate(trained, glue, tmp_path):

@@ -1,3 +1,4 @@
+import csv
 import json
 
 import helpers
@@ -269,3 +270,12 @@ def test_killed_in_each_stage_and_resumed_on_other_hosts_it_has_the_unbroken_bat
     assert train("broken", hosts=1) == unbroken and len(unbroken) == 6 * 8 + 14 * 16
     losses = [helpers.losses(tmp_path / name) for name in ("broken", "unbroken")]
     np.testing.assert_allclose(*losses, rtol=1e-4)
+
+
+def test_a_report_shows_the_tokens_trained_apart_from_the_key(cli, text, tmp_path):
+    for name, length in {"by-steps": {"steps": 4}, "by-tokens": {"tokens": 1000}}.items():
+        cli("train", *helpers.flags("gpt", text, **length), "--workdir", tmp_path / name)
+    cli("report", tmp_path / "by-steps", tmp_path / "by-tokens", "--out", tmp_path / "runs.csv")
+    with (tmp_path / "runs.csv").open(encoding="utf-8-sig") as file:
+        shown = {row["run"]: (row["tokens"], row["config.tokens"]) for row in csv.DictReader(file)}
+    assert shown == {"by-steps": ("1024", ""), "by-tokens": ("1024", "1000")}

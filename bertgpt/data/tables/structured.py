@@ -63,8 +63,7 @@ def parquet_records(stream: Any, name: str) -> Records:
     """Reads every row. Classes get the names that Hugging Face's `datasets` keeps in the metadata."""
     with readers.parquet(stream, name) as file:
         rows = _read_within_limit(file, name)
-        metadata = file.schema_arrow.metadata or {}
-    class_names = _class_names(metadata.get(b"huggingface", b"{}"))
+        class_names = parquet_class_names(file)
     for number, row in enumerate(rows, 1):
         for column in class_names.keys() & row.keys():
             name_of = class_names[column].get
@@ -86,8 +85,9 @@ def _read_within_limit(file: Any, name: str) -> list[dict[str, Any]]:
     return rows
 
 
-def _class_names(metadata: bytes) -> dict[str, dict[int, str]]:
+def parquet_class_names(file: Any) -> dict[str, dict[int, str]]:
     """For each column of classes, or of lists of classes, the name of each class number."""
+    metadata = (file.schema_arrow.metadata or {}).get(b"huggingface", b"{}")
     class_names = {}
     try:
         for column, feature in json.loads(metadata)["info"]["features"].items():

@@ -17,6 +17,7 @@ from bertgpt.data import hub, stages, tokenizers
 from bertgpt.data.stages import Stage
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.data.tokenizers.template import TokenTemplate
+from bertgpt.evaluate import Options, during_training
 from bertgpt.inference.decoding.options import Generation
 from bertgpt.loaders.text import LoadedBatch
 from bertgpt.model.stack import Params
@@ -69,22 +70,35 @@ class Data(abc.ABC):
     def named_sources(self) -> DataSettings:
         return self.settings.data
 
-    @functools.cached_property
-    def sources(self) -> DataSettings:
+    def _pinned(self, names: Sequence[str]) -> tuple[str, ...]:
         """A resume or a branch reads each hub data set at the commit with which its run began."""
         commits = self.start.earlier_record.get("hub_commits") or {}
+        return tuple(hub.pinned(name, commits) for name in names)
+
+    @functools.cached_property
+    def sources(self) -> DataSettings:
         named = self.named_sources
-
-        def pinned(names: Sequence[str]) -> tuple[str, ...]:
-            return tuple(hub.pinned(name, commits) for name in names)
-
         return dataclasses.replace(
-            named, train=pinned(named.train), valid=pinned(named.valid), held_out_of=pinned(named.held_out_of)
+            named,
+            train=self._pinned(named.train),
+            valid=self._pinned(named.valid),
+            held_out_of=self._pinned(named.held_out_of),
         )
 
+    @functools.cached_property
+    def evaluations(self) -> dict[str, Options]:
+        """Each of `eval.tasks`, by its name."""
+        return {
+            name: dataclasses.replace(named, data=self._pinned(named.data), shots_from=self._pinned(named.shots_from))
+            for name, named in during_training.parse(self.settings.eval.tasks).items()
+        }
+
     def hub_commits(self) -> dict[str, str]:
-        names = zip(self.named_sources.sources, self.sources.sources, strict=True)
-        return {name: hub.commit(pinned) for name, pinned in names if name.startswith(hub.PREFIX)}
+        names = list(self.named_sources.sources)
+        for options in during_training.parse(self.settings.eval.tasks).values():
+            names += options.files
+        on_hub = [name for name in names if name.startswith(hub.PREFIX)]
+        return {name: hub.commit(pinned) for name, pinned in zip(on_hub, self._pinned(on_hub), strict=True)}
 
     # The tokenizer.
 
