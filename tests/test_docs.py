@@ -65,14 +65,15 @@ def files(tmp_path, monkeypatch):
 
 @pytest.fixture
 def shrunken(trained, monkeypatch):
-    """Every run keeps its keys and, where a later command names one of its steps, its length."""
+    """Every run keeps its keys and, where a stage or a later command names one of its steps, its length."""
     trained("gpt")  # As the other tests expect it.
     resolve = config.resolve
 
     def small(flat):
         if flat.get("branch"):
             return resolve(flat)
-        length = {} if flat["task.name"] == "masked" and not flat["init"] else {"steps": 2, "optim.warmup": 1}
+        names_steps = flat.get("data.stages") or (flat["task.name"] == "masked" and not flat["init"])
+        length = {} if names_steps else {"steps": 2, "optim.warmup": 1}
         depth = {key: 1 for key in ("model.encoder_layers", "model.decoder_layers") if flat[key]}
         sizes = {"model.context": None, "model.heads": 2, "model.head_size": None, "tokenizer.vocab_size": 600}
         return resolve(flat | SMALL | length | depth | sizes)
