@@ -49,7 +49,7 @@ def synthetic_batch(job: Job, trainer: Trainer) -> LoadedBatch:
 
 def measure(job: Job) -> Speed | None:
     """The speed of the step alone, as the median of a few rounds. None if it does not fit in memory."""
-    trainer = setup.trainer_on(job, setup.make_trainer(job).mesh, job.largest_stage)
+    trainer = setup.largest_trainer(job)
     loaded = synthetic_batch(job, trainer)
     try:
         seconds = _seconds_per_step(trainer, loaded)

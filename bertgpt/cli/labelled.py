@@ -44,10 +44,12 @@ def files(names: str | None) -> tuple[str, ...]:
 
 def predictions_path(args: Namespace, inputs: Iterable[str]) -> Path | None:
     """The path that `--predictions` names, checked now so that a bad one does not waste the work."""
+    from bertgpt.data.tables.reading import DATA_SET_PREFIXES
+
     if not args.predictions:
         return None
     path = storage.to_path(args.predictions)
-    input_paths = [storage.to_path(name) for name in inputs if not name.startswith(("hf:", "tfds:"))]
+    input_paths = [storage.to_path(name) for name in inputs if not name.startswith(DATA_SET_PREFIXES)]
     local_inputs = [input_path.resolve() for input_path in input_paths if not storage.is_remote(input_path)]
     is_input = path.resolve() in local_inputs or path in input_paths
     require(

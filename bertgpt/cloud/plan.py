@@ -108,8 +108,7 @@ def estimate(job: Job, tpu: Tpu) -> Plan:
 def _compile(plan: Plan) -> Plan:
     """Compiles the step ahead of time, and replaces the plan's estimates of memory with the compiler's figures."""
     tpu_devices = devices(plan.tpu)
-    mesh = setup.make_trainer(plan.job, tpu_devices).mesh
-    trainer = setup.trainer_on(plan.job, mesh, plan.job.largest_stage)
+    trainer = setup.largest_trainer(plan.job, tpu_devices)
     plan = dataclasses.replace(plan, trainer=trainer, memory=tpu_devices[0].device_memory_bytes_limit, estimated=False)
     try:
         compiled = trainer.compile(plan.job.data.largest.abstract_batch())

@@ -8,11 +8,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from bertgpt.data import readers, shards, tokenizers
+from bertgpt.data import shards, tokenizers
 from bertgpt.data.shards import Part
 from bertgpt.data.tokenizers import Tokenizer
 from bertgpt.utils import storage
-from bertgpt.utils.errors import UserError, require
+from bertgpt.utils.errors import UserError, one_line, require
 
 
 def check(options: str) -> None:
@@ -59,7 +59,7 @@ def _pipeline(options: str) -> Any:
     try:
         return apache_beam.Pipeline(argv=shlex.split(options))
     except (ValueError, SystemExit) as error:
-        raise UserError(f"--apache-beam: {readers.one_line(error, 300)}") from None
+        raise UserError(f"--apache-beam: {one_line(error, limit=300)}") from None
 
 
 def _run(pipeline: Any, directory: Path, parts: list[Part]) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from bertgpt.data import readers, tokenizers
+from bertgpt.data import tokenizers
 from bertgpt.utils import console, records, storage
-from bertgpt.utils.errors import Failed, require
+from bertgpt.utils.errors import Failed, one_line, require
 
 FORMAT = 1
 BEGUN = "bertgpt-corpus.json"  # Written first.
@@ -101,7 +101,7 @@ class Stream:
     def _receive(self, future: Any) -> bytes:
         fault = str(future.exception() or "")
         if fault and "OUT_OF_RANGE" not in fault:
-            raise Failed(f"cannot read the corpus in {self._directory}: {readers.one_line(fault)}")
+            raise Failed(f"cannot read the corpus in {self._directory}: {one_line(fault, limit=160)}")
         advice = "run again to rebuild it, or run its `bertgpt prepare` again"
         require(not fault and future.result().value, f"a shard in {self._directory} is missing or short: {advice}")
         return future.result().value

@@ -16,7 +16,7 @@ import numpy as np
 
 from bertgpt.data import decoding, token_files
 from bertgpt.utils import console
-from bertgpt.utils.errors import UserError, require
+from bertgpt.utils.errors import UserError, one_line, require
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -264,12 +264,7 @@ def parquet(stream: Any, name: str) -> Iterator[Any]:
     try:
         yield pyarrow.parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise UserError(f"cannot read {name} as Parquet: {one_line(error)}") from None
-
-
-def one_line(error: object, longest: int = 160) -> str:
-    """The start of a library's message, to quote in one of ours."""
-    return " ".join(str(error).split())[:longest]
+        raise UserError(f"cannot read {name} as Parquet: {one_line(error, limit=160)}") from None
 
 
 def _parquet_documents(stream: Any, name: str, field: str | None) -> Iterator[Content]:

@@ -203,10 +203,11 @@ def _map_ahead(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator
 def encode(tokenizer: Tokenizer, documents: Sequence[str]) -> list[np.ndarray]:
     """The ids of each document as a corpus holds them: in its dtype, and closed by the end token."""
     end = np.array([tokenizer.special.end], np.int32)
+    corpus_dtype = dtype(tokenizer)
     texts = [document for document in documents if not isinstance(document, Tokenized)]
     passages_by_text = passages.encode(tokenizer, texts)
     encoded = []
     for document in documents:
         stretches = [document.ids] if isinstance(document, Tokenized) else next(passages_by_text)
-        encoded.append(np.concatenate([*stretches, end], dtype=dtype(tokenizer), casting="unsafe"))
+        encoded.append(np.concatenate([*stretches, end], dtype=corpus_dtype, casting="unsafe"))
     return encoded

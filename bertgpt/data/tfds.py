@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 
 from bertgpt.data import readers
 from bertgpt.utils import storage
-from bertgpt.utils.errors import UserError, require
+from bertgpt.utils.errors import UserError, one_line, require
 
 PREFIX = "tfds:"
 _NAME = re.compile(r"tfds:(\w+)(?:/([\w.-]+))?(?::(\d+\.\d+\.\d+))?(?::([A-Za-z].*))?")
@@ -111,7 +111,7 @@ def _info(folder: Path) -> Any:
     try:
         return tensorflow_datasets.builder_from_directory(str(storage.plain(folder))).info
     except Exception as error:  # Its parsers raise many kinds.
-        raise UserError(f"{folder} is not a whole TFDS dataset: {readers.one_line(error)}") from None
+        raise UserError(f"{folder} is not a whole TFDS dataset: {one_line(error, limit=160)}") from None
 
 
 def examples(shard: Shard) -> Iterator[dict[str, Any]]:
@@ -127,7 +127,7 @@ def examples(shard: Shard) -> Iterator[dict[str, Any]]:
             try:
                 yield _to_python(features.deserialize_example_np(record), features)
             except (ValueError, KeyError, RuntimeError) as error:
-                raise UserError(f"{path}, record {number}: {readers.one_line(error)}") from None
+                raise UserError(f"{path}, record {number}: {one_line(error, limit=160)}") from None
         require(number == end, f"{path} ends early: it should have {end:,} records")
 
 

@@ -139,13 +139,13 @@ def check_data(arms: list[Arm]) -> None:
     for arm in by_corpus.values():
         arm.job.data.check()
     for arm in arms:
-        if arm.model and not arm.model.startswith("hf:"):
-            formats.find_model(arm.model, arm.code)
         is_prompted = any(isinstance(step, SuiteEvaluation) for step in arm.then)
         if is_prompted and (arm.model or arm.recipe):
             arch = formats.find_model(arm.model, arm.code).arch if arm.model else arm.job.model.arch
             with naming(arm.name):
                 steps.check_promptable(arch)
+        elif arm.model and not arm.model.startswith("hf:"):
+            formats.find_model(arm.model, arm.code)
         if arm.recipe and not arm.trunk:
             with naming(f"variant {arm.name}"):
                 setup.check_layers(arm.job)

@@ -34,9 +34,14 @@ _SURELY_TOO_LARGE = 2  # Times the memory.
 
 def make_trainer(job: Job, devices: Sequence[Any] | None = None) -> Trainer:
     """For the config's own batch size and row length. Every stage is checked."""
-    mesh = sharding.make_mesh(job.settings.mesh, devices)
-    check_memory(job, trainer_on(job, mesh, job.largest_stage))
-    return trainer_on(job, mesh)
+    return trainer_on(job, largest_trainer(job, devices).mesh)
+
+
+def largest_trainer(job: Job, devices: Sequence[Any] | None = None) -> Trainer:
+    """For the largest stage, which is refused if it cannot fit."""
+    trainer = trainer_on(job, sharding.make_mesh(job.settings.mesh, devices), job.largest_stage)
+    check_memory(job, trainer)
+    return trainer
 
 
 def footprint(job: Job, trainer: Trainer) -> memory.Footprint:

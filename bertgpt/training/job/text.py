@@ -88,9 +88,9 @@ class TextData(Data):
         """A new mixture in a branch is a stage too."""
         if super().is_staged or self.start.record or not self.start.trunk:
             return super().is_staged
-        trunk = self.start.trunk.config()
+        trunk = self.start.earlier_record["config"]["data"]
         data = self.settings.data
-        return (tuple(trunk["data.train"]), tuple(trunk["data.weights"])) != (data.train, data.weights)
+        return (tuple(trunk["train"]), tuple(trunk["weights"])) != (data.train, data.weights)
 
     def staged_loader(self, run_stages: Sequence[Stage]) -> StagedLoader:
         return self._staged_loader(self.streams.train, run_stages, self._handover)
