@@ -163,7 +163,7 @@ def test_python_gives_variables_and_labels_as_dicts():
     assert "--labels=launched-by=bertgpt,b=c" in found["commands"][0]
 
 
-def test_a_sweep_is_shipped_with_its_file_and_each_shard_is_its_own_launch(cli, tmp_path, monkeypatch):
+def test_a_sweep_is_shipped_with_its_file_and_each_shard_is_its_own_launch(cli, emulator, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(
         "from bertgpt import *\ndef get_experiment(size):\n"

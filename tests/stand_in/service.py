@@ -270,6 +270,8 @@ class Cloud:
         def error(code, message):
             return code, json.dumps({"error": {"code": code, "message": message}}, indent=2)
 
+        if not self.billed:  # The request was waiting for the lock while its host was powered off.
+            raise Refusal("curl: (56) Connection reset")
         self.calls.append("delete by host")
         path = url.removeprefix("https://tpu.googleapis.com/v2/").removeprefix(
             "https://compute.googleapis.com/compute/v1/"
