@@ -23,8 +23,10 @@ GREEN = "#009e73"
 GREY = "#888888"
 COLOURS = (BLUE, VERMILION, GREEN, "#cc79a7", "#e69f00", "#56b4e9", "#000000", GREY)
 DASHES = ("solid", "dashed", "dotted")
+X_AXES = ("step", "tokens", "flops", "seconds")
 _VERDICT_COLOURS = {"better": GREEN, "worse": VERMILION, "equivalent": BLUE, "within noise": GREY}
 _AXIS_LABELS = {"seconds": "seconds of training", "flops": "FLOPs"}
+_WIDEST_LINEAR_SPAN = 10  # From the shortest run to the longest. Beyond it, the short ones would be squeezed flat.
 _MAX_LABEL_LENGTH = 50
 _MIN_POINTS_WITHOUT_MARKERS = 12
 _MAX_PANELS_ACROSS = 3
@@ -111,10 +113,17 @@ def curves(groups: Groups, x: str, y: str, title: str = "", width: float | None 
             for histories in replicate_sets:
                 if curve := _draw_band(panel, histories, x, y, line_style(index)):
                     handles[name] = curve
+        if x in X_AXES and _differ_widely_in_length(panel.lines):
+            log_axis(panel.xaxis)
         finish(panel, x, y, title)
         if handles and not small:
             add_legend(figure, handles)
     return figure
+
+
+def _differ_widely_in_length(lines: Sequence[Any]) -> bool:
+    ends = [line.get_xdata()[-1] for line in lines]
+    return bool(ends) and max(ends) > _WIDEST_LINEAR_SPAN * min(ends)
 
 
 def _draw_band(panel: Any, histories: Sequence[History], x: str, y: str, style: dict[str, Any]) -> Any:

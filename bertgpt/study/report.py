@@ -20,7 +20,6 @@ from bertgpt.utils import figures
 from bertgpt.utils import metric as declarations
 from bertgpt.utils.errors import nearest, require
 
-X_AXES = ("step", "tokens", "flops", "seconds")
 _X_AXIS_SYNONYMS = {"steps": "step", "time": "seconds"}
 _CSS = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1b1b1b; background: #fff }
@@ -242,7 +241,7 @@ class Report:
             if metric not in logged:
                 continue
             note = comparable.why_not_comparable(metric, self.entries)
-            curves = "".join(_inline_svg(plots.curves(groups, x, metric, small=True)) for x in X_AXES)
+            curves = "".join(_inline_svg(plots.curves(groups, x, metric, small=True)) for x in plots.X_AXES)
             yield f"<h2>{html.escape(metric)}</h2>"
             yield f'<p class="note">{html.escape(note)}</p>' if note else ""
             yield f"<p>{legend}</p>"

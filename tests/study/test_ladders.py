@@ -6,7 +6,7 @@ from helpers import EXAMPLES, SMALL
 
 import bertgpt
 from bertgpt import Experiment, Finetune, Variant
-from bertgpt.study import experiment, sweep, tuning
+from bertgpt.study import experiment, plots, sweep, tuning
 from bertgpt.utils.errors import UserError
 
 
@@ -132,3 +132,12 @@ def test_a_ladder_ends_in_multipliers_and_forecasts_a_live_run(cli, text, tmp_pa
     (live,) = cli.json("report", run, *arguments)["forecasts"]
     assert live["done"] < 1 and live["error"] is None and live["loss"] == pytest.approx(finished["loss"], rel=0.01)
     assert "<h2>Forecasts</h2>" in (tmp_path / "live.html").read_text()
+
+
+@pytest.mark.parametrize(("longest", "scale"), [(5e9, "linear"), (5e10, "log")])
+def test_the_curves_of_a_ladder_get_a_logarithmic_axis(longest, scale):
+    def history(flops):
+        return [{"step": step, "flops": flops * step / 4, "valid/loss": 5 - step} for step in range(1, 5)]
+
+    groups = {"small": [[history(1e9)]], "large": [[history(longest)]]}
+    assert plots.curves(groups, "flops", "valid/loss").axes[0].get_xscale() == scale
