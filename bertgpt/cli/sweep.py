@@ -110,7 +110,7 @@ def execute(args: Namespace) -> "Runner | None":
     shard = parse_shard(args)
     root = storage.to_path(args.workdir or os.devnull)  # A dry run may have no workdir, and so no earlier sweep.
     hosts.join(args.coordinator, args.processes, args.process_id)
-    with hosts.failing_together():
+    with hosts.failing_together(), manifest.keeping_hub_commits(root):
         source = experiment.find(args.experiment, common.code(args))
         arms = sweep.plan(source, args.overrides, root)
         earlier = manifest.read(root)

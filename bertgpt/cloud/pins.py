@@ -99,17 +99,27 @@ def hub_commits(
     models: Collection[str], workdir: Path, has_token: bool, data_sets: Collection[str] = ()
 ) -> dict[str, str]:
     """The variables that give every host the same commit of each `hf:` name, in this launch and in later ones."""
-    revisions = {name: hub_data.look_up(name) for name in sorted(data_sets)}
+    data_set_revisions = {name: hub_data.look_up(name) for name in sorted(data_sets)}
+    model_revisions = {}
     for name in sorted(models):
         with naming(name):
-            revisions[name] = hub_models.look_up(name)
-    if not revisions:
-        return {}
-    path = workdir / ".launch" / "hub.json"
-    commits = records.read(path, _FORMAT, {"commits": {"*": str}})["commits"] if storage.exists(path) else {}
-    for name, revision in revisions.items():
+            model_revisions[name] = hub_models.look_up(name)
+    for name, revision in (*data_set_revisions.items(), *model_revisions.items()):
         advice = "put your token in Secret Manager, and pass --secret HF_TOKEN=SECRET"
         require(has_token or not revision.needs_token, f"{name} is gated or private: {advice}")
+
+    variables = {}
+    if model_revisions:
+        variables[hub.MODEL_PINS] = _first_commits(model_revisions, workdir / ".launch" / "hub.json")
+    if data_set_revisions:
+        variables[hub.DATA_SET_PINS] = _first_commits(data_set_revisions, workdir / ".launch" / "hub-data-sets.json")
+    return variables
+
+
+def _first_commits(revisions: dict[str, hub.Revision], path: Path) -> str:
+    """Records the commits of the names that are new to `path`, and returns all that it has, in JSON."""
+    commits = records.read(path, _FORMAT, {"commits": {"*": str}})["commits"] if storage.exists(path) else {}
+    for name, revision in revisions.items():
         commits.setdefault(name, revision.commit)
     records.write(path, _FORMAT, {"commits": commits})
-    return {hub.PINS: json.dumps(commits)}
+    return json.dumps(commits)

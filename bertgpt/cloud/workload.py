@@ -108,8 +108,7 @@ def _sources(jobs: Collection[Job], arms: list[Arm]) -> list[str]:
     for job in jobs:
         settings = job.config.settings
         sources += settings.data.sources
-        for options in during_training.parse(settings.eval.tasks).values():
-            sources += options.files
+        sources += during_training.files(settings.eval.tasks)
     return sources
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from bertgpt.utils import console, records, storage
 from bertgpt.utils.errors import UserError, naming, one_line, require
-from bertgpt.utils.hub import PREFIX, Revision, ask, split_revision
+from bertgpt.utils.hub import DATA_SET_PINS, PREFIX, Revision, ask, split_revision
 
 KEPT_BYTES = 2 * 10**9  # Of a larger split, only the first file stays on the disk once it has been read.
 
@@ -69,7 +69,7 @@ class _Name(NamedTuple):
 
 
 def _parse(name: str) -> _Name:
-    location, revision = split_revision(name)
+    location, revision = split_revision(name, DATA_SET_PINS)
     require("[" not in location, f"{name}: a split cannot be sliced; take its start with data.max_tokens or --limit")
     parsed = _LOCATION.fullmatch(location)
     if not parsed:

@@ -167,9 +167,9 @@ class Source:
 
 
 def identity(name: str) -> Any:
-    """What tells two versions of a source or a labelled file apart, without reading it. A missing one is refused.
+    """What tells two versions of a source or a labelled file apart, wherever it is kept. A missing one is refused.
 
-    On a disk or in a bucket it is each file's base name and size, so that the files may be moved.
+    On a disk or in a bucket it is each file's hash, or for more than `readers.LARGEST` bytes, its base name and size.
     """
     if name == BUILTIN or name.startswith(tfds.PREFIX):
         return name
@@ -177,7 +177,11 @@ def identity(name: str) -> Any:
         return [file.blob for file in hub.files(name)]
     if prepared := Source(name).prepared:
         return corpus.Corpus(prepared).manifest["hashes"]
-    return [[file.path.name, file.size] for file in listing.files(name)]
+    files = listing.files(name)
+    if sum(file.size for file in files) > readers.LARGEST:
+        return [[file.path.name, file.size] for file in files]
+    with readers.reading(name):
+        return [storage.digest(file.path) for file in files]
 
 
 def _read_file(file: File, field: str | None, encoding: str | None, trim: bool) -> Iterator[Content]:

@@ -27,6 +27,11 @@ def parse(entries: Sequence[Mapping[str, Any]]) -> dict[str, Options]:
     return evaluations
 
 
+def files(entries: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Every file and data set that the evaluations read."""
+    return [name for options in parse(entries).values() for name in options.files]
+
+
 def check_files(evaluations: Mapping[str, Options]) -> None:
     for options in evaluations.values():
         with naming("eval.tasks"):

@@ -88,7 +88,7 @@ class Options:
         return [*self.data, *self.shots_from]
 
     def check_files(self) -> None:
-        """Refuses one that is not there, without reading any."""
+        """Refuses one that is missing or cannot be opened."""
         for name in self.files:
             if name.startswith(tfds.PREFIX):
                 tfds.shards(name, self.tfds_dir)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bertgpt import config, parts
+from bertgpt.evaluate import during_training
 from bertgpt.settings import FREE_KEYS
 from bertgpt.study import steps
 from bertgpt.study.experiment import Keys, Step
@@ -48,6 +49,16 @@ class Arm:
     @property
     def code_files(self) -> Code:
         return (*self.code, *parts.files(self.flat).values())
+
+    @property
+    def data_names(self) -> list[str]:
+        """Every source, file and data set that its trials read."""
+        names = [name for step in self.then for name in steps.files(step)]
+        if self.recipe:
+            settings = config.resolve(self.flat).settings
+            names += settings.data.sources
+            names += during_training.files(settings.eval.tasks)
+        return names
 
     @property
     def job(self) -> Job:

@@ -8,13 +8,14 @@ tuning/VARIANT/   the runs that tuned the variant, and `tuning.json` with what t
 """
 
 import json
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from bertgpt.study.experiment import MOST_SEEDS
 from bertgpt.study.significance import Until
 from bertgpt.training.metrics import to_json
-from bertgpt.utils import records, storage
+from bertgpt.utils import hub, records, storage
 from bertgpt.utils.errors import require
 from bertgpt.utils.metric import Metric
 
@@ -44,6 +45,7 @@ _MANIFEST_SCHEMA = {
     "until?": {"margin": int | float, "looks": [int]},
     "published?": {"*": int | float},
     "added_seeds?": {"*": int},
+    "hub_commits?": {"*": str},
 }
 _TUNING_SCHEMA = {
     "searches": [{"key": str, "metric": str, "values": list, "scores": [int | float | None], "at_edge": bool}],
@@ -89,6 +91,16 @@ def _read_if_written(path: Path, shape: dict[str, Any]) -> dict[str, Any] | None
 def seeds_of(record: dict[str, Any], variant: str) -> int:
     """The variant's number of seeds, with those that `--until` added."""
     return max(record.get("seeds", 0), (record.get("added_seeds") or {}).get(variant, 0))
+
+
+def hub_commits(record: dict[str, Any]) -> dict[str, str]:
+    """The commit of each hub data set, as the sweep first saw it."""
+    return record.get("hub_commits") or {}
+
+
+def keeping_hub_commits(root: Path) -> AbstractContextManager[None]:
+    """Inside the block, a sweep that has begun reads the data that its first trials read, even if the sets changed."""
+    return hub.pinning_data_sets(hub_commits(read(root)))
 
 
 def until(record: dict[str, Any]) -> Until | None:

@@ -11,6 +11,7 @@ import jax
 
 from bertgpt import config
 from bertgpt.checkpoints import formats, runs
+from bertgpt.data import hub
 from bertgpt.devices import hosts
 from bertgpt.evaluate import during_training
 from bertgpt.study import manifest, results, running, steps, trials, verdicts
@@ -227,10 +228,15 @@ def write_manifest(source: Source, arms: list[Arm], seeds: int, until: Until | N
         "recipes": earlier.get("recipes", {})
         | {recipe.name: schema.nest(recipe.values) for recipe in built_in_recipes},
         "code": {name: usercode.digest(file) for name, file in files.items()},
+        "hub_commits": _hub_commits(arms) | manifest.hub_commits(earlier),
     }
     records.write(root / manifest.MANIFEST, manifest.FORMAT, record)
     for name, content in usercode.copies(files).items():
         _copy_code(root / "code" / name, content)
+
+
+def _hub_commits(arms: list[Arm]) -> dict[str, str]:
+    return {name: hub.commit(name) for arm in arms for name in arm.data_names if name.startswith(hub.PREFIX)}
 
 
 def _tags(variant: Variant) -> dict[str, Any]:

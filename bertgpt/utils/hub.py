@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,7 +12,9 @@ from bertgpt.utils import console
 from bertgpt.utils.errors import Failed, UserError, one_line
 
 PREFIX = "hf:"
-PINS = "BERTGPT_HUB_PINS"  # A launch sets this variable to the commit of each `hf:` name, in JSON.
+# Each variable holds the commit of some `hf:` names, in JSON. They are two because a model may have a data set's name.
+MODEL_PINS = "BERTGPT_HUB_PINS"
+DATA_SET_PINS = "BERTGPT_HUB_DATA_SET_PINS"
 _RATE_LIMIT_WAITS = 5
 _USUAL_WAIT_SECONDS = 60
 
@@ -24,11 +26,25 @@ class Revision(NamedTuple):
     needs_token: bool
 
 
-def split_revision(name: str) -> tuple[str, str | None]:
-    """What stands between `hf:` and `@`, and the revision if the name or a launch's pins give one."""
+def split_revision(name: str, pins_variable: str) -> tuple[str, str | None]:
+    """What stands between `hf:` and `@`, and the revision if the name, a launch or a sweep gives one."""
     location, _, revision = name.removeprefix(PREFIX).partition("@")
-    pins = json.loads(os.environ.get(PINS, "{}"))
-    return location, pins.get(name) or revision or None
+    return location, _pins(pins_variable).get(name) or revision or None
+
+
+def _pins(variable: str) -> dict[str, str]:
+    return json.loads(os.environ.get(variable, "{}"))
+
+
+@contextlib.contextmanager
+def pinning_data_sets(commits: Mapping[str, str]) -> Iterator[None]:
+    """Inside the block, each of these names means its commit, here and in the processes that this one starts."""
+    outer_pins = _pins(DATA_SET_PINS)
+    os.environ[DATA_SET_PINS] = json.dumps({**outer_pins, **commits})
+    try:
+        yield
+    finally:
+        os.environ[DATA_SET_PINS] = json.dumps(outer_pins)
 
 
 def ask(request: Callable[[], T]) -> T:

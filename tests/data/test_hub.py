@@ -15,6 +15,7 @@ from bertgpt.data import corpus, shards, writing
 from bertgpt.data import hub as hub_data
 from bertgpt.data.sources import Source
 from bertgpt.utils.errors import Failed, UserError
+from bertgpt.utils.hub import MODEL_PINS, Revision, split_revision
 
 STORIES = helpers.stories(400)
 
@@ -118,6 +119,17 @@ def test_a_gated_set_needs_a_token_here_and_on_a_launch(hub, monkeypatch, tmp_pa
     assert read("hf:lab/web:sample") == ["few"] and hub_data.commit("hf:lab/web:sample") == commit
 
 
+def test_a_model_and_a_set_of_one_name_are_pinned_apart(hub, monkeypatch, tmp_path):
+    commit = hub.push("lab/web", web())
+    monkeypatch.setattr(pins.hub_models, "look_up", lambda name: Revision("a" * 40, needs_token=False))
+    for variable in pins.hub_commits(["hf:lab/web"], tmp_path, has_token=False, data_sets=["hf:lab/web"]).items():
+        monkeypatch.setenv(*variable)
+    hub.push("lab/web", web(STORIES[::-1]))
+    hub_server.forget()
+    assert hub_data.commit("hf:lab/web") == commit
+    assert split_revision("hf:lab/web", MODEL_PINS) == ("lab/web", "a" * 40)
+
+
 def test_a_limit_on_tokens_is_exact_and_downloads_only_the_files_before_it(hub, prepare, tmp_path):
     hub.push("lab/web", web())
     limited = prepare("hf:lab/web", "limited", "--max-tokens=6e3", "--held-out=0")
@@ -214,6 +226,34 @@ def test_an_evaluation_during_training_keeps_its_commit_and_is_not_ranked_agains
         return cli("report", tmp_path / "unbroken", tmp_path / other, "--y=eval/perplexity/loss").out
 
     assert "Ranked by" in report("resumed") and "differ in the data scored" in report("later")
+
+
+@pytest.mark.slow
+def test_a_sweep_that_is_started_again_keeps_its_commits(hub, tmp_path):
+    def push(stories):
+        hub_server.forget()
+        exam = {"test.parquet": parquet({"text": story} for story in stories[:5])}
+        return {name: hub.push(name, files) for name, files in {"lab/web": web(stories), "lab/exam": exam}.items()}
+
+    def sweep(*variants):
+        experiment = bertgpt.Experiment(
+            base="gpt",
+            config=helpers.settings("hf:lab/web", steps=4),
+            variants={name: {} for name in variants},
+            then=bertgpt.Evaluate("perplexity", "hf:lab/exam"),
+            seeds=1,
+        )
+        bertgpt.sweep(experiment, tmp_path / "sweep")
+        measured = json.loads((tmp_path / "sweep" / variants[-1] / "seed-0/result.json").read_text())["metrics"]
+        return measured["valid/loss"], measured["perplexity/loss"]
+
+    commits = push(STORIES)
+    before = sweep("first")
+    newer_commits = push(STORIES[::-1])
+    assert sweep("first", "twin") == before
+    recorded = json.loads((tmp_path / "sweep/sweep.json").read_text())["hub_commits"]
+    assert recorded == {f"hf:{name}": commit for name, commit in commits.items()}
+    assert hub_data.commit("hf:lab/web") == newer_commits["lab/web"]  # The pins end with the sweep.
 
 
 def test_a_labelled_set_gives_the_scores_of_its_file(hub, cli, trained, tmp_path):

@@ -99,16 +99,19 @@ def test_the_hubs_data_gives_the_scores_of_files_and_is_not_mixed_with_a_later_c
         flags = "--suite=base", "--tasks=piqa,lambada", "--data", source, "--workdir", tmp_path / workdir
         return cli.json("benchmark", *models, *flags)
 
-    def add_model_after(changes):
+    def report_after(changes, workdir):
         hub.push("EleutherAI/lambada_openai", lambada | changes)
         hub_server.forget()
-        models.append(shutil.copytree(trained("gpt"), tmp_path / f"copy-{len(models)}"))
-        return benchmark("hf", "from-hub")
+        benchmark("hf", workdir)
+        return cli.json("report", tmp_path / "from-hub", tmp_path / workdir, "--y=lambada/accuracy")
 
     assert benchmark("hf", "from-hub")["results"] == benchmark(data, "from-files")["results"]
-    assert add_model_after({"LICENSE": b"MIT"})["results"][-1]["verdict"] == "within noise"
-    found = add_model_after({"t.parquet": parquet(LAMBADA[:21] + LAMBADA[:3])})
-    assert found["results"][-1]["verdict"] is None and "differ in the data scored" in str(found["notes"])
+    assert report_after({"LICENSE": b"MIT"}, "licensed")["comparable"]
+    edited = report_after({"t.parquet": parquet(LAMBADA[:21] + LAMBADA[:3])}, "edited")
+    assert "differ in the data scored" in edited["note"]
+
+    models.append(shutil.copytree(trained("gpt"), tmp_path / "copy"))  # It is scored at the workdir's first commit.
+    assert benchmark("hf", "from-hub")["results"][-1]["verdict"] == "within noise"
 
 
 def test_the_averages_error_is_that_of_paired_examples_and_independent_tasks():

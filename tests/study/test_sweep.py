@@ -6,6 +6,7 @@ import shutil
 import pytest
 from helpers import SMALL, labelled, results, slow, snapshot, write_jsonl
 
+import bertgpt
 from bertgpt.checkpoints import runs
 from bertgpt.cli import main
 from bertgpt.study import experiment, grids
@@ -233,3 +234,21 @@ def test_scores_on_different_data_get_no_verdict_and_idle_keys_are_refused(cli, 
     assert "steps would do nothing" in cli.refusal(*command, "--config.steps=3")
     found = cli.json(*command)
     assert found["results"][1]["difference"] is None and "differ in the data scored" in found["notes"][0]
+
+
+def test_a_scored_file_is_known_by_its_content_wherever_it_is(cli, trained, tmp_path):
+    def scored(folder, content):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "exam.txt").write_text(content)
+        then = bertgpt.Evaluate("perplexity", str(tmp_path / folder / "exam.txt"))
+        question = bertgpt.Experiment(
+            model=str(trained("gpt")), variants={"only": {}}, then=then, metric="perplexity/loss", seeds=1
+        )
+        bertgpt.sweep(question, tmp_path / folder / "sweep")
+        return tmp_path / folder / "sweep"
+
+    first = scored("first", "The cat sat.")
+    moved = scored("moved", "The cat sat.")
+    edited = scored("edited", "The dog sat.")
+    assert cli.json("report", first, moved, "--y=perplexity/loss")["comparable"]
+    assert "differ in the data scored" in cli.json("report", first, edited, "--y=perplexity/loss")["note"]

@@ -75,7 +75,7 @@ class Files:
         """Downloads those of the files that exist into the hub's cache, and returns their folder."""
         from huggingface_hub import snapshot_download
 
-        repository, revision = hub.split_revision(self.name)
+        repository, revision = hub.split_revision(self.name, hub.MODEL_PINS)
         folder = hub.ask(lambda: snapshot_download(repository, revision=commit or revision, allow_patterns=files))
         return Path(str(folder))
 
@@ -84,7 +84,7 @@ def look_up(name: str) -> hub.Revision:
     """What `hf:NAME` or `hf:NAME@REVISION` means just now."""
     from huggingface_hub import HfApi
 
-    repository, revision = hub.split_revision(name)
+    repository, revision = hub.split_revision(name, hub.MODEL_PINS)
     info = hub.ask(lambda: HfApi().model_info(repository, revision=revision))
     return hub.Revision(str(info.sha), bool(info.gated or info.private))
 

@@ -94,9 +94,7 @@ class Data(abc.ABC):
         }
 
     def hub_commits(self) -> dict[str, str]:
-        names = list(self.named_sources.sources)
-        for options in during_training.parse(self.settings.eval.tasks).values():
-            names += options.files
+        names = [*self.named_sources.sources, *during_training.files(self.settings.eval.tasks)]
         on_hub = [name for name in names if name.startswith(hub.PREFIX)]
         return {name: hub.commit(pinned) for name, pinned in zip(on_hub, self._pinned(on_hub), strict=True)}
 
