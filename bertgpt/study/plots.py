@@ -60,8 +60,13 @@ def log_axis(axis: Any) -> None:
     """Makes an axis logarithmic. Its tick labels are plain text, since mathtext is turned off."""
     getattr(axis.axes, f"set_{axis.axis_name}scale")("log")
     low, high = axis.get_data_interval()
-    is_narrow = high < 200 * low
-    axis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5) if is_narrow else (1,)))
+    if high >= 200 * low:
+        ticks_in_a_decade = [1]
+    elif high >= 20 * low and axis.axis_name == "x":  # Side by side, labels need more room.
+        ticks_in_a_decade = [1, 3]
+    else:
+        ticks_in_a_decade = [1, 2, 5]
+    axis.set_major_locator(matplotlib.ticker.LogLocator(subs=ticks_in_a_decade))
     axis.set_major_formatter(_tick_label)
     axis.set_minor_formatter(matplotlib.ticker.NullFormatter())
 

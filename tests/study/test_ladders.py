@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import json
 
 import pytest
@@ -134,10 +135,23 @@ def test_a_ladder_ends_in_multipliers_and_forecasts_a_live_run(cli, text, tmp_pa
     assert "<h2>Forecasts</h2>" in (tmp_path / "live.html").read_text()
 
 
+def history(flops):
+    return [{"step": step, "flops": flops * step / 4, "valid/loss": 5 - step} for step in range(1, 5)]
+
+
 @pytest.mark.parametrize(("longest", "scale"), [(5e9, "linear"), (5e10, "log")])
 def test_the_curves_of_a_ladder_get_a_logarithmic_axis(longest, scale):
-    def history(flops):
-        return [{"step": step, "flops": flops * step / 4, "valid/loss": 5 - step} for step in range(1, 5)]
-
     groups = {"small": [[history(1e9)]], "large": [[history(longest)]]}
     assert plots.curves(groups, "flops", "valid/loss").axes[0].get_xscale() == scale
+
+
+@pytest.mark.parametrize("longest", [1.1e18, 3e18, 4.9e18, 1e22])
+@pytest.mark.parametrize("size", [{"small": True}, {"width": plots.COLUMN_INCHES}])
+def test_the_labels_of_a_logarithmic_axis_do_not_touch(longest, size):
+    groups = {"small": [[history(1e17)]], "large": [[history(longest)]]}
+    figure = plots.curves(groups, "flops", "valid/loss", **size)
+    figure.draw_without_rendering()
+    (panel,) = figure.axes
+    low, high = panel.get_xlim()
+    boxes = [label.get_window_extent() for label in panel.get_xticklabels() if low <= label.get_position()[0] <= high]
+    assert len(boxes) >= 2 and all(left.x1 + 3 < right.x0 for left, right in itertools.pairwise(boxes))
