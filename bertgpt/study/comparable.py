@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from bertgpt.checkpoints import runs
@@ -18,7 +18,7 @@ _PER_TOKEN = ("loss", "perplexity", "bits_per_byte")
 
 def why_not_comparable(metric: str, entries: Sequence[Entry]) -> str | None:
     """A note for the user if the entries' values of the metric do not measure the same thing, or else None."""
-    entries = [entry for entry in entries if entry.final_metrics.get(metric) is not None]
+    entries = _measured(metric, entries)
     confounds = _confounds(metric, entries)
     if not confounds:
         return None
@@ -29,6 +29,20 @@ def why_not_comparable(metric: str, entries: Sequence[Entry]) -> str | None:
         remedy = "a downstream score, or bits per byte on one text (for decoders with lossless tokenizers)"
     differences = " and ".join(confounds)
     return f"{metric} is not comparable, so it is not ranked: the runs differ in {differences}. Compare {remedy}."
+
+
+def mixed_seed_notes(metric: str, entries: Sequence[Entry]) -> Iterator[str]:
+    """A note for each variant whose own seeds are not comparable, as when a file was edited between them."""
+    entries = _measured(metric, entries)
+    for variant in dict.fromkeys(entry.variant for entry in entries):
+        seeds = [entry for entry in entries if entry.variant == variant]
+        if confounds := _confounds(metric, seeds):
+            differences = " and ".join(confounds)
+            yield f"The seeds of {variant} differ in {differences}, so do not use its mean {metric}: use a new workdir."
+
+
+def _measured(metric: str, entries: Sequence[Entry]) -> list[Entry]:
+    return [entry for entry in entries if entry.final_metrics.get(metric) is not None]
 
 
 def _confounds(metric: str, entries: Sequence[Entry]) -> list[str]:

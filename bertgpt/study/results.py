@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from scipy import stats
 
 from bertgpt.study import grids, manifest, suites, verdicts
-from bertgpt.study.comparable import mixed_precision_notes, why_not_comparable
+from bertgpt.study.comparable import mixed_precision_notes, mixed_seed_notes, why_not_comparable
 from bertgpt.study.entries import Entry, full_metric_name, is_named
 from bertgpt.study.transfer_findings import Findings
 from bertgpt.study.trials import TUNING_SEED, trial_path, tuning_path
@@ -172,6 +172,7 @@ def _compare_variants(sweep: Sweep) -> Comparison:
         samples = {variant: _sample(sweep, variant, name) for variant in sweep.record["variants"]}
         measured.append(verdicts.Measured(sweep.metric(name), samples, controls))
         notes += reasons
+        notes += mixed_seed_notes(name, finished)
         if controls and finished and not declared_metric(sweep.record, name):
             direction = "lower" if sweep.metric(name).lower_is_better else "higher"
             notes.append(f"{name} declares no direction, so {direction} is taken to be better: give it as a Metric.")

@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import html.parser
 import json
 import shutil
@@ -10,6 +11,7 @@ import bertgpt
 from bertgpt.checkpoints import runs
 from bertgpt.cli import main
 from bertgpt.study import experiment, grids
+from bertgpt.study.results import read_sweep
 from bertgpt.training import metrics
 
 ODD = "=<b>&|_$x$/../%"
@@ -236,7 +238,7 @@ def test_scores_on_different_data_get_no_verdict_and_idle_keys_are_refused(cli, 
     assert found["results"][1]["difference"] is None and "differ in the data scored" in found["notes"][0]
 
 
-def test_a_scored_file_is_known_by_its_content_wherever_it_is(cli, trained, tmp_path):
+def test_a_scored_file_is_known_by_its_content_in_any_folder(cli, trained, tmp_path):
     def scored(folder, content):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "exam.txt").write_text(content)
@@ -252,3 +254,17 @@ def test_a_scored_file_is_known_by_its_content_wherever_it_is(cli, trained, tmp_
     edited = scored("edited", "The dog sat.")
     assert cli.json("report", first, moved, "--y=perplexity/loss")["comparable"]
     assert "differ in the data scored" in cli.json("report", first, edited, "--y=perplexity/loss")["note"]
+
+
+def test_a_mean_over_seeds_that_scored_different_data_is_flagged(trained, tmp_path):
+    exam = tmp_path / "exam.txt"
+    then = bertgpt.Evaluate("perplexity", str(exam))
+    question = bertgpt.Experiment(model=str(trained("gpt")), variants={"only": {}}, then=then, metric="perplexity/loss")
+
+    def notes(content, seeds):
+        exam.write_text(content)
+        bertgpt.sweep(dataclasses.replace(question, seeds=seeds), tmp_path / "sweep")
+        return " ".join(read_sweep(tmp_path / "sweep", "sweep").comparison.notes)
+
+    assert "seeds of only differ" not in notes("The cat sat.", seeds=2)
+    assert "seeds of only differ in the data scored" in notes("The dog sat.", seeds=3)
