@@ -148,7 +148,8 @@ def _check_arguments(args: Namespace) -> None:
 
 def _launch(args: Namespace) -> None:
     plan.use_cpu_only(args)
-    from bertgpt.cloud import launch, watcher
+    from bertgpt.cloud import launch
+    from bertgpt.study import manifest
     from bertgpt.study.trials import Shard
 
     workdir = storage.to_path(args.workdir)
@@ -162,6 +163,12 @@ def _launch(args: Namespace) -> None:
         _check_jobs(args, parts)
         _show_dry_run(args, parts)
         return
+    with manifest.keeping_hub_commits(workdir):  # So the checks read the data that the hosts will.
+        _start_or_reattach(args, workdir, shards, backends)
+
+
+def _start_or_reattach(args: Namespace, workdir: Path, shards: "list[Shard]", backends: "list[Backend]") -> None:
+    from bertgpt.cloud import launch, watcher
 
     under_way = {earlier.workdir: earlier for earlier in launch.release_ended(workdir)}
     require(

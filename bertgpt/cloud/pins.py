@@ -99,7 +99,7 @@ def hub_commits(
     models: Collection[str], workdir: Path, has_token: bool, data_sets: Collection[str] = ()
 ) -> dict[str, str]:
     """The variables that give every host the same commit of each `hf:` name, in this launch and in later ones."""
-    data_set_revisions = {name: hub_data.look_up(name) for name in sorted(data_sets)}
+    data_set_revisions = {hub_data.whole_set(name): hub_data.look_up(name) for name in sorted(data_sets)}
     model_revisions = {}
     for name in sorted(models):
         with naming(name):

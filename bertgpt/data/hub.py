@@ -68,8 +68,16 @@ class _Name(NamedTuple):
     revision: str | None
 
 
+def whole_set(name: str) -> str:
+    """The name without its config and split. Pins go by this, so that all splits come from one commit."""
+    location, _, revision = name.removeprefix(PREFIX).partition("@")
+    repository, _, _ = location.partition(":")
+    return PREFIX + (repository if revision in ("", "main") else f"{repository}@{revision}")
+
+
 def _parse(name: str) -> _Name:
-    location, revision = split_revision(name, DATA_SET_PINS)
+    location, _, _ = name.removeprefix(PREFIX).partition("@")
+    _, revision = split_revision(whole_set(name), DATA_SET_PINS)
     require("[" not in location, f"{name}: a split cannot be sliced; take its start with data.max_tokens or --limit")
     parsed = _LOCATION.fullmatch(location)
     if not parsed:

@@ -236,7 +236,8 @@ def write_manifest(source: Source, arms: list[Arm], seeds: int, until: Until | N
 
 
 def _hub_commits(arms: list[Arm]) -> dict[str, str]:
-    return {name: hub.commit(name) for arm in arms for name in arm.data_names if name.startswith(hub.PREFIX)}
+    names = [name for arm in arms for name in arm.data_names if name.startswith(hub.PREFIX)]
+    return {hub.whole_set(name): hub.commit(name) for name in names}
 
 
 def _tags(variant: Variant) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 
+import hub_server
 import pytest
 import yaml
 
@@ -161,6 +162,25 @@ def test_python_gives_variables_and_labels_as_dicts():
     found = bertgpt.launch(config="gpt", **where, env={"A": "1,2"}, label={"b": "c"}, dry_run=True, no_plan=True)
     assert "environment=(A=1,2)" in found["files"]["host.sh"]
     assert "--labels=launched-by=bertgpt,b=c" in found["commands"][0]
+
+
+@pytest.mark.slow
+def test_a_sweep_that_has_begun_is_checked_at_its_own_commit_of_a_data_set(cli, cloud, bucket, hub, trained, tmp_path):
+    """The split that it scores has since been deleted on the hub."""
+    hub.push("lab/exam", {"test.jsonl": b'{"text": "The cat sat."}\n'})
+    model = bucket / "model"
+    cli("export", trained("gpt"), "--out", model)
+    (tmp_path / "mine.py").write_text(
+        "from bertgpt import *\ndef get_experiment():\n"
+        "    then = Evaluate('perplexity', 'hf:lab/exam:test')\n"
+        f"    return Experiment(model='{model}', variants=dict(only={{}}), then=then, metric='loss', seeds=1)"
+    )
+    workdir = f"--workdir={bucket / 'sweep'}"
+    cli("sweep", tmp_path / "mine.py", workdir)
+    hub.push("lab/exam", {"train.jsonl": b'{"text": "The dog sat."}\n'})
+    hub_server.forget()
+    where = "--on=v5e-8", "--zone=us-east5-a", "--project=my-project"
+    assert cli.json("launch", f"--experiment={tmp_path}/mine.py", *where, workdir) == {"job": "finished"}
 
 
 def test_a_sweep_is_shipped_with_its_file_and_each_shard_is_its_own_launch(cli, emulator, tmp_path, monkeypatch):

@@ -119,6 +119,18 @@ def test_a_gated_set_needs_a_token_here_and_on_a_launch(hub, monkeypatch, tmp_pa
     assert read("hf:lab/web:sample") == ["few"] and hub_data.commit("hf:lab/web:sample") == commit
 
 
+def test_all_the_names_of_a_set_share_its_pin(hub, monkeypatch, tmp_path):
+    commit = hub.push("lab/web", web())
+    pins.hub_commits([], tmp_path, has_token=False, data_sets=["hf:lab/web:sample"])
+    newer_commit = hub.push("lab/web", web(STORIES[::-1]))
+    hub_server.forget()
+    later_names = "hf:lab/web", "hf:lab/web:sample:test", "hf:lab/web:train@main"
+    (variable,) = pins.hub_commits([], tmp_path, has_token=False, data_sets=later_names).items()
+    monkeypatch.setenv(*variable)
+    assert {hub_data.commit(name) for name in later_names} == {commit}
+    assert hub_data.commit(f"hf:lab/web@{newer_commit}") == newer_commit
+
+
 def test_a_model_and_a_set_of_one_name_are_pinned_apart(hub, monkeypatch, tmp_path):
     commit = hub.push("lab/web", web())
     monkeypatch.setattr(pins.hub_models, "look_up", lambda name: Revision("a" * 40, needs_token=False))
@@ -230,6 +242,8 @@ def test_an_evaluation_during_training_keeps_its_commit_and_is_not_ranked_agains
 
 @pytest.mark.slow
 def test_a_sweep_that_is_started_again_keeps_its_commits(hub, tmp_path):
+    sources = {"first": "hf:lab/web", "twin": "hf:lab/web:train"}
+
     def push(stories):
         hub_server.forget()
         exam = {"test.parquet": parquet({"text": story} for story in stories[:5])}
@@ -239,7 +253,7 @@ def test_a_sweep_that_is_started_again_keeps_its_commits(hub, tmp_path):
         experiment = bertgpt.Experiment(
             base="gpt",
             config=helpers.settings("hf:lab/web", steps=4),
-            variants={name: {} for name in variants},
+            variants={name: {"data.train": sources[name]} for name in variants},
             then=bertgpt.Evaluate("perplexity", "hf:lab/exam"),
             seeds=1,
         )
