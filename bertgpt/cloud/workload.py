@@ -11,7 +11,6 @@ from bertgpt.cloud.bundle import Order
 from bertgpt.data import stages
 from bertgpt.devices import sharding
 from bertgpt.devices.tpus import Tpu
-from bertgpt.evaluate import during_training
 from bertgpt.study import experiment, manifest, steps, sweep, trials
 from bertgpt.study.arm import Arm
 from bertgpt.training import record, resume, setup
@@ -106,9 +105,7 @@ def _sources(jobs: Collection[Job], arms: list[Arm]) -> list[str]:
     """All the data that the hosts read."""
     sources = [name for arm in arms for step in arm.then for name in steps.files(step)]
     for job in jobs:
-        settings = job.config.settings
-        sources += settings.data.sources
-        sources += during_training.files(settings.eval.tasks)
+        sources += job.data_names
     return sources
 
 

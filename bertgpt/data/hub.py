@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from bertgpt.utils import console, records, storage
 from bertgpt.utils.errors import UserError, naming, one_line, require
-from bertgpt.utils.hub import DATA_SET_PINS, PREFIX, Revision, ask, split_revision
+from bertgpt.utils.hub import DATA_SET_PINS, PREFIX, Revision, ask, split_name, split_revision
 
 KEPT_BYTES = 2 * 10**9  # Of a larger split, only the first file stays on the disk once it has been read.
 
@@ -70,13 +70,13 @@ class _Name(NamedTuple):
 
 def whole_set(name: str) -> str:
     """The name without its config and split. Pins go by this, so that all splits come from one commit."""
-    location, _, revision = name.removeprefix(PREFIX).partition("@")
+    location, revision = split_name(name)
     repository, _, _ = location.partition(":")
-    return PREFIX + (repository if revision in ("", "main") else f"{repository}@{revision}")
+    return PREFIX + (repository if revision in (None, "main") else f"{repository}@{revision}")
 
 
 def _parse(name: str) -> _Name:
-    location, _, _ = name.removeprefix(PREFIX).partition("@")
+    location, _ = split_name(name)
     _, revision = split_revision(whole_set(name), DATA_SET_PINS)
     require("[" not in location, f"{name}: a split cannot be sliced; take its start with data.max_tokens or --limit")
     parsed = _LOCATION.fullmatch(location)
@@ -95,8 +95,8 @@ def pinned(name: str, commits: Mapping[str, str]) -> str:
     """A source's name, with the commit that `commits` has for it in place of its revision."""
     if name not in commits:
         return name
-    without_revision, _, _ = name.partition("@")
-    return f"{without_revision}@{commits[name]}"
+    location, _ = split_name(name)
+    return f"{PREFIX}{location}@{commits[name]}"
 
 
 def commit(name: str) -> str:

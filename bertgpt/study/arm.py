@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bertgpt import config, parts
-from bertgpt.evaluate import during_training
 from bertgpt.settings import FREE_KEYS
 from bertgpt.study import steps
 from bertgpt.study.experiment import Keys, Step
@@ -55,9 +54,7 @@ class Arm:
         """Every source, file and data set that its trials read."""
         names = [name for step in self.then for name in steps.files(step)]
         if self.recipe:
-            settings = config.resolve(self.flat).settings
-            names += settings.data.sources
-            names += during_training.files(settings.eval.tasks)
+            names += self.job.data_names
         return names
 
     @property

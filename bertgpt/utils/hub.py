@@ -26,10 +26,16 @@ class Revision(NamedTuple):
     needs_token: bool
 
 
-def split_revision(name: str, pins_variable: str) -> tuple[str, str | None]:
-    """What stands between `hf:` and `@`, and the revision if the name, a launch or a sweep gives one."""
+def split_name(name: str) -> tuple[str, str | None]:
+    """What stands between `hf:` and `@`, and the revision if the name gives one."""
     location, _, revision = name.removeprefix(PREFIX).partition("@")
-    return location, _pins(pins_variable).get(name) or revision or None
+    return location, revision or None
+
+
+def split_revision(name: str, pins_variable: str) -> tuple[str, str | None]:
+    """`split_name`, with the commit that a launch or a sweep has pinned in place of the revision."""
+    location, revision = split_name(name)
+    return location, _pins(pins_variable).get(name) or revision
 
 
 def _pins(variable: str) -> dict[str, str]:

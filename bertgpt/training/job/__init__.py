@@ -21,6 +21,7 @@ from bertgpt.checkpoints.stored import Finetuning
 from bertgpt.config import Resolved, resolve
 from bertgpt.data import stages
 from bertgpt.data.stages import Stage
+from bertgpt.evaluate import during_training
 from bertgpt.model.stacking import Params
 from bertgpt.pretrained import Model
 from bertgpt.settings import Optim, Settings
@@ -56,6 +57,12 @@ class Job:
     def code_files(self) -> Code:
         """All the files that the user has named, and so may be run."""
         return (*self.code, *parts.files(self.config.flat).values())
+
+    @property
+    def data_names(self) -> list[str]:
+        """Every source, file and data set that the config names."""
+        settings = self.config.settings
+        return [*settings.data.sources, *during_training.files(settings.eval.tasks)]
 
     @property
     def settled(self) -> Resolved:
