@@ -124,15 +124,17 @@ def execute(args: Namespace) -> "Runner | None":
         with hosts.first_then_others():
             if hosts.is_first():
                 sweep.check_resume(source, arms, root, args.allow_code_change)
-                unfinished = {trial.arm.name for trial in shard_trials if not manifest.read_result(trial.path)}
-                sweep.check_data([arm for arm in arms if arm.name in unfinished])
-                sweep.write_manifest(source, arms, seeds, until, root)
+                unfinished_names = {trial.arm.name for trial in shard_trials if not manifest.read_result(trial.path)}
+                unfinished = [arm for arm in arms if arm.name in unfinished_names]
+                sweep.check_data(unfinished)
+                sweep.write_manifest(source, arms, seeds, until, root, unfinished)
                 if unfinished:
                     console.say(" ".join(_cost(shard_trials, until).notes))
         if args.check:
             attention.require_correct(arm.job.config.settings.splash for arm in arms if arm.recipe)
         runner = sweep.Runner(arms, root, args.allow_code_change)
-        runner.run(seeds, shard, adds_seeds=until is not None)
+        with manifest.keeping_hub_commits(root):  # Again, for the commits that were recorded just now.
+            runner.run(seeds, shard, adds_seeds=until is not None)
     return runner
 
 

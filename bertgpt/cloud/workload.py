@@ -114,10 +114,9 @@ def _hub_data_sets(jobs: Collection[Job], arms: list[Arm]) -> set[str]:
 
 
 def _hub_models(jobs: Collection[Job], arms: list[Arm]) -> set[str]:
-    names = [arm.model for arm in arms]
-    for job in jobs:
-        names += [job.config.settings.init, job.config.settings.tokenizer.path]
-    return {name for name in names if name and name.startswith("hf:")}
+    names = [name for job in jobs for name in job.model_names]
+    names += [name for arm in arms for name in arm.model_names]
+    return {name for name in names if name.startswith("hf:")}
 
 
 def check(job: Job, tpu: Tpu, dry_run: bool, make_plan: bool) -> plan.Plan | None:

@@ -58,6 +58,11 @@ class Arm:
         return names
 
     @property
+    def model_names(self) -> list[str]:
+        """Every existing model and tokenizer that its trials start from."""
+        return [self.model] if self.model else self.job.model_names
+
+    @property
     def job(self) -> Job:
         return Job(config.resolve(self.flat), code=self.code)
 

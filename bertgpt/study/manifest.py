@@ -7,8 +7,9 @@ VARIANT/seed-N/   a trial: its run, `then/` for its fine-tuning runs, and `resul
 tuning/VARIANT/   the runs that tuned the variant, and `tuning.json` with what they found
 """
 
+import contextlib
 import json
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ _MANIFEST_SCHEMA = {
     "published?": {"*": int | float},
     "added_seeds?": {"*": int},
     "hub_commits?": {"*": str},
+    "hub_model_commits?": {"*": str},
 }
 _TUNING_SCHEMA = {
     "searches": [{"key": str, "metric": str, "values": list, "scores": [int | float | None], "at_edge": bool}],
@@ -98,9 +100,17 @@ def hub_commits(record: dict[str, Any]) -> dict[str, str]:
     return record.get("hub_commits") or {}
 
 
-def keeping_hub_commits(root: Path) -> AbstractContextManager[None]:
-    """Inside the block, a sweep that has begun reads the data that its first trials read, even if the sets changed."""
-    return hub.pinning_data_sets(hub_commits(read(root)))
+def hub_model_commits(record: dict[str, Any]) -> dict[str, str]:
+    """The same for each hub model or tokenizer."""
+    return record.get("hub_model_commits") or {}
+
+
+@contextlib.contextmanager
+def keeping_hub_commits(root: Path) -> Iterator[None]:
+    """Inside the block, a sweep that has begun reads what its first trials read, even if the hub has changed."""
+    record = read(root)
+    with hub.pinning(hub_commits(record), hub.DATA_SET_PINS), hub.pinning(hub_model_commits(record), hub.MODEL_PINS):
+        yield
 
 
 def until(record: dict[str, Any]) -> Until | None:

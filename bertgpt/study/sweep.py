@@ -11,6 +11,7 @@ import jax
 
 from bertgpt import config
 from bertgpt.checkpoints import formats, runs
+from bertgpt.checkpoints.hf.files import Files
 from bertgpt.data import hub
 from bertgpt.devices import hosts
 from bertgpt.evaluate import during_training
@@ -197,12 +198,15 @@ def plan_looks(source: Source, margin: float, seeds: int, most_seeds: int | None
     return Until.planned(margin, seeds, min(most_seeds, MOST_SEEDS))
 
 
-def write_manifest(source: Source, arms: list[Arm], seeds: int, until: Until | None, root: Path) -> None:
-    """Writes `sweep.json`, and copies the user's files to `code/`."""
+def write_manifest(
+    source: Source, arms: list[Arm], seeds: int, until: Until | None, root: Path, unfinished: list[Arm]
+) -> None:
+    """Writes `sweep.json`, and copies the user's files to `code/`. It pins the hub models of the `unfinished` arms."""
     experiment = source.experiment
     variants = experiment.each
     earlier = manifest.read(root)
     files = _by_name(user_files(source, arms))
+    model_commits = _hub_model_commits(unfinished) | manifest.hub_model_commits(earlier)
     storage.make_directory(root, "choose another workdir")
 
     earlier_plan = manifest.until(earlier)
@@ -229,6 +233,7 @@ def write_manifest(source: Source, arms: list[Arm], seeds: int, until: Until | N
         | {recipe.name: schema.nest(recipe.values) for recipe in built_in_recipes},
         "code": {name: usercode.digest(file) for name, file in files.items()},
         "hub_commits": _hub_commits(arms) | manifest.hub_commits(earlier),
+        "hub_model_commits": model_commits,
     }
     records.write(root / manifest.MANIFEST, manifest.FORMAT, record)
     for name, content in usercode.copies(files).items():
@@ -238,6 +243,15 @@ def write_manifest(source: Source, arms: list[Arm], seeds: int, until: Until | N
 def _hub_commits(arms: list[Arm]) -> dict[str, str]:
     names = [name for arm in arms for name in arm.data_names if name.startswith(hub.PREFIX)]
     return {hub.whole_set(name): hub.commit(name) for name in names}
+
+
+def _hub_model_commits(arms: list[Arm]) -> dict[str, str]:
+    names = {name for arm in arms for name in arm.model_names if name.startswith(hub.PREFIX)}
+    commits = {}
+    for name in sorted(names):
+        with naming(name):
+            commits[name] = Files(name).commit
+    return commits
 
 
 def _tags(variant: Variant) -> dict[str, Any]:

@@ -43,14 +43,14 @@ def _pins(variable: str) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def pinning_data_sets(commits: Mapping[str, str]) -> Iterator[None]:
+def pinning(commits: Mapping[str, str], pins_variable: str) -> Iterator[None]:
     """Inside the block, each of these names means its commit, here and in the processes that this one starts."""
-    outer_pins = _pins(DATA_SET_PINS)
-    os.environ[DATA_SET_PINS] = json.dumps({**outer_pins, **commits})
+    outer_pins = _pins(pins_variable)
+    os.environ[pins_variable] = json.dumps({**outer_pins, **commits})
     try:
         yield
     finally:
-        os.environ[DATA_SET_PINS] = json.dumps(outer_pins)
+        os.environ[pins_variable] = json.dumps(outer_pins)
 
 
 def ask(request: Callable[[], T]) -> T:

@@ -5,6 +5,7 @@ import shutil
 
 import helpers
 import hub_server
+import huggingface_hub
 import pytest
 from hub_server import card, parquet
 
@@ -268,6 +269,32 @@ def test_a_sweep_that_is_started_again_keeps_its_commits(hub, tmp_path):
     recorded = json.loads((tmp_path / "sweep/sweep.json").read_text())["hub_commits"]
     assert recorded == {f"hf:{name}": commit for name, commit in commits.items()}
     assert hub_data.commit("hf:lab/web") == newer_commits["lab/web"]  # The pins end with the sweep.
+
+
+@pytest.mark.slow
+def test_a_sweep_keeps_its_hub_model_though_the_hub_changes_between_trials(trained, text, tmp_path, monkeypatch):
+    first_commit = "a" * 40
+    newer_commit = "b" * 40
+    bertgpt.export(trained("gpt"), tmp_path / first_commit)
+    untrained = bertgpt.train("gpt", tmp_path / "untrained", overrides=helpers.settings(text, steps=4))
+    untrained.save(tmp_path / newer_commit, "hf")
+
+    def snapshot_download(repository, revision, **_):
+        assert repository == "lab/model"
+        has_scored = (tmp_path / "sweep/only/seed-0/result.json").exists()
+        return tmp_path / (revision or (newer_commit if has_scored else first_commit))
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    scored = bertgpt.Evaluate("perplexity", str(text), {"max_tokens": 500})
+    experiment = bertgpt.Experiment(model="hf:lab/model", variants={"only": {}}, then=scored, metric="loss")
+    bertgpt.sweep(experiment, tmp_path / "sweep", seeds=2)
+    (row,) = bertgpt.sweep(experiment, tmp_path / "sweep", seeds=3)["results"]
+
+    def loss_of(model):
+        return bertgpt.evaluate_model(model, "perplexity", text, max_tokens=500)["metrics"]["loss"]
+
+    assert row["mean"] == pytest.approx(loss_of(tmp_path / first_commit))
+    assert row["mean"] < loss_of("hf:lab/model") - 1  # The pin ends with the sweep.
 
 
 def test_a_labelled_set_gives_the_scores_of_its_file(hub, cli, trained, tmp_path):

@@ -49,12 +49,16 @@ class Files:
             self.name = str(self._folder)
         self._local_copies = contextlib.ExitStack()  # Of files in a bucket. They are deleted with this object.
 
+    @property
+    def commit(self) -> str:
+        """Of a checkpoint on the hub, whose cache names each folder for its commit. Offline, it is the one cached."""
+        return self._folder.name
+
     def find(self, file: str) -> Path | None:
         """Returns a local path to the file, or None if the checkpoint has no such file."""
         path = self._folder / file
         if self._on_hub and file not in _SMALL_FILES and not path.is_file():
-            # The folder is named for its commit, so all the files come from the same one.
-            self._download([file], commit=self._folder.name)
+            self._download([file], self.commit)  # So that all the files come from the same one.
         if not path.is_file():
             return None
         return self._local_copies.enter_context(storage.on_disk(path))

@@ -65,6 +65,12 @@ class Job:
         return [*settings.data.sources, *during_training.files(settings.eval.tasks)]
 
     @property
+    def model_names(self) -> list[str]:
+        """The model and the tokenizer that the config starts from, if it names any."""
+        settings = self.config.settings
+        return [name for name in (settings.init, settings.tokenizer.path) if name]
+
+    @property
     def settled(self) -> Resolved:
         settings, task, flat = self.config
         if settings.batch_size:
