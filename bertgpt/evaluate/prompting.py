@@ -50,7 +50,8 @@ def choose(model: Model, options: Options) -> scores.Scores:
     gap = f"{marked.GAP}{first.after}" if first.gap else ""
     show_example(prompts[0] + gap, first.choices[first.answer], first.choices)
 
-    log_p, is_greedy = _score_choices(model, spec, asked, prompts, options.window_for(model.arch.context))
+    window = options.window_for(model.arch.context)
+    log_p, is_greedy, is_truncated = _score_choices(model, spec, asked, prompts, window)
     prompts = [marked.unmarked(prompt) for prompt in prompts]
     question_stops = np.cumsum([len(question.choices) for question in asked])
     log_p_by_question = np.split(log_p, question_stops[:-1])
@@ -59,13 +60,13 @@ def choose(model: Model, options: Options) -> scores.Scores:
     else:
         found = _choice_scores(asked, prompts, log_p_by_question, test_set.labels)
     if options.task == "classify":
-        return found
+        return _with_truncation(found, is_truncated, window)
 
     if test_set.labels:  # Classification metrics have no chance in them.
         found = scores.joined(found, scores.centred(_chance(asked), centred=_is_likeliest(asked, log_p_by_question)))
     if spec.arch.stacks == ("decoder",):  # The other families score other text, or have no true likelihood.
         found = scores.joined(found, _bits_per_byte(asked, prompts, log_p_by_question))
-    return found
+    return _with_truncation(found, is_truncated, window)
 
 
 def show_example(given: str | Sequence[str], expected: object, choices: Sequence[str] = ()) -> None:
@@ -115,10 +116,13 @@ def _draw_shots(inputs: Sequence[Hashable], solved: Sequence[tuple[Hashable, str
 
 def _score_choices(
     model: Model, spec: TaskSpec, asked: Sequence[Question], prompts: Sequence[str], window: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """For every choice of every question in turn: its log-probability, and whether greedy decoding would give it."""
+) -> tuple[np.ndarray, np.ndarray, list[bool]]:
+    """For every choice of every question in turn: its log-probability, and whether greedy decoding would give it.
+
+    The third result says of each question whether its prompt lost its start.
+    """
     cases_by_choice = []
-    truncated_questions = set()
+    is_truncated = [False] * len(asked)
     for index, (question, prompt) in enumerate(zip(asked, prompts, strict=True)):
         for choice in question.choices:
             if question.scores_rest and spec.arch.stacks == ("decoder",):
@@ -126,10 +130,9 @@ def _score_choices(
             else:
                 choice_cases, was_truncated = cases(spec, prompt, choice, window, question.after, question.gap)
             cases_by_choice.append(choice_cases)
-            if was_truncated:
-                truncated_questions.add(index)
-    _warn_of_truncation(len(truncated_questions), len(asked), window)
-    return model.judge.totals(cases_by_choice)
+            is_truncated[index] |= was_truncated
+    log_p, is_greedy = model.judge.totals(cases_by_choice)
+    return log_p, is_greedy, is_truncated
 
 
 def _last_word_scores(
@@ -295,9 +298,12 @@ def _pieces(start: int, stop: int, room: int) -> list[range]:
     return [range(first, min(first + size, stop)) for first in range(start, stop, max(1, size))]
 
 
-def _warn_of_truncation(truncated: int, total: int, window: int) -> None:
-    if truncated:
-        console.warn(f"cut the start of {truncated:,} of {total:,} prompts to fit {window} tokens")
+def _with_truncation(found: scores.Scores, is_truncated: Sequence[bool], window: int) -> scores.Scores:
+    """If any prompt lost its start, it warns, and adds the share that did as a metric, which outlives the warning."""
+    if not any(is_truncated):
+        return found
+    console.warn(f"cut the start of {sum(is_truncated):,} of {len(is_truncated):,} prompts to fit {window} tokens")
+    return scores.joined(found, scores.means((), truncated_prompts=is_truncated))
 
 
 def write_after_shots(
@@ -321,17 +327,17 @@ def write_after_shots(
     if options.chat:
         texts = _in_chat(texts, subject.form, options)
     show_example(texts[0], asked[0].label)
-    prompts, truncated = fit_prompts(subject, texts)
-    _warn_of_truncation(truncated, len(asked), subject.form.window)
-    return overlap_scores(asked, [{"text": text} for text in write(subject, prompts, options.chat)])
+    prompts, is_truncated = fit_prompts(subject, texts)
+    found = overlap_scores(asked, [{"text": text} for text in write(subject, prompts, options.chat)])
+    return _with_truncation(found, is_truncated, subject.form.window)
 
 
-def fit_prompts(subject: EvaluatedModel, texts: Sequence[str]) -> tuple[list[list[int]], int]:
-    """Tokenized prompts that leave room to generate, and how many of them lost their start for it."""
+def fit_prompts(subject: EvaluatedModel, texts: Sequence[str]) -> tuple[list[list[int]], list[bool]]:
+    """Tokenized prompts that leave room to generate, and whether each lost its start for it."""
     spec = subject.form
     encoded = spec.encode(texts)
     room = spec.room()
     if not spec.arch.encoder_layers:  # The answer shares the prompt's row.
         room -= min(subject.generation.max_new_tokens, room // 2)
     prompts = [spec.row(0, ids[-room:]).ids for ids in encoded]
-    return prompts, sum(len(ids) > room for ids in encoded)
+    return prompts, [len(ids) > room for ids in encoded]

@@ -193,6 +193,7 @@ def _compare_variants(sweep: Sweep) -> Comparison:
         notes.append(f"Rank agreement with the published scores (Spearman): {agreement:.2f}.")
 
     notes += _suite_notes(sweep, metric_names)
+    notes += _truncation_notes(finished)
     notes += _bootstrap_notes(rows)
     notes += Findings(sweep.entries).notes()
     notes += mixed_precision_notes(finished)
@@ -287,6 +288,22 @@ def _suite_notes(sweep: Sweep, metric_names: Sequence[str]) -> list[str]:
             for described in sweep.record["variants"].values():
                 notes += suites.caveats(suite, described)
     return list(dict.fromkeys(notes))
+
+
+def _truncation_notes(entries: Sequence[Entry]) -> Iterator[str]:
+    """The shares are the first seed's. Variants with the same shares get one note."""
+    shares_by_variant: dict[str, dict[str, float]] = collections.defaultdict(dict)
+    for entry in entries:
+        for metric, share in entry.final_metrics.items():
+            step, _, quantity = metric.rpartition("/")
+            if quantity == "truncated_prompts" and _is_finite(share):
+                shares_by_variant[str(entry.variant)].setdefault(step, share)
+    variants_by_listing = collections.defaultdict(list)
+    for variant, shares in shares_by_variant.items():
+        listing = ", ".join(f"{100 * share:.3g}% in {step}" for step, share in shares.items())
+        variants_by_listing[listing].append(variant)
+    for listing, variants in variants_by_listing.items():
+        yield f"For {'; '.join(variants)}, prompts lost their start to fit the context: {listing}."
 
 
 def _bootstrap_notes(rows: Sequence[verdicts.Row]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from bertgpt.study.suites import AVERAGE, BITS_PER_BYTE, SuiteEvaluation, SuiteT
 from bertgpt.study.verdicts import Row
 
 Result = dict[str, Any]
-_PROMPTING_METRICS = ("accuracy", "accuracy_norm", "chance", "perplexity", BITS_PER_BYTE)
+_PROMPTING_METRICS = ("accuracy", "accuracy_norm", "chance", "perplexity", BITS_PER_BYTE, "truncated_prompts")
 _TEST_FIELDS = ("verdict", "difference", "difference_interval", "p")
 
 

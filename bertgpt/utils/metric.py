@@ -34,6 +34,7 @@ _STANDARD = (
     *(Metric(name, lower_is_better=True, low=0) for name in _ERRORS),
     *(Metric(name, lower_is_better=False, low=0, high=1) for name in _SHARES),
     *(Metric(name, lower_is_better=False, low=-1, high=1) for name in (*_CORRELATIONS, *_CENTRED_ACCURACIES)),
+    Metric("truncated_prompts", lower_is_better=True, low=0, high=1),
     Metric("perplexity", lower_is_better=True, low=1),
     Metric("average", lower_is_better=False, low=-1, high=1),  # Of a benchmark suite.
     Metric("bleu", lower_is_better=False, low=0, high=100),

@@ -158,6 +158,15 @@ def test_openbookqa_has_its_own_prompt_in_its_makers_layout(cli, trained, tmp_pa
     assert "'The cat' -> ' purrs'" in said
 
 
+def test_prompts_that_were_cut_are_noted_in_every_later_table(cli, trained, tmp_path):
+    (tmp_path / "lambada").mkdir()
+    write_jsonl(tmp_path / "lambada/test.jsonl", [*LAMBADA[:3], {"text": "The cat purrs. " * 100 + "The dog barks"}])
+    command = "benchmark", trained("gpt"), "--suite=base", "--data", tmp_path, "--workdir", tmp_path / "out"
+    assert cli.json(*command)["results"][0]["tasks"]["lambada"]["truncated_prompts"] == 0.25
+    for printed in (cli(*command), cli("report", tmp_path / "out")):
+        assert "prompts lost their start to fit the context: 25% in lambada." in printed.out
+
+
 def test_flags_for_another_evaluation_leave_the_suite_alone(data, text):
     then = [bertgpt.Benchmark("base", tasks=["piqa"]), bertgpt.Evaluate("choice", data=str(text))]
     task, other = steps.resolve(then, {"data": str(data), "valid": "a.csv", "template": "{a}", "limit": 5}, {})
