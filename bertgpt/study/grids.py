@@ -74,15 +74,20 @@ class Grid:
         next_column = dict(itertools.pairwise(self._columns))
         alignment = "".join("r" if self._holds(column, int | float) else "l" for column in columns)
         header = [_escape_latex(format_value(column)) for column in columns]
-        body = [
-            [_latex_cell(row.get(column), row.get(next_column.get(column, ""))) for column in columns]
-            for row in self.rows
-        ]
+        body = zip(*(self._latex_column(column, next_column.get(column, "")) for column in columns), strict=True)
         header_line, *body_lines = [" & ".join(cells) + r" \\" for cells in (header, *body)]
         lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header_line, r"\midrule", *body_lines]
         lines += [r"\bottomrule", r"\end{tabular}", r"% Needs \usepackage{booktabs}."]
         lines += [f"% {format_value(note)}" for note in self.notes]
         return "\n".join(lines) + "\n"
+
+    def _latex_column(self, column: str, next_column: str) -> list[str]:
+        """All its means have the same decimals, which show two significant digits of the smallest margin."""
+        pairs = [(row.get(column), row.get(next_column)) for row in self.rows]
+        margins = [_margin(value, next_value) for value, next_value in pairs]
+        smallest_margin = min((margin for margin in margins if 0 < margin < math.inf), default=1)
+        decimals = max(0, 1 - math.floor(math.log10(smallest_margin)))
+        return [_latex_cell(value, next_value, decimals) for value, next_value in pairs]
 
     def _holds(self, column: str, kind: Any) -> bool:
         return all(isinstance(row.get(column), kind | None) for row in self.rows)
@@ -108,25 +113,33 @@ def _escape_markdown(text: str) -> str:
     return _MARKDOWN_INLINE.sub(r"\\\1", text)
 
 
-def _latex_cell(value: Any, next_value: Any) -> str:
+def _margin(mean: Any, interval: Any) -> float:
+    """The longer side of a mean's interval. It is 0 for other cells, and if every seed agrees but for rounding."""
+    if not isinstance(mean, float) or not isinstance(interval, Interval):
+        return 0
+    low, high = interval
+    margin = max(mean - low, high - mean)
+    return margin if margin > 1e-9 * abs(mean) else 0
+
+
+def _latex_cell(value: Any, next_value: Any, decimals: int) -> str:
     if isinstance(value, float) and math.isinf(value):
         return r"$\infty$" if value > 0 else r"$-\infty$"
     if isinstance(next_value, Interval) and isinstance(value, float):
-        return _with_margin(value, *next_value)
+        return _with_margin(value, next_value, decimals)
     if isinstance(value, float):
         mantissa, _, exponent = format_value(value).partition("e")
         return rf"${mantissa} \times 10^{{{int(exponent)}}}$" if exponent else f"${mantissa}$"
     return _escape_latex(format_value(value))
 
 
-def _with_margin(mean: float, low: float, high: float) -> str:
-    """To two significant digits of the margin. The two sides differ where the metric's range cut the interval."""
+def _with_margin(mean: float, interval: Interval, decimals: int) -> str:
+    """The two sides differ where the metric's range cut the interval."""
+    low, high = interval
     if math.isinf(high):
         return rf"${mean:.3g}^{{+\infty}}_{{-{mean - low:.3g}}}$"
-    margin = max(mean - low, high - mean)
-    if margin <= 1e-9 * abs(mean):  # Every seed agrees, but for rounding.
+    if not _margin(mean, interval):
         return rf"${format_value(mean)} \pm 0$"
-    decimals = max(0, 1 - math.floor(math.log10(margin)))
     centre, below, above = (f"{number:.{decimals}f}" for number in (mean, mean - low, high - mean))
     if math.isclose(mean - low, high - mean, rel_tol=1e-6):
         return rf"${centre} \pm {above}$"

@@ -141,7 +141,7 @@ def test_latex_has_booktabs_rules_and_a_mean_with_its_margin():
         r"variant & mean & rate \\",
         r"\midrule",
         r"a & $4.123 \pm 0.023$ & $3 \times 10^{-5}$ \\",
-        r"b & $0.90^{+0.10}_{-0.30}$ & $-0.5$ \\",
+        r"b & $0.900^{+0.100}_{-0.300}$ & $-0.5$ \\",
         r"\bottomrule",
     ]
     (same,) = judge([[0.7] * 3], ACCURACY)

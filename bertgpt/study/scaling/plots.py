@@ -18,6 +18,7 @@ from bertgpt.utils import figures
 from bertgpt.utils.errors import require
 
 _MAX_CURVES = 6
+_BAND_ROOM = 3  # A multiplier's band may have no end, so the axis stops at this factor beyond the medians.
 _COST_LABELS = {"flops": "FLOPs", "seconds": "seconds of training"}
 _MARKERS = "os^Dv<>p"
 
@@ -176,7 +177,7 @@ def _multipliers(analysis: Analysis, width: float | None) -> Figure:
     panel.sharex(loss_panel)
     panel.axhline(1, color="black", linewidth=0.8)
     low, high = panel.get_ylim()
-    panel.set_ylim(max(low, 0.5 * min(medians)), min(high, 1.5 * max(medians)))  # A band may have no upper end.
+    panel.set_ylim(max(low, min(medians) / _BAND_ROOM), min(high, max(medians) * _BAND_ROOM))
     if max(medians) > 4 * min(medians):
         plots.log_axis(panel.yaxis)
     if any(comparison.is_extrapolated_B.any() for comparison in analysis.comparisons):
