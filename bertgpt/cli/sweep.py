@@ -37,7 +37,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         "experiment", metavar="EXPERIMENT", nargs="?", help="a built-in name or FILE.py, with an optional :SIZE"
     )
     add_seeds(parser)
-    parser.add_argument("--dry-run", action="store_true", help="list the runs and their FLOPs, and train nothing")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="list the runs with their sizes and FLOPs, and train nothing"
+    )
     parser.add_argument("--list", action="store_true", help="list the built-in experiments")
     common.add_workdir(parser, required=False)
     common.add_kernel_check(parser)
@@ -148,12 +150,15 @@ def _list_experiments(args: Namespace) -> None:
 
 
 def _show_plan(args: Namespace, trials: list["Trial"], until: "Until | None") -> None:
-    from bertgpt.study import grids, manifest, steps
+    from bertgpt.study import budgets, grids, manifest, steps
 
+    arms = {trial.arm.name: trial.arm for trial in trials}
+    parameters = {name: budgets.parameters(arm) for name, arm in arms.items() if arm.recipe}
     rows = [
         {
             "variant": trial.arm.name,
             "seed": trial.seed,
+            "parameters": parameters.get(trial.arm.name),
             "first_step": trial.arm.first_step or None,
             "steps": trial.arm.steps - trial.arm.first_step,
             "flops": trial.arm.own_flops,

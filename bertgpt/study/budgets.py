@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from bertgpt import config
 from bertgpt.data import stages
+from bertgpt.model import cost
 from bertgpt.study.arm import Arm
 from bertgpt.study.experiment import RUNG, Experiment
 from bertgpt.study.scaling import pitfalls, points
@@ -26,6 +27,11 @@ def with_cost(arm: Arm) -> Arm:
     steps = job.estimated_steps
     flops = job.total(job.flops_per_step, steps, arm.first_step)
     return dataclasses.replace(arm, steps=steps, flops_per_step=flops / (steps - arm.first_step))
+
+
+def parameters(arm: Arm) -> int:
+    """Of the model that it pretrains, with the embeddings."""
+    return sum(cost.parameters(_job(arm).model.module).values())
 
 
 def steps_for_flops(arm: Arm, flops: float) -> int:

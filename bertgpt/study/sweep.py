@@ -323,7 +323,8 @@ class Runner:
         if self.failures:
             summary = f"{len(self.failures)} of {len(self.seen)} runs failed ({'; '.join(self.failures)})"
             kind = Failed if self._retry_may_help else Fatal
-            raise kind(f"{summary}. Run the same command again to retry them")
+            first_cause = next(iter(self.failures.values()))
+            raise kind(f"{summary}. Run the same command again to retry them. The first failed because: {first_cause}")
 
     def _attempt(self, trial: Trial, tuner: Tuner, position: str) -> None:
         title = f"{trial.arm.name}, seed {trial.seed}"

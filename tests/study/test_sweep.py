@@ -44,6 +44,7 @@ def test_a_sweep_judges_its_variants_and_carries_on_past_a_failure(cli, swept):
         and "wild, seed 2 failed: the" in output.out
         and snapshot(out / "usual") == before
     )
+    assert "The first failed because: the" in output.err.splitlines()[-1]
     rows = cli.json("report", out)["sweeps"][0]["results"]
     assert [(row["variant"], row["verdict"]) for row in rows] == [
         ("usual", None),
@@ -125,6 +126,8 @@ def test_losses_under_other_tokenizers_or_objectives_are_not_ranked(cli, text, t
 def test_a_dry_run_shows_equal_budgets_and_writes_nothing(cli, text, tmp_path, equal):
     file = write(tmp_path, text, f"variants=[{{}}, {{'batch_size': 16, 'model.width': 64}}], equal={equal!r}, seeds=1")
     small, large = cli.json("sweep", file, "--dry-run", "--config.steps=1000", "--workdir", tmp_path / "out")["results"]
+    described = bertgpt.info(config="gpt", overrides=SMALL | {"model.width": 64})
+    assert small["parameters"] < large["parameters"] == described["parameters"]
     assert (
         small["steps"] == 1000
         and large["variant"] == "batch_size=16,model.width=64"
