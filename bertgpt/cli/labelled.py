@@ -76,9 +76,10 @@ def write_predictions(path: Path | None, rows: Sequence[dict[str, Any]]) -> None
 def emit_scores(args: Namespace, scores: "Scores", extra_fields: dict[str, Any], notes: Iterable[str] = ()) -> None:
     """Prints each metric with its confidence interval. `extra_fields` are for --json, and `notes` for text."""
     report = scores.report()
+    name_width = max(14, *map(len, report["metrics"]))
     lines = []
     for name, value in report["metrics"].items():
         low, high = report["intervals"][name]
-        lines.append(f"{name:14}{value:9.4f}   ({low:.4f} to {high:.4f})")
+        lines.append(f"{name:{name_width}}{value:9.4f}   ({low:.4f} to {high:.4f})")
     lines.append(f"{report['examples']:,} examples, with 95% bootstrap intervals.")
     common.emit(args, report | extra_fields, [*lines, *notes])

@@ -299,10 +299,9 @@ def _pieces(start: int, stop: int, room: int) -> list[range]:
 
 
 def _with_truncation(found: scores.Scores, is_truncated: Sequence[bool], window: int) -> scores.Scores:
-    """If any prompt lost its start, it warns, and adds the share that did as a metric, which outlives the warning."""
-    if not any(is_truncated):
-        return found
-    console.warn(f"cut the start of {sum(is_truncated):,} of {len(is_truncated):,} prompts to fit {window} tokens")
+    """Adds the share of the prompts that lost their start, as a metric that outlives the warning."""
+    if any(is_truncated):
+        console.warn(f"cut the start of {sum(is_truncated):,} of {len(is_truncated):,} prompts to fit {window} tokens")
     return scores.joined(found, scores.means((), truncated_prompts=is_truncated))
 
 

@@ -1,5 +1,6 @@
 """A table of results, rendered as text, CSV, Markdown, LaTeX or HTML. Each format escapes the cells' text."""
 
+import collections
 import html
 import itertools
 import math
@@ -82,12 +83,14 @@ class Grid:
         return "\n".join(lines) + "\n"
 
     def _latex_column(self, column: str, next_column: str) -> list[str]:
-        """All its means have the same decimals, which show two significant digits of the smallest margin."""
-        pairs = [(row.get(column), row.get(next_column)) for row in self.rows]
-        margins = [_margin(value, next_value) for value, next_value in pairs]
-        smallest_margin = min((margin for margin in margins if 0 < margin < math.inf), default=1)
-        decimals = max(0, 1 - math.floor(math.log10(smallest_margin)))
-        return [_latex_cell(value, next_value, decimals) for value, next_value in pairs]
+        """The means of one metric have the same decimals, which show two significant digits of their least margin."""
+        cells = [(str(row.get("metric")), row.get(column), row.get(next_column)) for row in self.rows]
+        margins = collections.defaultdict(list)
+        for metric, value, next_value in cells:
+            if _is_mean_and_interval(value, next_value):
+                margins[metric].append(_margin(value, next_value))
+        decimals = {metric: _decimals(of_metric) for metric, of_metric in margins.items()}
+        return [_latex_cell(value, next_value, decimals.get(metric)) for metric, value, next_value in cells]
 
     def _holds(self, column: str, kind: Any) -> bool:
         return all(isinstance(row.get(column), kind | None) for row in self.rows)
@@ -113,19 +116,32 @@ def _escape_markdown(text: str) -> str:
     return _MARKDOWN_INLINE.sub(r"\\\1", text)
 
 
+def _is_mean_and_interval(value: Any, next_value: Any) -> bool:
+    """Only the interval's upper end may be infinite."""
+    if not isinstance(value, float) or not isinstance(next_value, Interval):
+        return False
+    low, high = next_value
+    return math.isfinite(value) and math.isfinite(low) and not math.isnan(high)
+
+
 def _margin(mean: Any, interval: Any) -> float:
-    """The longer side of a mean's interval. It is 0 for other cells, and if every seed agrees but for rounding."""
-    if not isinstance(mean, float) or not isinstance(interval, Interval):
-        return 0
+    """The longer side of the interval. It is 0 if every seed agrees but for rounding."""
     low, high = interval
     margin = max(mean - low, high - mean)
     return margin if margin > 1e-9 * abs(mean) else 0
 
 
-def _latex_cell(value: Any, next_value: Any, decimals: int) -> str:
+def _decimals(margins: Sequence[float]) -> int | None:
+    finite_margins = [margin for margin in margins if 0 < margin < math.inf]
+    if not finite_margins:
+        return None
+    return max(0, 1 - math.floor(math.log10(min(finite_margins))))
+
+
+def _latex_cell(value: Any, next_value: Any, decimals: int | None) -> str:
     if isinstance(value, float) and math.isinf(value):
         return r"$\infty$" if value > 0 else r"$-\infty$"
-    if isinstance(next_value, Interval) and isinstance(value, float):
+    if _is_mean_and_interval(value, next_value):
         return _with_margin(value, next_value, decimals)
     if isinstance(value, float):
         mantissa, _, exponent = format_value(value).partition("e")
@@ -133,15 +149,15 @@ def _latex_cell(value: Any, next_value: Any, decimals: int) -> str:
     return _escape_latex(format_value(value))
 
 
-def _with_margin(mean: float, interval: Interval, decimals: int) -> str:
+def _with_margin(mean: float, interval: Interval, decimals: int | None) -> str:
     """The two sides differ where the metric's range cut the interval."""
     low, high = interval
     if math.isinf(high):
         return rf"${mean:.3g}^{{+\infty}}_{{-{mean - low:.3g}}}$"
-    if not _margin(mean, interval):
+    if decimals is None:
         return rf"${format_value(mean)} \pm 0$"
-    centre, below, above = (f"{number:.{decimals}f}" for number in (mean, mean - low, high - mean))
-    if math.isclose(mean - low, high - mean, rel_tol=1e-6):
+    centre, below, above = (f"{number:.{decimals}f}" for number in (mean, abs(mean - low), abs(high - mean)))
+    if below == above:
         return rf"${centre} \pm {above}$"
     return f"${centre}^{{+{above}}}_{{-{below}}}$"
 

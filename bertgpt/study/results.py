@@ -291,12 +291,12 @@ def _suite_notes(sweep: Sweep, metric_names: Sequence[str]) -> list[str]:
 
 
 def _truncation_notes(entries: Sequence[Entry]) -> Iterator[str]:
-    """The shares are the first seed's. Variants with the same shares get one note."""
+    """A share is that of the first seed that has one. Variants with the same shares get one note."""
     shares_by_variant: dict[str, dict[str, float]] = collections.defaultdict(dict)
     for entry in entries:
         for metric, share in entry.final_metrics.items():
             step, _, quantity = metric.rpartition("/")
-            if quantity == "truncated_prompts" and _is_finite(share):
+            if quantity == "truncated_prompts" and _is_finite(share) and share > 0:
                 shares_by_variant[str(entry.variant)].setdefault(step, share)
     variants_by_listing = collections.defaultdict(list)
     for variant, shares in shares_by_variant.items():

@@ -324,7 +324,7 @@ class Runner:
             summary = f"{len(self.failures)} of {len(self.seen)} runs failed ({'; '.join(self.failures)})"
             kind = Failed if self._retry_may_help else Fatal
             first_cause = next(iter(self.failures.values()))
-            raise kind(f"{summary}. Run the same command again to retry them. The first failed because: {first_cause}")
+            raise kind(f"{summary}, and the same command would try them again. The first one's error: {first_cause}")
 
     def _attempt(self, trial: Trial, tuner: Tuner, position: str) -> None:
         title = f"{trial.arm.name}, seed {trial.seed}"

@@ -81,6 +81,8 @@ def _wait_for_rate_limit(response: Any) -> None:
 
 @contextlib.contextmanager
 def _reaching() -> Iterator[None]:
+    from huggingface_hub import is_offline_mode
+
     try:
         with _quiet():
             yield
@@ -94,6 +96,8 @@ def _reaching() -> Iterator[None]:
             raise UserError(f"it is gated: {advice}") from None
         if _is_refusal(error):
             raise UserError(f"cannot download it: check the name, and `hf auth login` ({reason})") from None
+        if is_offline_mode():
+            raise Failed("it is not in the hub's cache, and HF_HUB_OFFLINE forbids a download") from None
         advice = "check your network and disk, and try again"
         raise Failed(f"cannot download it just now: {advice} ({reason})") from None
 

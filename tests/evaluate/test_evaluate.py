@@ -107,6 +107,7 @@ def test_shots_never_hold_the_example_or_a_copy_of_it(cli, trained, tmp_path):
     assert "only 10 other examples" in cli.refusal("eval", *asked, "--shots=11")
     assert "cut the start of 12 of 12" in cli("eval", *asked, "--shots=10").err
     assert cli.json("eval", *asked, "--shots=10")["metrics"]["truncated_prompts"] == 1
+    assert cli.json("eval", *asked, "--shots=1")["metrics"]["truncated_prompts"] == 0
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,11 @@ def hub(cli, trained, tmp_path, monkeypatch):
         server.shutdown()
 
 
+def test_offline_mode_is_named_when_it_stops_a_download(cli, hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE forbids" in cli("score", "hf:a/b", "The cat", status=1).err
+
+
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer_config.json"])
 def test_an_interrupted_download_gets_one_line_and_works_the_next_time(cli, hub, tmp_path, name):
     hub.add(name)

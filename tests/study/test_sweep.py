@@ -44,7 +44,7 @@ def test_a_sweep_judges_its_variants_and_carries_on_past_a_failure(cli, swept):
         and "wild, seed 2 failed: the" in output.out
         and snapshot(out / "usual") == before
     )
-    assert "The first failed because: the" in output.err.splitlines()[-1]
+    assert "The first one's error: the loss" in output.err.splitlines()[-1]
     rows = cli.json("report", out)["sweeps"][0]["results"]
     assert [(row["variant"], row["verdict"]) for row in rows] == [
         ("usual", None),

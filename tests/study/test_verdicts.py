@@ -130,6 +130,20 @@ def test_a_papers_table_has_the_paired_margin_and_marks_every_baseline():
     assert r"$-0.100 \pm 0.025$ & b & $0.01$ & better" in latex and latex.count("(baseline)") == 2
 
 
+def test_latex_aligns_the_decimals_of_each_metric_apart():
+    def row(metric, mean, margin):
+        return {"metric": metric, "mean": mean, "95%": grids.Interval([mean - margin, mean + margin])}
+
+    rows = [row("perplexity", 17.333, 1.37), row("accuracy", 0.9, 0.021), row("accuracy", 0.0, 0.0)]
+    rows.append(row("loss", 2.5, float("nan")))
+    assert grids.Grid(rows).latex().splitlines()[4:8] == [
+        r"perplexity & $17.3 \pm 1.4$ \\",
+        r"accuracy & $0.900 \pm 0.021$ \\",
+        r"accuracy & $0.000 \pm 0.000$ \\",
+        r"loss & $2.5$ \\",
+    ]
+
+
 def test_latex_has_booktabs_rules_and_a_mean_with_its_margin():
     rows = [
         {"variant": "a", "mean": 4.12345, "interval": grids.Interval([4.1, 4.1469]), "rate": 3e-5},
