@@ -115,7 +115,7 @@ def _hub_data_sets(jobs: Collection[Job], arms: list[Arm]) -> set[str]:
 
 def _hub_models(jobs: Collection[Job], arms: list[Arm]) -> set[str]:
     names = [name for job in jobs for name in job.model_names]
-    names += [name for arm in arms for name in arm.model_names]
+    names += [arm.model for arm in arms if arm.model]
     return {name for name in names if name.startswith("hf:")}
 
 

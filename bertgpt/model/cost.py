@@ -26,10 +26,14 @@ def parameters(model: Transformer) -> dict[str, int]:
     return dict(counts)
 
 
+def total_parameters(model: Transformer) -> int:
+    return sum(parameters(model).values())
+
+
 def active_parameters(model: Transformer) -> int:
     """Those that one token meets, which is all but the experts that it is not sent to."""
     idle = sum(count.idle_parameters for count in _routed_layers(model.arch))
-    return sum(parameters(model).values()) - round(idle)
+    return total_parameters(model) - round(idle)
 
 
 def scaling_parameters(model: Transformer) -> int:

@@ -31,7 +31,7 @@ def with_cost(arm: Arm) -> Arm:
 
 def parameters(arm: Arm) -> int:
     """Of the model that it pretrains, with the embeddings."""
-    return sum(cost.parameters(_job(arm).model.module).values())
+    return cost.total_parameters(_job(arm).model.module)
 
 
 def steps_for_flops(arm: Arm, flops: float) -> int:

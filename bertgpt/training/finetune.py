@@ -98,7 +98,7 @@ def finetune(
         "train_examples": data.train_size,
         "scored_on": "test" if test else "valid",
         "step": best.step,
-        "parameters": sum(cost.parameters(best.module).values()),
+        "parameters": cost.total_parameters(best.module),
         "trained_parameters": run.record()["trained_parameters"],
     }
     if best.layer_weights:

@@ -182,7 +182,7 @@ def describe(job: Job, trainer: Trainer) -> None:
     data_lines = job.data.describe(job.steps)  # First, since it may refuse the data.
     mesh = trainer.mesh
     compute = trainer.model.compute
-    total = sum(cost.parameters(job.model.module).values())
+    total = cost.total_parameters(job.model.module)
     console.say(
         f"{total:,} parameters on {mesh.size} {sharding.device(mesh).device_kind}"
         f" ({sharding.describe(mesh.shape)}); {compute.dtype}, remat {compute.remat}, {compute.kernel} attention."
